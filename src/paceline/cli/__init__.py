@@ -1,0 +1,1 @@
+"""Argument parsing and printing. Commands import the library only once they run."""

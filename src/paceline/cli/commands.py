@@ -1,0 +1,131 @@
+"""The subcommands. Each is a thin call to the Python function of the same name."""
+
+from typing import Annotated, Any
+
+import typer
+
+import paceline
+from paceline.cli import options
+from paceline.runs import console
+
+app = typer.Typer(
+    help="Train reinforcement-learning agents on your own simulator.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.callback(invoke_without_command=True)
+def root(
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    if version:
+        _print(f"paceline {paceline.__version__}")
+        raise typer.Exit
+
+
+@app.command()
+def train(
+    env: options.OptionalEnv = None,
+    algo: options.Algo = None,
+    steps: options.Steps = None,
+    max_time: options.MaxTime = None,
+    seed: options.Seed = None,
+    envs: options.Envs = None,
+    workers: options.Workers = None,
+    pace: options.Pace = None,
+    env_args: options.EnvArgs = None,
+    config: options.Config = None,
+    sets: options.Sets = None,
+    no_preset: options.NoPreset = False,
+    step_timeout: options.StepTimeout = None,
+    eval_every: options.EvalEvery = None,
+    out: options.Out = None,
+    resume: options.Resume = False,
+    force: options.Force = False,
+    initialize_from: options.InitializeFrom = None,
+) -> None:
+    """Train an agent, and write a run folder."""
+    from paceline.runs.folder import unused_path
+    from paceline.training.recipe import resolve
+
+    settings = options.settings(
+        sets,
+        env_args,
+        no_preset,
+        env=env,
+        algo=algo,
+        steps=steps,
+        max_time=max_time,
+        seed=seed,
+        envs=envs,
+        workers=workers,
+        pace=pace,
+        step_timeout=step_timeout,
+        eval_every=eval_every,
+        initialize_from=initialize_from,
+    )
+    if out is None and not (resume or force):
+        recipe = resolve(None, None, settings, config)
+        out = str(unused_path(recipe.source.name, recipe.algorithm.name))
+    paceline.train(out=out, resume=resume, force=force, config=config, **settings)
+
+
+@app.command()
+def evaluate(
+    run: options.Run,
+    episodes: Annotated[str, typer.Option(metavar="N", help="How many to play.")] = "10",
+    seed: options.Seed = None,
+    env: Annotated[
+        str | None, typer.Option("--env", metavar="ENV", help="In place of the run's own.")
+    ] = None,
+    env_args: options.EnvArgs = None,
+    checkpoint: Annotated[str, typer.Option(metavar="C", help="last, best or a step.")] = "last",
+    sample: Annotated[bool, typer.Option("--sample", help="Draw actions as in training.")] = False,
+    max_steps: Annotated[str | None, typer.Option(metavar="N", help="Cap each episode.")] = None,
+    step_timeout: options.StepTimeout = None,
+    json: options.Json = False,
+) -> None:
+    """Play whole episodes with a trained agent."""
+    from paceline.runs.units import number
+
+    numbers = {
+        "episodes": episodes,
+        "seed": seed,
+        "max_steps": max_steps,
+        "step_timeout": step_timeout,
+    }
+    given = options.settings(None, env_args, False, **numbers)
+    result = paceline.evaluate(run, env, checkpoint=checkpoint, sample=sample, **given)
+    text = (
+        f"Return {number(result.return_mean)} +/- {number(result.return_std)} over "
+        f"{len(result.returns)} episodes (from {number(min(result.returns))} to "
+        f"{number(max(result.returns))})" + (f", {result.capped} capped" if result.capped else "")
+    )
+    _print(result.to_json() if json else text)
+
+
+@app.command()
+def status(
+    run: options.Run,
+    stacks: Annotated[bool, typer.Option("--stacks", help="Show where each process is.")] = False,
+    json: options.Json = False,
+) -> None:
+    """Say whether a run is alive, how far it has come, and what each process is doing."""
+    from paceline.runs.status import describe
+
+    state = paceline.status(run)
+    _print(state if json else describe(state, stacks))
+
+
+def _print(result: str | dict[str, Any]) -> None:
+    """Unlike progress, a result is worth waiting for a slow reader."""
+    if not isinstance(result, str):
+        from paceline.runs.folder import to_json
+
+        result = to_json(result).rstrip()
+    console.out.line(result)
+    console.out.flush(60)

@@ -1,0 +1,66 @@
+"""The flags that several commands share. Numbers stay text here, so that 1e6 and 23h can be read."""
+
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from paceline.errors import InputError
+
+
+def _text(help: str, metavar: str, *names: str) -> Any:
+    return Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+_ENV_HELP = "A Gymnasium id, module:callable or path/file.py:callable."
+
+Env = Annotated[str, Argument(help=_ENV_HELP, metavar="ENV", show_default=False)]
+OptionalEnv = Annotated[
+    str | None,
+    Argument(
+        help=f"{_ENV_HELP} --config or --resume can supply it.", metavar="[ENV]", show_default=False
+    ),
+]
+Run = Annotated[str, Argument(help="A run folder.", metavar="RUN", show_default=False)]
+Algo = Annotated[str | None, _text("ppo (the default), dqn or sac.", "NAME")]
+Steps = Annotated[str | None, _text("Steps in all, summed over envs, such as 1e6.", "N")]
+MaxTime = Annotated[str | None, _text("Save and stop after this long, such as 23h.", "TIME")]
+Seed = Annotated[str | None, _text("0 by default.", "S")]
+Envs = Annotated[str | None, _text("Copies of the env.", "N")]
+Workers = Annotated[str | None, _text("Processes for the envs; 0 keeps them in this one.", "N")]
+Pace = Annotated[str | None, _text("exact (the default), realtime or serial.", "PACE", "--pace")]
+EnvArgs = Annotated[
+    list[str] | None, _text("An argument for the env. Repeatable.", "KEY=VALUE", "--env-arg")
+]
+Config = Annotated[
+    str | None, _text("A YAML file of settings, such as a run's config.yaml.", "FILE")
+]
+Sets = Annotated[
+    list[str] | None, _text("Any setting, such as lr=3e-4. Repeatable.", "KEY=VALUE", "--set")
+]
+StepTimeout = Annotated[
+    str | None, _text("Replace an env that is stuck for this long (60).", "SECONDS")
+]
+EvalEvery = Annotated[str | None, _text("Evaluate this often, and keep the best agent.", "STEPS")]
+InitializeFrom = Annotated[str | None, _text("Start from this run's weights.", "RUN")]
+NoPreset = Annotated[bool, Option("--no-preset", help="Ignore tuned settings for well-known envs.")]
+Out = Annotated[str | None, _text("The run folder. By default a new one under runs/.", "DIR")]
+Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")]
+Force = Annotated[bool, Option("--force", help="Move the run in --out aside, and start again.")]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+
+
+def settings(
+    sets: list[str] | None, env_args: list[str] | None, no_preset: bool, **flags: str | None
+) -> dict[str, Any]:
+    """Flags and --set pairs as one dict."""
+    from paceline.settings.text import read_pairs
+
+    given: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
+    given |= {"env_kwargs": read_pairs(env_args, "--env-arg")} if env_args else {}
+    given |= {"preset": False} if no_preset else {}
+    pairs = read_pairs(sets or [], "--set")
+    for key in pairs.keys() & given.keys():
+        raise InputError(f"{key} is given both by --set and by its own flag. Keep one.")
+    for key in pairs.keys() & {"out", "resume", "force", "config", "progress"}:
+        raise InputError(f"{key} is not a setting. See the flags in 'paceline train --help'.")
+    return given | pairs

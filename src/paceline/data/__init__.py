@@ -1,0 +1,1 @@
+"""Specs, rows, storage and the agent interface. NumPy only."""

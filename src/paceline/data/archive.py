@@ -1,0 +1,88 @@
+"""The one file format for arrays: safetensors, with a JSON header, a version and a checksum."""
+
+import contextlib
+import hashlib
+import json
+import os
+import secrets
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import safetensors
+import safetensors.numpy
+
+from paceline.data.rows import Array
+from paceline.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+class DamagedError(InputError):
+    """A file is missing, cut short, altered, or was never one of Paceline's."""
+
+
+class Archive(NamedTuple):
+    header: dict[str, Any]
+    arrays: Mapping[str, Array]
+
+
+def write(path: Path, archive: Archive) -> None:
+    header = json.dumps({"version": FORMAT_VERSION, **archive.header}, allow_nan=False)
+    arrays = {name: np.asarray(array, order="C") for name, array in archive.arrays.items()}
+    metadata = {"paceline": header, "sha256": digest(arrays, header)}
+    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+
+
+def read(path: Path) -> Archive:
+    with _opened(path) as (file, text, checksum):
+        header = json.loads(text)
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    if digest(arrays, text) != checksum:
+        raise DamagedError(f"{path} is damaged: its checksum does not match.")
+    if header["version"] > FORMAT_VERSION:
+        raise InputError(f"{path} has format version {header['version']}. Upgrade Paceline.")
+    return Archive(header, arrays)
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """Quick, but not checked against the checksum."""
+    with _opened(path) as (_, text, _):
+        return dict(json.loads(text))
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, str, str]]:
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            metadata = file.metadata() or {}
+            yield file, metadata["paceline"], metadata["sha256"]
+    except FileNotFoundError:
+        raise DamagedError(f"{path} is missing.") from None
+    except (safetensors.SafetensorError, OSError, LookupError, TypeError, ValueError):
+        raise DamagedError(f"{path} is damaged, or is not a file that Paceline wrote.") from None
+
+
+def digest(arrays: Mapping[str, Array], text: str = "") -> str:
+    """The SHA-256 of `text` and of each array's name, type, shape and contents."""
+    sha = hashlib.sha256(text.encode())
+    for name in sorted(arrays):
+        array = np.asarray(arrays[name], order="C")
+        sha.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
+        sha.update(array.reshape(-1).view(np.uint8).data)
+    return sha.hexdigest()
+
+
+def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
+    """After a kill or a full disk, `path` holds all of the old contents or all of the new."""
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(data)
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,144 @@
+"""Conversions between an env's own observations and actions, and Paceline's flat forms."""
+
+import reprlib
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.data.rows import Array, Records
+from paceline.data.spaces import Path, Space
+from paceline.data.specs import Spec, leaf_name
+from paceline.errors import InputError
+
+
+class ObservationCodec:
+    """Flattens observations and masks, and refuses those that contradict the declared spaces."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._readers = [_reader(path, leaf) for path, leaf in spec.observations.leaves()]
+        self._branch_starts = np.cumsum([0, *spec.branches])[:-1]
+        self._all_allowed = np.ones(sum(spec.branches), np.bool_)
+
+    def encode(self, obs: Any) -> list[Array]:
+        """The arrays of `obs` in the order of `Spec.inputs`. They may alias `obs`."""
+        return [read(obs) for read in self._readers]
+
+    def mask(self, obs: Any, given: Any, is_final: bool = False) -> Array:
+        """The `given` mask, else the one inside `obs`, as [sum(branches)] booleans."""
+        if given is None and type(obs) is not np.ndarray and isinstance(obs, Mapping):
+            given = obs.get("action_mask")
+        if given is None or not self._all_allowed.size:
+            return self._all_allowed
+        mask = _flatten(given) != 0
+        if mask.shape != self._all_allowed.shape:
+            raise InputError(
+                f"action_mask has {mask.size} entries, but the action space has "
+                f"{self._all_allowed.size} choices. Give one 0 or 1 for each choice."
+            )
+        if np.logical_or.reduceat(mask, self._branch_starts).all():
+            return mask
+        if is_final:
+            return self._all_allowed
+        raise InputError(
+            "action_mask forbids every action (1 means allowed). "
+            "Allow at least one, or end the episode."
+        )
+
+
+class ActionCodec:
+    """Maps Paceline's actions into the env's space.
+
+    Continuous elements are rescaled so that each finite bound lies at -1 or 1. `low` and
+    `high` are the bounds on that scale, infinite where the env's are. Choices count from zero.
+    """
+
+    def __init__(self, spec: Spec) -> None:
+        self._space = spec.actions
+        self._leaves = [leaf for _, leaf in spec.actions.leaves()]
+        boxes = [leaf for leaf in self._leaves if leaf.kind == "Box"]
+        self._env_low = np.array([x for leaf in boxes for x in leaf.low], np.float64)
+        self._env_high = np.array([x for leaf in boxes for x in leaf.high], np.float64)
+        self._starts = np.array(
+            [x for leaf in self._leaves if leaf.kind != "Box" for x in leaf.low], np.int64
+        )
+        has_low, has_high = np.isfinite(self._env_low), np.isfinite(self._env_high)
+        low = np.where(has_low, self._env_low, np.where(has_high, self._env_high - 2, -1))
+        high = np.where(has_high, self._env_high, low + 2)
+        self._centre, self._radius = (high + low) / 2, (high - low) / 2
+        self.low = np.where(has_low, -1, -np.inf).astype(np.float32)
+        self.high = np.where(has_high, 1, np.inf).astype(np.float32)
+
+    def decode(self, actions: Records) -> list[Any]:
+        """One env action for each record. Always inside the space, and never shared."""
+        continuous: Array = actions["continuous"]
+        if continuous.size:
+            continuous = self._centre + self._radius * continuous
+            continuous = np.minimum(np.maximum(continuous, self._env_low), self._env_high)
+        discrete: Array = actions["discrete"] + self._starts
+        batches: list[Any] = []
+        for leaf in self._leaves:
+            if leaf.kind == "Box":
+                part, continuous = continuous[:, : leaf.size], continuous[:, leaf.size :]
+                part = part if leaf.dtype.startswith("float") else np.rint(part)
+            else:
+                part, discrete = discrete[:, : leaf.size], discrete[:, leaf.size :]
+            part = part.astype(leaf.dtype).reshape(len(actions), *leaf.shape)
+            batches.append(part.tolist() if leaf.kind == "Discrete" else list(part))
+        if not self._space.children:
+            return list(batches[0])
+        return [self._space.assemble(iter(leaves)) for leaves in zip(*batches, strict=True)]
+
+
+def _flatten(mask: Any) -> Array:
+    if isinstance(mask, Mapping):
+        mask = list(mask.values())
+    if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
+        return np.concatenate([_flatten(part) for part in mask])
+    return np.ravel(mask)
+
+
+def _reader(path: Path, leaf: Space) -> Callable[[Any], Array]:
+    """A function that finds one array in an observation and checks it."""
+    name, shape = leaf_name(path), leaf.shape
+    limits = _whole_number_limits(leaf)
+
+    def read(obs: Any) -> Array:
+        try:
+            for key in path:
+                obs = obs[key]
+            array = np.asarray(obs)
+        except (LookupError, TypeError, ValueError):
+            raise InputError(
+                f"Cannot read {name} from {reprlib.repr(obs)}. "
+                "Return observations with the structure that observation_space declares."
+            ) from None
+        if array.dtype.kind not in "fiub":
+            raise InputError(f"{name} is {reprlib.repr(obs)}. Return numbers, as {leaf} declares.")
+        if array.shape != shape:
+            if array.squeeze().shape != tuple(n for n in shape if n != 1):
+                raise InputError(
+                    f"{name} has shape {array.shape}, but observation_space declares {shape}. "
+                    "Change one to match the other."
+                )
+            array = array.reshape(shape)
+        if limits is not None and not (leaf.kind == "Box" and array.dtype == leaf.dtype):
+            fits = (array >= limits[0]) & (array <= limits[1]) & (array == np.floor(array))
+            if not fits.all():
+                raise InputError(
+                    f"{name} holds {array[~fits].flat[0]}, which does not fit the declared "
+                    f"{leaf}. Return whole numbers in that range, or declare a float32 Box."
+                )
+        return array
+
+    return read
+
+
+def _whole_number_limits(leaf: Space) -> tuple[Any, Any] | None:
+    if leaf.kind != "Box":
+        return np.reshape(leaf.low, leaf.shape), np.reshape(leaf.high, leaf.shape)
+    if leaf.dtype.startswith("float"):
+        return None
+    if leaf.dtype == "bool":
+        return 0, 1
+    return np.iinfo(leaf.dtype).min, np.iinfo(leaf.dtype).max

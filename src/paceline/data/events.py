@@ -1,0 +1,19 @@
+"""Things that happen during a run, which the user may want to know about."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Event:
+    kind: str
+    message: str
+    level: Literal["record", "info", "warning"] = "warning"
+    """A "record" goes into the run folder only. The others are shown as well."""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    """Values for programs to read, fit for JSON."""
+    stack: str = ""
+
+
+Notify = Callable[[Event], None]

@@ -1,0 +1,115 @@
+"""Gymnasium's spaces as plain values that can be compared, hashed and stored as JSON."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from paceline.errors import InputError
+
+Kind = Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple"]
+Path = tuple[str | int, ...]
+
+_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+_AS_GOOD_AS_INFINITE = 1e30  # Envs often write float32's largest value to mean "no bound".
+
+
+@dataclass(frozen=True)
+class Space:
+    """A tree of arrays. `low` and `high` are inclusive, with one entry for each element."""
+
+    kind: Kind
+    shape: tuple[int, ...] = ()
+    dtype: str = ""
+    low: tuple[float, ...] = ()
+    high: tuple[float, ...] = ()
+    children: tuple[tuple[str | int, "Space"], ...] = ()
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def choices(self) -> tuple[int, ...]:
+        """How many values each element can take, for the discrete kinds."""
+        return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
+
+    def leaves(self, path: Path = ()) -> Iterator[tuple[Path, "Space"]]:
+        if not self.children:
+            yield path, self
+        for key, child in self.children:
+            yield from child.leaves((*path, key))
+
+    def assemble(self, leaves: Iterator[Any]) -> Any:
+        """Put values, in the order of `leaves()`, back into dicts and tuples."""
+        if not self.children:
+            return next(leaves)
+        parts = {key: child.assemble(leaves) for key, child in self.children}
+        return parts if self.kind == "Dict" else tuple(parts.values())
+
+    def to_json(self) -> dict[str, Any]:
+        if self.children:
+            return {"kind": self.kind, "children": [[k, v.to_json()] for k, v in self.children]}
+        # Bounds are strings because JSON has no infinity.
+        bounds = {"low": [repr(x) for x in self.low], "high": [repr(x) for x in self.high]}
+        return {"kind": self.kind, "shape": list(self.shape), "dtype": self.dtype, **bounds}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Space":
+        if "children" in data:
+            children = tuple((key, cls.from_json(child)) for key, child in data["children"])
+            return cls(data["kind"], children=children)
+        low, high = (tuple(map(float, data[bound])) for bound in ("low", "high"))
+        return cls(data["kind"], tuple(data["shape"]), data["dtype"], low, high)
+
+    def __str__(self) -> str:
+        if self.children:
+            return f"{self.kind}({', '.join(f'{k}: {child}' for k, child in self.children)})"
+        if self.kind == "Discrete":
+            start = f", start={self.low[0]:.0f}" if self.low[0] else ""
+            return f"Discrete({self.choices[0]}{start})"
+        if self.kind == "MultiDiscrete":
+            return f"MultiDiscrete({list(self.choices)})"
+        bounds = f"{min(self.low):g}, {max(self.high):g}, " if self.low else ""
+        return f"{self.kind}({bounds}{self.shape}, {self.dtype})"
+
+
+def describe(space: Any, role: Literal["observation", "action"]) -> Space:
+    """Convert a Gymnasium space. Classes are matched by name, so old `gym`'s work too."""
+    names = [cls.__name__ for cls in type(space).__mro__]
+    kind = cast("Kind | None", next((name for name in names if name in _KINDS), None))
+    if kind is None:
+        raise InputError(
+            f"The {role} space {space!r} is not supported. Use Box, Discrete, MultiDiscrete "
+            "or MultiBinary from gymnasium.spaces, alone or inside a Dict or Tuple."
+        )
+    if kind in ("Dict", "Tuple"):
+        items = space.spaces.items() if kind == "Dict" else enumerate(space.spaces)
+        described = Space(kind, children=tuple((k, describe(v, role)) for k, v in items))
+        is_empty = not described.children
+    else:
+        shape = tuple(int(n) for n in space.shape)
+        described = Space(kind, shape, np.dtype(space.dtype).name, *_bounds(space, kind, role))
+        is_empty = described.size == 0
+    if is_empty:
+        raise InputError(f"The {role} space {space!r} is empty. Give it at least one element.")
+    return described
+
+
+def _bounds(space: Any, kind: Kind, role: str) -> tuple[tuple[float, ...], tuple[float, ...]]:
+    if kind == "Box":
+        if role == "observation":
+            return (), ()  # Often loose or wrong, and never needed: normalisers measure instead.
+        bounds = np.array([space.low, space.high], np.float64)
+        low, high = np.where(
+            abs(bounds) < _AS_GOOD_AS_INFINITE, bounds, np.copysign(np.inf, bounds)
+        )
+    elif kind == "MultiBinary":
+        low, high = np.zeros(space.shape), np.ones(space.shape)
+    else:
+        count = np.asarray(space.n if kind == "Discrete" else space.nvec, np.float64)
+        low = np.zeros_like(count) + getattr(space, "start", 0)
+        high = low + count - 1
+    return tuple(np.ravel(low).tolist()), tuple(np.ravel(high).tolist())

@@ -1,0 +1,1 @@
+"""Adapters that give every kind of simulator one interface."""

@@ -1,0 +1,45 @@
+"""The interface that every simulator is adapted to."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from paceline.data.specs import Spec
+
+
+class Outbox(Protocol):
+    """Where an env puts its answer. Values are copied at once, so the env may reuse them."""
+
+    def add(
+        self,
+        behaviour: str,
+        agent: int,
+        status: int,
+        reward: Any,
+        obs: Any,
+        mask: Any = None,
+        group: int = 0,
+        team: int = 0,
+    ) -> None:
+        """Add one row (see `data.rows`). `obs` is in the behaviour's own observation space."""
+
+    def record(self, info: Mapping[Any, Any]) -> None:
+        """Offer values for the run's metrics. Whatever is not a number is passed over."""
+
+
+class Env(Protocol):
+    """A simulator with any number of agents, which may come, go and decide at different times."""
+
+    specs: dict[str, Spec]
+    """By behaviour."""
+    episode_limit: int | None
+    """The most steps that an episode can take, if the env says."""
+
+    def reset(self, seed: int | None, out: Outbox) -> None: ...
+
+    def step(self, actions: Mapping[str, Sequence[Any]], out: Outbox) -> bool:
+        """Advance, given one action for each row that needed one, in the order of those rows.
+
+        Returns whether every agent has ended, so that `reset` must come next.
+        """
+
+    def close(self) -> None: ...

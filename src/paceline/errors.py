@@ -1,0 +1,26 @@
+"""The two ways in which Paceline fails, and the helper that makes a refusal useful."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """The request cannot work as given. The message has the cause and the fix. Exit code 2."""
+
+
+class RunError(RuntimeError):
+    """Work began and cannot go on. Whatever could be saved has been. Exit code 1."""
+
+
+def nearest(word: str, options: Iterable[str]) -> str | None:
+    """The option that `word` is most likely a misspelling of, if any is close."""
+    by_lower_case = {option.lower(): option for option in options}
+    matches = difflib.get_close_matches(word.lower().replace("-", "_"), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
+def suggestion(word: str, options: Iterable[str]) -> str:
+    """A sentence that offers the nearest option, or else all of them."""
+    options = sorted(options)
+    match = nearest(word, options)
+    return f"Did you mean {match!r}?" if match else f"Choose from: {', '.join(options)}."

@@ -1,0 +1,1 @@
+"""Network parts, action distributions, normalisers, and the ways they are compiled."""

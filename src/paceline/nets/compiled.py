@@ -1,0 +1,94 @@
+"""The two compiled paths: one call per batch of actions, and one per many gradient steps.
+
+Both are cached by structure, so a second agent of the same shape compiles nothing.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
+
+from paceline.data.agent import Decision
+from paceline.data.rows import Array, Observations
+
+State = TypeVar("State")
+Weights = TypeVar("Weights")
+Outputs = dict[str, jax.Array]
+
+_ADAM = optax.scale_by_adam(eps=1e-6)
+
+
+class CompiledPolicy:
+    """A `Policy` from `decide(parts, obs, mask, memory, keys, deterministic) -> Decision`."""
+
+    def __init__(self, decide: Callable[..., Decision], parts: Any) -> None:
+        # Flattening modules costs more than the network itself, so it is done once, here.
+        self._leaves, structure = jax.tree.flatten(parts)
+        self._decide = _compile_decide(decide, structure)
+
+    def __call__(
+        self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
+    ) -> Decision:
+        outputs = self._decide[bool(deterministic)](self._leaves, obs, mask, memory, keys)
+        return Decision._make(map(np.asarray, outputs))
+
+
+@functools.lru_cache(maxsize=64)
+def _compile_decide(decide: Callable[..., Decision], structure: Any) -> dict[bool, Any]:
+    def variant(deterministic: bool) -> Any:
+        def act(leaves: list[Any], *inputs: Any) -> tuple[Any, ...]:
+            return tuple(decide(jax.tree.unflatten(structure, leaves), *inputs, deterministic))
+
+        return jax.jit(act)
+
+    return {False: variant(False), True: variant(True)}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def repeat(
+    step: Callable[[State, Any, Any], tuple[State, Outputs]],
+    state: State,
+    batches: Any,
+    context: Any,
+    count: int,
+) -> tuple[State, Outputs, jax.Array]:
+    """Apply `step(state, batch, context)` to the first `count` of `batches`, [most, ...].
+
+    `count` is traced, so any number of steps shares one compilation. Returns the last state,
+    the outputs stacked as [most, ...], and whether that state is finite.
+    """
+    traced_once = jax.jit(step)
+
+    def batch(index: Any) -> Any:
+        return jax.tree.map(lambda x: x[index], batches)
+
+    def body(index: jax.Array, carry: tuple[State, Outputs]) -> tuple[State, Outputs]:
+        state, outputs = traced_once(carry[0], batch(index), context)
+        return state, {key: carry[1][key].at[index].set(outputs[key]) for key in outputs}
+
+    most = len(jax.tree.leaves(batches)[0])
+    _, shapes = jax.eval_shape(traced_once, state, batch(0), context)
+    blank = {key: jnp.zeros((most, *x.shape), x.dtype) for key, x in shapes.items()}
+    state, outputs = jax.lax.fori_loop(0, count, body, (state, blank))
+    return state, outputs, jnp.isfinite(sum(jnp.sum(x) for x in jax.tree.leaves(state)))
+
+
+def adam_init(weights: Any) -> Any:
+    zeros = np.zeros(sum(leaf.size for leaf in jax.tree.leaves(weights)), np.float32)
+    return optax.ScaleByAdamState(count=np.zeros((), np.int32), mu=zeros, nu=zeros)
+
+
+def adam_step(
+    weights: Weights, optimizer: Any, gradients: Weights, lr: Any, max_norm: Any = None
+) -> tuple[Weights, Any]:
+    """One flat vector holds Adam's state, which is quicker to run and to compile than a tree."""
+    flat, unflatten = ravel_pytree(gradients)
+    if max_norm is not None:
+        flat = flat * jnp.minimum(1.0, max_norm / (jnp.linalg.norm(flat) + 1e-12))
+    direction, optimizer = _ADAM.update(flat, optimizer)
+    return jax.tree.map(lambda w, d: w - lr * d, weights, unflatten(direction)), optimizer

@@ -1,0 +1,130 @@
+"""Running statistics that make learning indifferent to the scale of observations and rewards."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.data.rows import Array, Observations
+from paceline.data.spaces import Space
+from paceline.data.specs import Spec
+
+CLIP = 10.0
+"""Normalised observations stay within this many deviations of the mean."""
+
+_ELEMENTS_AT_ONCE = 2**20
+
+
+class Moments(NamedTuple):
+    """A running mean and variance. Kept in float64, so that they stay right past 2**31 rows."""
+
+    count: Array
+    mean: Array
+    variance: Array
+
+    @classmethod
+    def empty(cls, shape: tuple[int, ...]) -> "Moments":
+        return cls(np.zeros((), np.int64), np.zeros(shape), np.zeros(shape))
+
+    def including(self, batch: Array) -> "Moments":
+        """The moments of all earlier rows and of `batch`, [N, ...] (Chan's parallel formula)."""
+        count, mean, variance = self
+        rows_at_once = max(1, _ELEMENTS_AT_ONCE // mean.size)
+        for start in range(0, len(batch), rows_at_once):
+            part = batch[start : start + rows_at_once].astype(np.float64)
+            count = count + len(part)
+            share, part_mean = len(part) / count, part.sum(axis=0) / len(part)
+            part_variance = np.square(part - part_mean).sum(axis=0) / len(part)
+            between = share * (1 - share) * np.square(part_mean - mean)
+            variance = (1 - share) * variance + share * part_variance + between
+            mean = mean + share * (part_mean - mean)
+        return Moments(*map(np.asarray, (count, mean, variance)))
+
+    def deviation(self) -> Array:
+        """The standard deviation. A constant gets its own size instead, or 1 if that is less."""
+        deviation, size = np.sqrt(self.variance), np.abs(self.mean)
+        return np.where(deviation > 1e-7 * size + 1e-30, deviation, np.maximum(size, 1.0))
+
+    def root_mean_square(self) -> Array:
+        """1 where every value so far was zero."""
+        size = np.sqrt(self.variance + np.square(self.mean))
+        return np.where(size > 1e-30, size, 1.0)
+
+
+class Features(eqx.Module):
+    """Turns observations into one vector: numbers are standardised, categories made one-hot."""
+
+    mean: dict[str, Any]
+    deviation: dict[str, Any]
+    inputs: tuple[tuple[str, Space], ...] = eqx.field(static=True)
+
+    def __call__(self, obs: Mapping[str, Any]) -> jax.Array:
+        """{name: [N, ...]} -> [N, feature_count]"""
+        parts = []
+        for name, leaf in self.inputs:
+            x = jnp.reshape(obs[name], (-1, leaf.size))
+            if _is_categorical(leaf):
+                ranges = enumerate(zip(leaf.low, leaf.choices, strict=True))
+                parts += [jax.nn.one_hot(x[:, at] - int(low), n) for at, (low, n) in ranges]
+            elif name in self.mean:
+                parts.append(jnp.clip((x - self.mean[name]) / self.deviation[name], -CLIP, CLIP))
+            else:
+                parts.append(x.astype(jnp.float32) / (255 if _is_image(leaf) else 1))
+        return jnp.concatenate(parts, axis=-1)
+
+
+def feature_count(spec: Spec) -> int:
+    leaves = spec.inputs.values()
+    return sum(sum(leaf.choices) if _is_categorical(leaf) else leaf.size for leaf in leaves)
+
+
+class Normalizer:
+    """An agent's statistics. They move only when `observe` is called, which only learning does."""
+
+    def __init__(self, spec: Spec, observations: bool, rewards: bool) -> None:
+        self._inputs = tuple(spec.inputs.items())
+        self._obs = {
+            name: Moments.empty((leaf.size,))
+            for name, leaf in self._inputs
+            if observations and leaf.kind == "Box" and not _is_image(leaf)
+        }
+        self._reward, self._scales_rewards = Moments.empty((spec.streams,)), rewards
+        self._publish()
+
+    def observe(self, obs: Observations, rewards: Array) -> None:
+        """`rewards`, [N, streams], is whatever should come out with a root mean square of 1."""
+        for name, moments in self._obs.items():
+            self._obs[name] = moments.including(obs[name].reshape(-1, moments.mean.size))
+        if self._scales_rewards:
+            self._reward = self._reward.including(rewards)
+        self._publish()
+
+    def arrays(self) -> dict[str, Array]:
+        groups = self._obs | {"reward": self._reward}
+        return {f"{k}/{part}": x for k, v in groups.items() for part, x in v._asdict().items()}
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        def moments(name: str) -> Moments:
+            return Moments(*(arrays[f"{name}/{part}"] for part in Moments._fields))
+
+        self._obs, self._reward = {name: moments(name) for name in self._obs}, moments("reward")
+        self._publish()
+
+    def _publish(self) -> None:
+        mean = {name: moments.mean.astype(np.float32) for name, moments in self._obs.items()}
+        deviation = {name: m.deviation().astype(np.float32) for name, m in self._obs.items()}
+        self.features = Features(mean, deviation, self._inputs)
+        self.reward_scale: Array = self._reward.root_mean_square().astype(np.float32)
+        """[streams]. Rewards are divided by it, never shifted: a shift would change the task."""
+
+
+def _is_categorical(leaf: Space) -> bool:
+    return leaf.kind in ("Discrete", "MultiDiscrete")
+
+
+def _is_image(leaf: Space) -> bool:
+    """Pixels have a known scale, and most of them are too steady for a deviation to mean much."""
+    return leaf.dtype == "uint8" and len(leaf.shape) >= 2 and leaf.size >= 1024

@@ -1,0 +1,31 @@
+"""Starting JAX so that the machine's size cannot change the result."""
+
+import os
+
+import jax
+from jax._src import xla_bridge
+
+DEFAULT_THREADS = 4
+
+_started_with: int | None = None
+
+
+def start(threads: int = DEFAULT_THREADS) -> bool:
+    """Start JAX with a pool of `threads`, unless it is running. Returns whether it has that pool.
+
+    XLA splits large sums by the size of its pool, which by default follows the cores. Left alone,
+    that would give different bits on different machines.
+    """
+    global _started_with
+    if not xla_bridge.backends_are_initialized():
+        # Run each call on the thread that makes it. Paceline has its own threads for overlap.
+        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        previous = os.environ.get("PJRT_NPROC")
+        os.environ["PJRT_NPROC"] = str(threads)
+        try:
+            jax.devices()
+        finally:
+            del os.environ["PJRT_NPROC"]
+            os.environ.update({} if previous is None else {"PJRT_NPROC": previous})
+        _started_with = threads
+    return _started_with == threads or os.environ.get("PJRT_NPROC") == str(threads)

@@ -1,0 +1,140 @@
+"""The `checkpoints/` folder: one file for each checkpoint, and the replay blocks they share.
+
+    step-000000050000.safetensors   the agent, the run's counters, and a list of replay blocks
+    best.safetensors                the agent with the best score, without replay
+    replay/START-STOP-HASH.safetensors
+
+Every file appears whole or not at all, and a checkpoint appears after its blocks.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from paceline.data import archive
+from paceline.data.archive import Archive, DamagedError
+from paceline.data.buffer import Block, Buffer, Snapshot
+from paceline.data.rows import Segment, columns
+from paceline.errors import InputError
+
+T = TypeVar("T")
+
+_SUFFIX = ".safetensors"
+
+
+class Checkpoints:
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._replay = folder, folder / "replay"
+        self.best = folder / f"best{_SUFFIX}"
+        self._written: dict[tuple[int, int], str] = {}  # Blocks of this buffer, by range of ids.
+
+    def steps(self) -> list[int]:
+        """The steps at which a checkpoint exists, in order."""
+        numbers = (
+            path.stem.removeprefix("step-") for path in self._folder.glob(f"step-*{_SUFFIX}")
+        )
+        return sorted(int(number) for number in numbers if number.isdigit())
+
+    def path(self, step: int) -> Path:
+        return self._folder / f"step-{step:012}{_SUFFIX}"
+
+    def save(
+        self,
+        step: int,
+        state: Archive,
+        snapshot: Snapshot | None,
+        keep: int,
+        on_block: Callable[[], None],
+    ) -> None:
+        self._folder.mkdir(exist_ok=True)
+        header, arrays = dict(state.header), dict(state.arrays)
+        if snapshot is not None:
+            written = {}
+            while snapshot.blocks:  # Popped, so that the buffer need not preserve what is done.
+                block = snapshot.blocks.pop(0)
+                written[block.start, block.stop] = self._save_block(block)
+                on_block()
+            self._written = written
+            header["replay"] = {**snapshot.counters, "blocks": list(written.values())}
+            if snapshot.priorities is not None:
+                arrays["replay/priorities"] = snapshot.priorities
+        archive.write(self.path(step), Archive(header, arrays))
+        self._prune(keep)
+
+    def save_best(self, state: Archive) -> None:
+        self._folder.mkdir(exist_ok=True)
+        archive.write(self.best, state)
+
+    def newest_sound(self, use: Callable[[Archive], T], warn: Callable[[str], None]) -> T | None:
+        """`use` applied to the newest checkpoint that proves undamaged. None if there are none."""
+        steps = self.steps()
+        for step in reversed(steps):
+            try:
+                return use(archive.read(self.path(step)))
+            except DamagedError as error:
+                if step == steps[0]:
+                    raise InputError(
+                        f"{error} No earlier checkpoint is left. Restore the file from a backup, "
+                        "or start again with --force."
+                    ) from None
+                warn(f"{error} Falling back to the previous checkpoint.")
+        return None
+
+    def restore_buffer(self, state: Archive, buffer: Buffer, blank: Segment) -> None:
+        """`blank` gives the layout of the rows. Blocks are read one at a time."""
+        replay = state.header.get("replay")
+        if replay is not None:
+            blocks = (self._read_block(name, blank) for name in replay["blocks"])
+            buffer.restore(replay, blocks, state.arrays.get("replay/priorities"))
+            self._written = {_id_range(name): name for name in replay["blocks"]}
+
+    def set_aside_after(self, step: int) -> None:
+        """Keep the damaged checkpoints that a resume passed over from displacing new ones."""
+        for later in self.steps():
+            if later > step:
+                self.path(later).replace(self.path(later).with_suffix(".damaged"))
+
+    def _save_block(self, block: Block) -> str:
+        name = self._written.get((block.start, block.stop))
+        if name is None or not (self._replay / name).exists():
+            arrays = {key: np.ascontiguousarray(x) for key, x in _columns(block.read())}
+            # With the hash in its name, a block cannot overwrite another history's.
+            name = f"{block.start}-{block.stop}-{archive.digest(arrays)[:12]}{_SUFFIX}"
+            self._replay.mkdir(exist_ok=True)
+            archive.write(self._replay / name, Archive({}, arrays))
+            self._written[block.start, block.stop] = name
+        return name
+
+    def _read_block(self, name: str, blank: Segment) -> Segment:
+        arrays = archive.read(self._replay / Path(name).name).arrays
+        block = Segment(*(np.zeros(len(arrays["rows/env"]), part.dtype) for part in blank))
+        for key, column in _columns(block):
+            column[...] = arrays[key]
+        return block
+
+    def _prune(self, keep: int) -> None:
+        steps = self.steps()
+        for step in steps[:-keep]:
+            self.path(step).unlink(missing_ok=True)
+        needed: set[str] = set()
+        for step in steps[-keep:]:
+            with contextlib.suppress(DamagedError):
+                needed.update(
+                    archive.read_header(self.path(step)).get("replay", {}).get("blocks", ())
+                )
+        unneeded = (path for path in self._replay.glob(f"*{_SUFFIX}") if path.name not in needed)
+        for path in (*unneeded, *self._folder.rglob(".*.partial")):
+            path.unlink(missing_ok=True)
+
+
+def _columns(segment: Segment) -> Iterator[tuple[str, Any]]:
+    for name, records in segment._asdict().items():
+        yield from columns(records, name)
+
+
+def _id_range(block_name: str) -> tuple[int, int]:
+    start, stop, _ = block_name.split("-")
+    return int(start), int(stop)

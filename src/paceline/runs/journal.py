@@ -1,0 +1,159 @@
+"""Everything that a run has to say, to the screen and to its folder. Any thread may call."""
+
+import collections
+import json
+import math
+import threading
+import time
+from collections.abc import Callable, Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from paceline.data.archive import write_atomically
+from paceline.data.events import Event
+from paceline.runs import console
+from paceline.runs.background import Background
+from paceline.runs.folder import RunFolder, to_json
+from paceline.runs.tensorboard import EventFile
+
+MOST_ENV_OUTPUT = 64 * 2**20
+"""Characters of the envs' own printing that output.log takes, for each start of the run."""
+
+_WARNINGS_AT_ONCE, _QUIET_SECONDS = 5, 10.0
+_LONGEST_BACKLOG = 1000
+
+
+class Journal:
+    """Files are written on `thread`, so a slow or full disk never holds up training."""
+
+    def __init__(
+        self, folder: RunFolder | None, is_quiet: bool, on_error: Callable[[BaseException], None]
+    ) -> None:
+        self.folder, self._is_quiet = folder, is_quiet
+        self.thread = Background("journal", on_error)
+        self.steps: Callable[[], int] = lambda: 0
+        """Where the run stands, for the events' records."""
+        self._tensorboard: EventFile | None = None
+        self._env_output = 0
+        self._lock = threading.Lock()
+        self._warned_at: collections.deque[float] = collections.deque(maxlen=_WARNINGS_AT_ONCE)
+        self._stacks_shown: collections.deque[str] = collections.deque(maxlen=8)
+        self._held_back = 0
+        self._failing: set[Path] = set()
+
+    def begin_at(self, step: int) -> None:
+        """Drop what an earlier attempt logged after `step`, which is about to happen again."""
+        if (folder := self.folder) is not None:
+            self._tensorboard = EventFile(folder.root, step)
+            self._submit(folder.metrics, lambda: _trim(folder.metrics, step))
+
+    def say(self, text: str) -> None:
+        self.log(text)
+        if not self._is_quiet:
+            console.out.line(text)
+
+    def log(self, text: str) -> None:
+        if self.folder is not None:
+            self._append(self.folder.log, f"{text}\n")
+
+    def event(self, event: Event) -> None:
+        if self.folder is not None:
+            now = datetime.now(UTC).isoformat(timespec="milliseconds")
+            record = {"time": now, "steps": self.steps(), "event": event.kind}
+            record |= {"message": event.message, **event.facts}
+            self._append(self.folder.events, to_json(record | {"stack": event.stack or None}))
+        if event.level == "info":
+            self.say(event.message)
+        elif event.level == "warning":
+            self._warn(event)
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        folder, events = self.folder, self._tensorboard
+        if folder is not None and events is not None:
+            self._append(folder.metrics, to_json({"steps": step, **values}))
+            finite = {key: value for key, value in values.items() if math.isfinite(value)}
+            self._submit(events.path, lambda: _append(events.path, events.scalars(step, finite)))
+
+    def env_output(self, text: str) -> None:
+        console.out.write(text)
+        if self.folder is None or self.thread.backlog > _LONGEST_BACKLOG:
+            return
+        if self._env_output < MOST_ENV_OUTPUT:
+            self._env_output += len(text)
+            is_last = self._env_output >= MOST_ENV_OUTPUT
+            self._append(self.folder.log, text + "\n[No more env output is kept.]\n" * is_last)
+
+    def replace(self, path: Path, values: Mapping[str, Any], durable: bool) -> None:
+        self._submit(path, lambda: write_atomically(path, to_json(values, 1).encode(), durable))
+
+    def _warn(self, event: Event) -> None:
+        """A storm of faults is summed up on the screen. events.jsonl has every one."""
+        with self._lock:
+            now = time.monotonic()
+            is_storm = len(self._warned_at) == _WARNINGS_AT_ONCE and (
+                now - self._warned_at[0] < _QUIET_SECONDS
+            )
+            is_new = event.stack not in self._stacks_shown
+            text = f"Warning: {event.message}" + f"\n{event.stack}" * (bool(event.stack) and is_new)
+            self.log(text)
+            if is_storm and event.kind in ("fault", "slow"):
+                self._held_back += 1
+                return
+            if self._held_back:
+                console.warn(f"({self._held_back} more warnings of this kind were not shown.)")
+            self._warned_at.append(now)
+            self._stacks_shown.extend([event.stack] * is_new)
+            self._held_back = 0
+        console.warn(text)
+
+    def _append(self, path: Path, text: str) -> None:
+        self._submit(path, lambda: _append(path, text.encode(errors="replace")))
+
+    def _submit(self, path: Path, write: Callable[[], None]) -> None:
+        def attempt() -> None:
+            try:
+                if self.folder is not None:
+                    write()
+            except OSError as error:
+                if path not in self._failing:
+                    self._failing.add(path)
+                    console.warn(f"Warning: Cannot write {path}: {error.strerror}. Going on.")
+
+        self.thread.submit(f"writing {path.name}", attempt)
+
+
+def _append(path: Path, data: bytes) -> None:
+    """All of `data` or none, so that a full disk leaves no half record."""
+    with path.open("ab", buffering=0) as file:
+        size = file.tell()
+        try:
+            while data:
+                data = data[file.write(data) :]
+        except OSError:
+            file.truncate(size)
+            raise
+
+
+def read_lines(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    """The whole records of a .jsonl file, or of its end."""
+    records = []
+    try:
+        with path.open("rb") as file:
+            file.seek(0 if last_bytes is None else max(0, path.stat().st_size - last_bytes))
+            lines = file.readlines()
+    except FileNotFoundError:
+        return []
+    for line in lines:
+        try:
+            record = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(record, dict):
+            records.append(record)
+    return records
+
+
+def _trim(path: Path, step: int) -> None:
+    kept = [record for record in read_lines(path) if record.get("steps", 0) <= step]
+    write_atomically(path, "".join(map(to_json, kept)).encode())

@@ -1,0 +1,88 @@
+"""What a run is doing, or was when it died, read from its folder alone."""
+
+import time
+from typing import Any
+
+from paceline.runs import lock, units
+from paceline.runs.checkpoints import Checkpoints
+from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath
+from paceline.runs.journal import read_lines
+from paceline.workers import stacks
+
+_RECENT_FAULTS = 5
+
+
+def status(run: StrPath) -> dict[str, Any]:
+    """The state of the run in folder `run`. It works from any host that sees the folder.
+
+    `status` is "running", "unresponsive" (alive, but its heartbeat has stopped), "died",
+    "finished", "interrupted" or "failed". `processes` says what each part is doing.
+    """
+    folder = RunFolder.existing(run)
+    holder = lock.holder(folder.root)
+    beat = folder.read_json(folder.status) or {}
+    summary = None if holder else folder.read_json(folder.summary)
+    age = max(0.0, time.time() - beat["time"]) if "time" in beat else None
+    if holder:
+        is_silent = age is not None and age > lock.SILENT_SECONDS and lock.is_silent(folder.root)
+        state = "unresponsive" if is_silent else "running"
+    else:
+        state = summary["status"] if summary else "died"
+    latest = beat | (summary or {})
+    events = read_lines(folder.events, last_bytes=2**18)
+    return {
+        "version": FORMAT_VERSION,
+        "status": state,
+        "alive": holder is not None,
+        "trainer": holder,
+        "reason": summary and summary.get("reason"),
+        "heartbeat_age_s": age,
+        "steps": latest.get("steps", 0),
+        **{key: latest.get(key) for key in ("total_steps", "return_mean", "steps_per_second")},
+        "seconds_left": beat.get("seconds_left") if holder else None,
+        "restarts": latest.get("restarts", 0),
+        "checkpoint_steps": max(Checkpoints(folder.checkpoints).steps(), default=None),
+        "processes": [] if summary else beat.get("processes", []),
+        "faults": [e for e in events if e.get("event") in ("fault", "stall")][-_RECENT_FAULTS:],
+    }
+
+
+def describe(state: dict[str, Any], with_stacks: bool) -> str:
+    lines = [_headline(state)]
+    total = f" of {state['total_steps']:,}" if state["total_steps"] else ""
+    left = f", {units.duration(state['seconds_left'])} left" if state["seconds_left"] else ""
+    lines.append(
+        f"{state['steps']:,}{total} steps, return {units.number(state['return_mean'])}, "
+        f"{units.number(state['steps_per_second'])} steps/s{left}, {state['restarts']} restarts"
+    )
+    if state["status"] in ("died", "interrupted", "failed"):
+        saved = state["checkpoint_steps"] or 0
+        lines.append(f"Train with --resume to go on from step {saved:,}.")
+    if state["processes"]:
+        lines.append("" if state["status"] == "running" else "\nAt the last heartbeat:")
+    for process in state["processes"]:
+        pid = f" (pid {process['pid']})" if "pid" in process else ""
+        seconds = f" for {units.duration(process['seconds'])}" if "seconds" in process else ""
+        lines.append(f"{process['name'] + pid:<34} {process['doing']}{seconds}")
+        if with_stacks and process.get("stack"):
+            lines.append(stacks.render([stacks.Frame(*frame) for frame in process["stack"]]))
+    if state["faults"]:
+        lines.append("\nRecent faults:")
+        lines += [f"  step {fault['steps']:,}: {fault['message']}" for fault in state["faults"]]
+    return "\n".join(lines)
+
+
+def _headline(state: dict[str, Any]) -> str:
+    age = state["heartbeat_age_s"]
+    last_beat = "never beat" if age is None else f"last beat {units.duration(age)} ago"
+    if state["status"] == "running":
+        return f"The run is alive, in {state['trainer']}."
+    if state["status"] == "unresponsive":
+        return (
+            f"The run is suspended or frozen: {state['trainer']} exists, but its heart {last_beat}."
+        )
+    if state["status"] == "died":
+        return f"The run died without saying why: it was killed, or its host went down. Its heart {last_beat}."
+    reason = f": {state['reason'].splitlines()[0]}" if state["reason"] else "."
+    verb = "was interrupted" if state["status"] == "interrupted" else state["status"]
+    return f"The run {verb}{reason}"

@@ -1,0 +1,1 @@
+"""Settings as people type them: numbers, schedules, YAML, and errors that name the fix."""

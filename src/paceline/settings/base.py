@@ -1,0 +1,97 @@
+"""The base of every settings class: frozen, strict about keys, and plain-spoken about errors."""
+
+import reprlib
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from paceline.errors import InputError, suggestion
+
+_SEARCH_WORDS = {"grid_search", "choice", "uniform", "loguniform", "randint"}
+
+# What other libraries call our settings, where the spelling alone would not lead here.
+_NAMES_ELSEWHERE = {
+    "algo": "algorithm trainer_type",
+    "envs": "n_envs num_envs",
+    "epochs": "n_epochs num_epoch num_sgd_iter",
+    "gae_lambda": "lambda lambd lambda_",
+    "gamma": "discount",
+    "hidden": "net_arch hidden_units fcnet_hiddens layers",
+    "lr": "learning_rate",
+    "replay_size": "buffer_size",
+    "rollout_steps": "n_steps train_batch_size",
+    "steps": "total_timesteps timesteps max_steps total_steps",
+    "update_every": "train_freq",
+    "updates_per_step": "gradient_steps steps_per_update training_intensity",
+    "warmup_steps": "learning_starts buffer_init_steps",
+}
+
+
+class SettingError(InputError):
+    """One setting is wrong. `key` lets the caller add the file and line that it came from."""
+
+    def __init__(self, message: str, key: str = "") -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Settings(BaseModel):
+    """A set of validated values. `model_fields_set` tells which of them the user chose."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, defer_build=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        owner, known = type(self).__name__, type(self).model_fields
+        for key, value in values.items():
+            if key not in known:
+                raise unknown_key(owner, key, known)
+            if _is_search_range(value):
+                raise SettingError(
+                    f"{key} is a search range, which only a sweep over many runs can use. "
+                    "Give this run a single value.",
+                    key,
+                )
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise _first_problem(error) from None
+
+    def chosen(self) -> dict[str, Any]:
+        """The values that were given, without the defaults."""
+        return {key: value for key, value in self if key in self.model_fields_set}
+
+    def _refuse_changes(self, condition: str, *keys: str) -> None:
+        """For settings that would have no effect, as things stand."""
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].default:
+                raise SettingError(f"{key} has no effect {condition}.", key)
+
+
+def unknown_key(owner: str, key: str, known: Collection[str]) -> SettingError:
+    ours = next((ours for ours, theirs in _NAMES_ELSEWHERE.items() if key in theirs.split()), key)
+    return SettingError(f"{owner} has no setting {key!r}. {suggestion(ours, known)}", key)
+
+
+def _is_search_range(value: Any) -> bool:
+    if isinstance(value, Mapping):
+        return not _SEARCH_WORDS.isdisjoint(value) or any(
+            isinstance(item, Mapping) and "grid_search" in item for item in value.values()
+        )
+    if isinstance(value, str):
+        return "(" in value and value.partition("(")[0].removeprefix("tune.") in _SEARCH_WORDS
+    return type(value).__module__.startswith("ray.tune")
+
+
+def _first_problem(error: ValidationError) -> SettingError:
+    problem = error.errors()[0]
+    cause = problem.get("ctx", {}).get("error")
+    key = str(problem["loc"][0]) if problem["loc"] else ""
+    if isinstance(cause, SettingError):
+        return SettingError(f"{key}: {cause}" if key else str(cause), key or cause.key)
+    if problem["type"] == "missing":
+        return SettingError(f"{key} is missing.", key)
+    if problem["type"].startswith("bool"):
+        cause = "should be true or false"
+    should = str(cause or problem["msg"]).removeprefix("Input ")
+    return SettingError(f"{key} {should}, not {reprlib.repr(problem['input'])}.", key)

@@ -1,0 +1,78 @@
+"""Settings that move during a run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, Self
+
+from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError, model_validator
+from pydantic_core import core_schema
+
+from paceline.settings.base import SettingError, Settings
+from paceline.settings.values import Count, NonNegative, PositiveShare, Real, Share
+
+
+class Schedule(Settings):
+    """A value that goes in a straight line from `start` to `end`, then stays there.
+
+    The line takes `steps` steps, or a `fraction` of the run, or by default the whole run.
+    """
+
+    start: Real
+    end: Real
+    steps: Count | None = None
+    fraction: PositiveShare | None = None
+
+    @model_validator(mode="after")
+    def _has_one_length(self) -> Self:
+        if self.steps is not None and self.fraction is not None:
+            raise SettingError("a schedule takes steps or fraction, not both.")
+        return self
+
+    def over(self, run_steps: int) -> "Schedule":
+        """This schedule with its length in absolute steps."""
+        steps = self.steps or max(1, round((self.fraction or 1.0) * run_steps))
+        return Schedule(start=self.start, end=self.end, steps=steps)
+
+    def at(self, step: int) -> float:
+        assert self.steps is not None, "resolve the schedule with over() first"
+        done = min(step / self.steps, 1.0)
+        return (1 - done) * self.start + done * self.end
+
+
+@dataclass(frozen=True)
+class Live:
+    """Marks a setting that can change mid-run: a number of `kind`, or a schedule of such."""
+
+    kind: Any
+
+    def __get_pydantic_core_schema__(
+        self, source: Any, handler: GetCoreSchemaHandler
+    ) -> core_schema.CoreSchema:
+        return core_schema.no_info_plain_validator_function(
+            self._validate, serialization=core_schema.plain_serializer_function_ser_schema(_dump)
+        )
+
+    def _validate(self, value: Any) -> float | Schedule:
+        if isinstance(value, Mapping):
+            value = Schedule(**{str(key): item for key, item in value.items()})
+        if isinstance(value, list | tuple) or callable(value):
+            raise ValueError("should be a number or a schedule, such as {start: 1e-3, end: 0}")
+        if not isinstance(value, Schedule):
+            return self._number(value)
+        self._number(value.start)
+        self._number(value.end)
+        return value
+
+    def _number(self, value: Any) -> float:
+        try:
+            return float(TypeAdapter(self.kind).validate_python(value))
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+
+
+def _dump(value: float | Schedule) -> Any:
+    return value.model_dump(exclude_none=True) if isinstance(value, Schedule) else value
+
+
+LiveNonNegative = Annotated[float | Schedule, Live(NonNegative)]
+LiveShare = Annotated[float | Schedule, Live(Share)]

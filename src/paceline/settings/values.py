@@ -1,0 +1,75 @@
+"""The kinds of value that a setting can have, and the spellings accepted for each."""
+
+import numbers
+import re
+from decimal import Decimal, InvalidOperation
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+_MULTIPLIERS = {"k": 10**3, "K": 10**3, "M": 10**6}
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|min|[smhd])\s*"
+_LARGEST_COUNT = 2**63 - 1
+
+
+def _decimal(value: Any) -> Decimal:
+    """Read 3e-4, 5.0e5, 1_000_000 or 100k, from a string or a number, without rounding."""
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        raise ValueError("should be a number")
+    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    if "," in text:
+        raise ValueError("should be a number without commas, such as 0.001 or 1_000_000")
+    multiplier = _MULTIPLIERS.get(text[-1:], 1)
+    try:
+        number = Decimal(text[:-1] if multiplier > 1 else text)
+    except InvalidOperation:
+        raise ValueError("should be a number, such as 3e-4, 0.99 or 1_000_000") from None
+    if not number.is_finite() or number.adjusted() > 30:
+        raise ValueError("should be a finite number")
+    return number * multiplier
+
+
+def _real(value: Any) -> float:
+    return float(_decimal(value))
+
+
+def _whole(value: Any) -> int:
+    number = _decimal(value)
+    if number != number.to_integral_value():
+        raise ValueError("should be a whole number")
+    if abs(number) > _LARGEST_COUNT:
+        raise ValueError(f"should be at most {_LARGEST_COUNT}")
+    return int(number)
+
+
+def _seconds(value: Any) -> float:
+    """Read 90, 90s, 15m, 1h30m or 23:00:00."""
+    text = str(value).strip().lower()
+    if re.fullmatch(f"(?:{_DURATION_PART})+", text):
+        return sum(float(n) * _SECONDS[unit] for n, unit in re.findall(_DURATION_PART, text))
+    if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
+        return float(3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3]))
+    try:
+        return _real(value)
+    except ValueError:
+        raise ValueError("should be a time, such as 90 (seconds), 15m or 1h30m") from None
+
+
+def _widths(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"\d+(\s*,\s*\d+)+", value):
+        return value.split(",")
+    if not isinstance(value, list | tuple):
+        raise ValueError("should be a list of layer widths, such as [64, 64]")
+    return value
+
+
+Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
+Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
+Real = Annotated[float, BeforeValidator(_real)]
+NonNegative = Annotated[Real, Field(ge=0)]
+Positive = Annotated[Real, Field(gt=0)]
+Share = Annotated[Real, Field(ge=0, le=1)]
+PositiveShare = Annotated[Real, Field(gt=0, le=1)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Widths = Annotated[tuple[Annotated[Count, Field(le=16_384)], ...], BeforeValidator(_widths)]

@@ -1,0 +1,1 @@
+"""The one training loop: collecting, pacing, learning, evaluating and watching over it."""

@@ -1,0 +1,128 @@
+"""What follows each update: episode counts, reports, checkpoints and evaluations."""
+
+from collections.abc import Callable
+
+from paceline.data import seeds
+from paceline.data.events import Event
+from paceline.data.tally import MAX_KEYS, Tally
+from paceline.errors import InputError, RunError
+from paceline.runs import units
+from paceline.runs.background import Background
+from paceline.runs.journal import Journal
+from paceline.training.config import RunSettings
+from paceline.training.control import Control, Edits, Report
+from paceline.training.evaluation import Evaluator
+from paceline.training.learner import Job, Learner
+from paceline.training.ledger import Ledger
+from paceline.training.loop import crosses
+from paceline.training.saver import Saver
+
+
+class Bookkeeper:
+    """`after` runs on the learner's thread, while the agent is at rest, and never waits."""
+
+    def __init__(
+        self,
+        settings: RunSettings,
+        learner: Learner,
+        ledger: Ledger,
+        *,
+        control: Control,
+        journal: Journal,
+        saver: Saver | None,
+        evaluator: Evaluator,
+        evaluation_thread: Background,
+        time_spent: Callable[[], dict[str, float]],
+    ) -> None:
+        self._settings, self._learner, self._ledger = settings, learner, ledger
+        self._control, self._journal, self._saver = control, journal, saver
+        self._evaluator, self._evaluation_thread = evaluator, evaluation_thread
+        self._time_spent = time_spent
+        self._info, self._has_warned_of_keys = Tally(), False
+        self._reported = self._counters()
+
+    def after(self, job: Job) -> None:
+        self._ledger.steps = job.stop
+        self._ledger.episodes.add(job.segment.rows)
+        self._info.merge(job.info)
+        self.note_edits(job.edits)
+        if not job.is_complete:
+            return
+        is_last = job.stop >= (self._settings.steps or job.stop + 1)
+        if job.ends_report:
+            self._report()
+        if self._settings.eval_every and (
+            is_last or crosses(job.start, job.stop, self._settings.eval_every)
+        ):
+            self._evaluate()
+        interval_ended = crosses(job.start, job.stop, self._settings.checkpoint_every)
+        if self._saver is not None and not is_last and self._saver.is_due(interval_ended):
+            self._saver.save(self._learner.agent, self._learner.buffer, self._ledger)
+
+    def note_edits(self, edits: Edits) -> None:
+        if edits:
+            stored = self._learner.agent.algorithm.model_dump(mode="json", include=set(edits))
+            message = "Set " + ", ".join(f"{key}={value}" for key, value in stored.items()) + "."
+            self._journal.event(Event("set", message, "info", {"settings": stored}))
+
+    def _report(self) -> None:
+        ledger, agent, episodes = self._ledger, self._learner.agent, self._ledger.episodes
+        before, now = self._reported, self._counters()
+        since, self._reported = {key: now[key] - before[key] for key in now}, now
+        info = self._info.take_means()
+        if len(info) >= MAX_KEYS and not self._has_warned_of_keys:
+            self._has_warned_of_keys = True
+            message = f"info has over {MAX_KEYS} numeric keys. Each report keeps the first ones."
+            self._journal.event(Event("info_keys", message))
+        metrics = {
+            "updates": agent.updates,
+            "episodes": episodes.count,
+            "seconds": ledger.seconds,
+            "return_mean": episodes.return_mean,
+            "length_mean": episodes.length_mean,
+            "steps_per_second": since["steps"] / since["seconds"],
+            "updates_per_step": since["updates"] / since["steps"],
+            **self._learner.metrics.take_means(),
+            **{key: value for key, value in since.items() if key.startswith("time/")},
+            **{f"info/{key}": value for key, value in info.items()},
+        }
+        self._journal.metrics(ledger.steps, metrics)
+        score = episodes.return_mean
+        if self._saver and not self._settings.eval_every and self._saver.is_best(score):
+            self._saver.save_best(agent.to_archive(), score, ledger.steps, "training")
+        self._control.publish(
+            Report(ledger.steps, agent.updates, episodes.count, score, now["seconds"], metrics)
+        )
+
+    def _evaluate(self) -> None:
+        """None is ever skipped, so that the best agent does not depend on the machine's speed."""
+        agent, settings, steps = self._learner.agent, self._settings, self._ledger.steps
+        policy, state = agent.policy(), agent.to_archive()
+        seed = seeds.derive(settings.seed, "evaluation") % 2**30
+
+        def evaluate() -> None:
+            try:
+                result = self._evaluator.play(
+                    agent, policy, settings.eval_episodes, seed, True, settings.eval_max_steps
+                )
+            except (InputError, RunError) as error:
+                self._evaluator.close()
+                self._journal.event(Event("evaluation_failed", f"Evaluation failed. {error}"))
+                return
+            score = result.return_mean
+            metrics = {
+                "return_mean": score,
+                "return_std": result.return_std,
+                "capped": result.capped,
+            }
+            self._journal.metrics(steps, {f"eval/{key}": x for key, x in metrics.items()})
+            self._journal.say(f"Evaluation at step {steps:,}: return {units.number(score)}")
+            if self._saver is not None and self._saver.is_best(score):
+                self._saver.save_best(state, score, steps, "evaluation")
+
+        self._evaluation_thread.submit("evaluating", evaluate)
+
+    def _counters(self) -> dict[str, float]:
+        spent = {f"time/{key}_s": seconds for key, seconds in self._time_spent().items()}
+        counts = {"steps": self._ledger.steps, "updates": self._learner.agent.updates}
+        return {"seconds": self._ledger.seconds, **counts, **spent}

@@ -1,0 +1,127 @@
+"""Acting: turns policies, which never change, into segments, which never change."""
+
+import functools
+import time
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from paceline.data import seeds
+from paceline.data.agent import Policy
+from paceline.data.batching import in_blocks
+from paceline.data.rows import Array, Records, Segment, completes_step, needs_action, observations
+from paceline.data.specs import Spec
+from paceline.errors import RunError
+from paceline.runs.background import Background
+from paceline.workers.pool import Pool
+
+LARGEST_BLOCK = 256
+
+
+class Seats:
+    """One behaviour's agents across all envs: what each chose last, and its random keys."""
+
+    def __init__(self, spec: Spec, envs: int, memory: int, seed: int) -> None:
+        self._spec, count = spec, envs * spec.max_agents
+        # A row's bits depend on the size of the batch around it, so that size is fixed.
+        self._block = min(count, LARGEST_BLOCK)
+        self._last = np.zeros(count, spec.decision_dtype(memory))
+        self._blank = np.zeros((), self._last.dtype)
+        # A key is its seat's own number plus a count of decisions, wherever the env runs.
+        self._keys = np.array([seeds.derive(seed, seat) for seat in range(count)], np.uint64)
+
+    def arrivals(self, rows: Records) -> Segment:
+        """`rows`, each with the decision that led to it."""
+        decisions = self._last.take(self._index(rows))
+        decisions[~completes_step(rows)] = self._blank
+        return Segment(rows, decisions)
+
+    def decide(self, policy: Policy, arrived: Segment, deterministic: bool) -> Records:
+        """Actions for those rows that need one."""
+        (rows, led_here), waiting = arrived, needs_action(arrived.rows).nonzero()[0]
+        if len(waiting) < len(rows):
+            rows, led_here = rows.take(waiting), led_here.take(waiting)
+        chosen, seats = np.empty(len(rows), self._last.dtype), self._index(rows)
+        if len(rows):
+            keys = self._keys[seats] = self._keys[seats] + np.uint64(1)
+
+            inputs = observations(rows), rows["mask"], led_here["memory"], _as_pairs(keys)
+            act = functools.partial(policy, deterministic=deterministic)
+            decision = in_blocks(act, self._block, len(rows), *inputs)
+            if self._spec.continuous and not np.isfinite(decision.continuous).all():
+                raise RunError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
+            actions = chosen["action"]
+            actions["continuous"], actions["discrete"] = decision.continuous, decision.discrete
+            chosen["log_prob"], chosen["memory"] = decision.log_prob, decision.memory
+            self._last.put(seats, chosen)
+        return chosen["action"]
+
+    def _index(self, rows: Records) -> Array:
+        if self._spec.max_agents == 1:
+            return rows["env"]
+        return rows["env"] * self._spec.max_agents + rows["agent"]
+
+
+def _as_pairs(keys: Array) -> Array:
+    """[N] uint64 -> [N, 2] uint32"""
+    return keys.view(np.uint32).reshape(-1, 2)
+
+
+class Collector:
+    def __init__(
+        self,
+        pool: Pool,
+        memories: Mapping[str, int],
+        seed: int,
+        thread: Background,
+        *,
+        in_lockstep: bool = True,
+        deterministic: bool = False,
+    ) -> None:
+        """`memories` is each behaviour's recurrent width. Out of lockstep, no env awaits another."""
+        self._pool, self._in_lockstep, self._deterministic = pool, in_lockstep, deterministic
+        self._thread, specs = thread, pool.description.specs
+        self._seats = {
+            name: Seats(spec, pool.envs, memories[name], seeds.derive(seed, "actions", name))
+            for name, spec in specs.items()
+        }
+        self.most_steps_per_round = pool.envs * sum(spec.max_agents for spec in specs.values())
+        self.steps = 0
+        self.seconds = {"env": 0.0, "acting": 0.0}
+        self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
+        self._receive(from_all=True)
+
+    def collect(
+        self,
+        policies: Mapping[str, Policy],
+        rounds: int,
+        before_round: Callable[[int], None] = lambda rounds_left: None,
+    ) -> None:
+        """Advance every env `rounds` times. `before_round` may delay, but decides nothing."""
+        for rounds_left in range(rounds, 0, -1):
+            before_round(rounds_left)
+            self._thread.begin("acting")
+            began = time.perf_counter()
+            actions = {
+                name: seats.decide(policies[name], self._latest[name], self._deterministic)
+                for name, seats in self._seats.items()
+            }
+            decided = time.perf_counter()
+            self._thread.begin("waiting for the envs", is_timed=False)
+            self._pool.send(actions)
+            self._receive(self._in_lockstep)
+            self.seconds["acting"] += decided - began
+            self.seconds["env"] += time.perf_counter() - decided
+
+    def cut(self) -> dict[str, Segment]:
+        """Each behaviour's experience since the last cut."""
+        parts, self._parts = self._parts, {name: [] for name in self._parts}
+        nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
+        return {name: Segment.join(parts[name] or [nothing[name]]) for name in parts}
+
+    def _receive(self, from_all: bool) -> None:
+        rows = self._pool.receive(from_all)
+        self._latest = {name: seats.arrivals(rows[name]) for name, seats in self._seats.items()}
+        for name, arrived in self._latest.items():
+            self._parts[name].append(arrived)
+            self.steps += arrived.steps

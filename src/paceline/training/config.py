@@ -1,0 +1,104 @@
+"""The settings of a run that do not belong to its algorithm."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from paceline.settings.base import SettingError, Settings
+from paceline.settings.values import Count, Seconds, Whole
+from paceline.workers.faults import Limits
+
+DEFAULT_STEPS = 100_000
+
+Pace = Annotated[
+    Literal["exact", "realtime", "serial"], BeforeValidator(lambda text: str(text).strip().lower())
+]
+PathText = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)]
+
+
+class RunSettings(Settings):
+    """None means "work it out": see `training.recipe`."""
+
+    env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    steps: Count | None = None
+    """The length of the run. With `max_time` it may have no limit."""
+    max_time: Seconds | None = None
+    """Save and stop after this long."""
+    seed: Whole = 0
+    envs: Annotated[Count, Field(le=65_536)] | None = None
+    """Copies of the env. This affects the result."""
+    workers: Whole | None = None
+    """Processes to share the envs among, or 0 for none. This affects only the speed."""
+    pace: Pace = "exact"
+    policy_lag: Annotated[Whole, Field(le=64)] = 1
+    """Under `exact`: how many updates' worth of collecting the acting weights trail by."""
+    threads: Annotated[Count, Field(le=1024)] = 4
+    """The size of the learner's thread pool. This affects the last bits of the result."""
+    preset: bool = True
+    """Use tuned settings if this env has some."""
+    initialize_from: PathText | None = None
+    """A run folder or saved agent to take the first weights from."""
+
+    report_every: Count | None = None
+    eval_every: Count | None = None
+    """Steps between evaluations. There are none by default."""
+    eval_episodes: Count = 10
+    eval_max_steps: Count | None = None
+    """Where an evaluation episode is capped: by default the env's own limit, or else 10,000."""
+
+    checkpoint_every: Count | None = None
+    checkpoint_time: Seconds = 600.0
+    """A checkpoint is also due when this long has passed since the last."""
+    keep_checkpoints: Count = 3
+    save_replay: bool = True
+
+    step_timeout: Seconds = Limits.step_timeout
+    """The limit on an env's step, reset or close."""
+    startup_timeout: Seconds = Limits.startup_timeout
+    """The limit on an env's constructor, and on its first reset."""
+    stall_timeout: Seconds = 600.0
+    """The limit on anything else that shows no sign of life, such as the learner or the disk."""
+    warn_after: Seconds = Limits.warn_after
+    """When a slow call is reported, with its stack."""
+    retry_time: Seconds = Limits.retry_time
+    """How long an env that keeps failing is retried for."""
+    max_instances: Count | None = None
+    """The most envs that may be alive at once, counting evaluation's."""
+
+    @model_validator(mode="after")
+    def _settings_agree(self) -> Self:
+        if self.pace != "exact":
+            self._refuse_changes("unless pace is exact", "policy_lag")
+        if self.eval_every is None:
+            self._refuse_changes("without eval_every", "eval_episodes", "eval_max_steps")
+        needed = (self.envs or 1) + (self.eval_every is not None)
+        if self.max_instances is not None and needed > self.max_instances:
+            raise SettingError(
+                f"This run needs {needed} live envs"
+                f"{', one of them for evaluation' if self.eval_every else ''}, and "
+                f"max_instances is {self.max_instances}. Lower envs.",
+                "max_instances",
+            )
+        return self
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.step_timeout, self.startup_timeout, self.warn_after, self.retry_time)
+
+
+CHANGEABLE_ON_RESUME = (
+    "steps",
+    "max_time",
+    "workers",
+    "max_instances",
+    "step_timeout",
+    "startup_timeout",
+    "stall_timeout",
+    "warn_after",
+    "retry_time",
+    "checkpoint_every",
+    "checkpoint_time",
+    "keep_checkpoints",
+)
+"""The length of the run, and what depends on the machine. None of them changes what is learned."""

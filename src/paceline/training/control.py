@@ -1,0 +1,89 @@
+"""What passes between a run's threads and its owner: reports one way, edits and "stop" the other."""
+
+import queue
+import threading
+import time
+from concurrent import futures
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from paceline.workers.worker import Halted
+
+T = TypeVar("T")
+
+POLL_SECONDS = 0.1
+
+Edits = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Report:
+    steps: int
+    updates: int
+    """Gradient steps."""
+    episodes: int
+    return_mean: float
+    """Of the last 100 training episodes. NaN before the first has ended."""
+    seconds: float
+    metrics: dict[str, float]
+    """Everything that goes into metrics.jsonl, such as losses. Means since the last report."""
+
+
+class Control:
+    def __init__(self) -> None:
+        self.halt = threading.Event()
+        self.halted_at = float("inf")
+        self.reason = ""
+        self.error: BaseException | None = None
+        self.reports: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
+        """Ends with None."""
+        self.published = 0
+        self.go_aheads: queue.SimpleQueue[Edits] = queue.SimpleQueue()
+        """One to start, then one for each report that the owner is done with."""
+        self.edits: Edits = {}
+        """Those that go with the next go-ahead."""
+        self.owner: int | None = None
+        """The thread that loops over the reports."""
+
+    def go_ahead(self) -> None:
+        edits, self.edits, self.owner = self.edits, {}, threading.get_ident()
+        self.go_aheads.put(edits)
+
+    def unapplied_edits(self) -> Edits:
+        edits: Edits = {}
+        while not self.go_aheads.empty():
+            edits |= self.go_aheads.get()
+        return edits | self.edits
+
+    def publish(self, report: Report) -> None:
+        self.published += 1
+        self.reports.put(report)
+
+    def stop(self, reason: str) -> None:
+        """Ask the run to save and end. Safe in a signal handler."""
+        if not self.reason:
+            self.reason, self.halted_at = reason, time.monotonic()
+            self.halt.set()
+
+    def fail(self, error: BaseException) -> None:
+        if self.error is None and not isinstance(error, Halted):
+            self.error = error
+            self.stop("error")
+
+    def result(self, future: futures.Future[T]) -> T:
+        """Wait for a job of a watched thread. If that stalls, the monitor halts the run."""
+        while not future.done() and not futures.wait([future], POLL_SECONDS).done:
+            if self.halt.is_set():
+                raise Halted
+        if future.exception() is not None:
+            raise Halted
+        return future.result()
+
+    def next_go_ahead(self) -> Edits:
+        """The only wait without a limit: the owner's loop body takes as long as it likes."""
+        while not self.halt.is_set():
+            try:
+                return self.go_aheads.get(timeout=POLL_SECONDS)
+            except queue.Empty:
+                continue
+        raise Halted

@@ -1,0 +1,82 @@
+"""`evaluate`: how well a trained agent plays."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from paceline.data.agent import Agent
+from paceline.envs.source import Source
+from paceline.errors import InputError
+from paceline.runs import console, loading
+from paceline.runs.folder import RunFolder, StrPath
+from paceline.settings.base import Settings
+from paceline.settings.values import Count, Whole
+from paceline.training.config import RunSettings
+from paceline.training.errand import Errand
+from paceline.training.evaluation import Evaluation, Evaluator
+from paceline.training.trainer import Result
+from paceline.workers.faults import Limits
+
+
+class Request(Settings):
+    episodes: Count
+    seed: Whole
+    max_steps: Count | None
+
+
+def evaluate(
+    run: StrPath | Agent | Result,
+    env: Any = None,
+    *,
+    episodes: int = 10,
+    seed: int = 0,
+    checkpoint: str | int = "last",
+    sample: bool = False,
+    max_steps: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    workers: int | None = None,
+    step_timeout: float | None = None,
+) -> Evaluation:
+    """Play whole episodes, under the same supervision as training. The agent does not change.
+
+    Args:
+        run: A run folder, a saved agent's file, an agent, or what `train` returned.
+        env: As for `train`. A run folder knows its own.
+        seed: Episode i starts from `reset(seed=seed + i)`.
+        checkpoint: "last", "best" or a step.
+        sample: Draw actions as in training, rather than taking the likeliest.
+        max_steps: Where an episode is capped: by default the env's own limit, or else 10,000.
+        workers: 0 runs the env in this process.
+    """
+    request = Request(episodes=episodes, seed=seed, max_steps=max_steps)
+    if isinstance(run, Result):
+        run = run.agent if run.out is None else run.out
+    if isinstance(run, Agent):
+        if checkpoint != "last":
+            raise InputError("An agent has no checkpoints to choose from. Give its run folder.")
+        agent, config = run, {}
+    else:
+        state = loading.find(run, checkpoint, lambda text: console.warn(f"Warning: {text}"))
+        agent = loading.rebuild(state)
+        config = RunFolder(run).read_config() if Path(run).expanduser().is_dir() else {}
+    if env is None and not config:
+        raise InputError(
+            "This agent does not know its env. Name one with --env, or env= in Python."
+        )
+    kwargs = (config["env_kwargs"] if env is None else {}) | dict(env_kwargs or {})
+    source = Source.of(config["env"] if env is None else env, kwargs)
+
+    inherited = {k: config[k] for k in ("workers", "stall_timeout", *vars(Limits())) if k in config}
+    given = {"workers": workers, "step_timeout": step_timeout}
+    settings = RunSettings(**inherited | {k: v for k, v in given.items() if v is not None})
+    cap = request.max_steps or config.get("eval_max_steps")
+    errand = Errand(settings)
+    evaluator = Evaluator(
+        source, errand.thread, in_process=settings.workers == 0, **errand.supervision
+    )
+    return errand.run(
+        lambda: evaluator.play(
+            agent, agent.policy(), request.episodes, request.seed, not sample, cap
+        ),
+        close=evaluator.close,
+    )

@@ -1,0 +1,51 @@
+"""How long a run will take, and what is holding it back."""
+
+from typing import NamedTuple
+
+from paceline.data.agent import Cadence
+from paceline.training.config import Pace
+from paceline.training.recipe import Recipe
+
+_SLOW_ROUND = 0.001  # Below this, a round is mostly the trip to the workers and back.
+
+
+class Costs(NamedTuple):
+    """Seconds for each env step, when a side has the machine to itself and when both are busy."""
+
+    collecting: float
+    learning: float
+    collecting_beside: float
+    learning_beside: float
+
+    def per_step(self, pace: Pace) -> float:
+        """Seconds for each step once warm-up is over."""
+        if pace == "serial":
+            return self.collecting + self.learning
+        # Both run until the quicker is done. The other then finishes alone, at its own speed.
+        both = min(self.collecting_beside, self.learning_beside)
+        collecting_left = (1 - both / self.collecting_beside) * self.collecting
+        learning_left = (1 - both / self.learning_beside) * self.learning
+        return both + collecting_left + (0 if pace == "realtime" else learning_left)
+
+
+def seconds_between(start: int, stop: int, cadence: Cadence, costs: Costs, pace: Pace) -> float:
+    warming = max(0, min(stop, cadence.warmup_steps) - start)
+    return warming * costs.collecting + max(0, stop - start - warming) * costs.per_step(pace)
+
+
+def learner_advice(recipe: Recipe) -> str:
+    less = "updates_per_step" if hasattr(recipe.algorithm, "updates_per_step") else "epochs"
+    other_pace = {
+        "serial": ", or let pace=exact overlap it with acting",
+        "exact": ", or set pace=realtime to keep the simulator at full speed",
+        "realtime": ", or set pace=exact to make every update",
+    }
+    return f"Lower {less} or hidden{other_pace[recipe.settings.pace]}. More workers will not help."
+
+
+def env_advice(recipe: Recipe, round_seconds: float) -> str:
+    if round_seconds < _SLOW_ROUND:
+        return "Raise envs, so that each trip to the workers carries more steps."
+    if recipe.workers < recipe.envs:
+        return f"Raise workers (now {recipe.workers}, for {recipe.envs} envs)."
+    return "Raise envs and workers together."

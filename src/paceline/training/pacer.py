@@ -1,0 +1,66 @@
+"""The link between collecting and learning.
+
+Step counts alone choose which weights act: segment k is collected by version k - lag. Clocks only
+add delay, to spread over a segment the wait that would otherwise come all at once at its end.
+"""
+
+import collections
+import time
+from concurrent import futures
+
+from paceline.training.config import Pace
+from paceline.training.control import POLL_SECONDS, Control
+from paceline.training.learner import Job, Learner, Version
+from paceline.workers.worker import Halted
+
+_HARMLESS_WAIT = 0.02  # Left unspread, so that the learner is never the one who waits.
+_SHORTEST_DELAY = 0.001
+
+
+class Pacer:
+    def __init__(self, pace: Pace, policy_lag: int, learner: Learner, control: Control) -> None:
+        self._lag = {"serial": 0, "exact": policy_lag, "realtime": None}[pace]
+        self._learner, self._control = learner, control
+        self._version = learner.latest
+        self._pending: collections.deque[tuple[Job, futures.Future[Version]]] = collections.deque()
+        self._round_seconds, self._round_began = 0.0, time.monotonic()
+        self.seconds_waited = 0.0
+
+    def version(self) -> Version:
+        """The weights for the next segment."""
+        if self._lag is None:
+            return self._learner.latest
+        began = time.monotonic()
+        while len(self._pending) > self._lag:
+            self._version = self._control.result(self._pending.popleft()[1])
+        self._round_began = time.monotonic()
+        self.seconds_waited += self._round_began - began
+        return self._version
+
+    def hand_over(self, job: Job) -> None:
+        future = self._learner.submit(job)
+        if self._lag is not None:
+            self._pending.append((job, future))
+
+    def before_round(self, rounds_left: int) -> None:
+        """Delay this round by its share of the wait that is foreseen at the segment's end."""
+        if self._control.halt.is_set():
+            raise Halted
+        if not self._lag or len(self._pending) < self._lag:
+            return
+        now, (job, future) = time.monotonic(), self._pending[0]
+        self._round_seconds += 0.1 * (now - self._round_began - self._round_seconds)
+        self._round_began = now
+        delay = even_delay(self._learner.seconds_left(job), rounds_left, self._round_seconds)
+        if delay >= _SHORTEST_DELAY:
+            while (left := now + delay - time.monotonic()) > 0 and not self._control.halt.is_set():
+                if futures.wait([future], min(left, POLL_SECONDS)).done:
+                    break
+            self._round_began = time.monotonic()
+            self.seconds_waited += self._round_began - now
+
+
+def even_delay(learner_seconds: float, rounds_left: int, round_seconds: float) -> float:
+    """The delay before each remaining round that makes collecting end just before learning."""
+    excess = learner_seconds - rounds_left * round_seconds - _HARMLESS_WAIT
+    return max(0.0, excess / (rounds_left + 1))  # The wait after the last round takes a share too.

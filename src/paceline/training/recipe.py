@@ -1,0 +1,187 @@
+"""From what the user asked for to a complete description of a run.
+
+All settings share one flat namespace. In rising order of strength they come from: the defaults,
+a preset, a config file, the algorithm object, and keyword arguments or flags.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from paceline import algos
+from paceline.data.agent import Algorithm
+from paceline.envs.source import UNSTORED, Source
+from paceline.errors import InputError
+from paceline.runs.folder import StrPath, check_version
+from paceline.settings import text
+from paceline.settings.base import SettingError, unknown_key
+from paceline.training.config import CHANGEABLE_ON_RESUME, DEFAULT_STEPS, RunSettings
+from paceline.workers import system
+
+_PRESETS = Path(__file__).parent / "presets"
+_RUN_KEYS = RunSettings.model_fields.keys()
+
+
+@dataclass(frozen=True)
+class Recipe:
+    source: Source
+    algorithm: Algorithm
+    settings: RunSettings
+    from_preset: tuple[str, ...] = ()
+    """The keys whose values a preset supplied."""
+
+    @property
+    def envs(self) -> int:
+        return self.settings.envs or 1
+
+    @property
+    def workers(self) -> int:
+        return min(self.settings.workers or 0, self.envs)
+
+    def to_config(self) -> dict[str, Any]:
+        """The contents of config.yaml."""
+        settings = dict(self.settings) | {"env_kwargs": _plain(self.settings.env_kwargs)}
+        names = {"env": self.source.name, "algo": self.algorithm.name}
+        return names | settings | self.algorithm.model_dump(mode="json")
+
+
+def resolve(
+    env: Any,
+    algo: Any,
+    given: Mapping[str, Any],
+    config: StrPath | None = None,
+    stored: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """`stored` is the config of the run being resumed."""
+    values, places = (
+        text.Document({}, {}) if config is None else text.read_file(Path(config).expanduser())
+    )
+    if config is not None and "version" in values:
+        check_version(values.pop("version"), Path(config))
+    overrides = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
+    overrides = {key: value for key, value in overrides.items() if value is not None} | dict(given)
+    if isinstance(values.get("env_kwargs"), dict) and isinstance(given.get("env_kwargs"), dict):
+        overrides["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
+    try:
+        asked = values | overrides
+        return _fresh(asked) if stored is None else _resumed(asked, stored)
+    except SettingError as error:
+        if error.key in places and error.key not in overrides:
+            raise SettingError(f"{places[error.key]}: {error}", error.key) from None
+        raise
+
+
+def _fresh(asked: dict[str, Any]) -> Recipe:
+    if asked.get("env") is None:
+        raise InputError("Name the env to train on, such as CartPole-v1.")
+    kind = _algorithm_class(asked.get("algo", "ppo"))
+    settings, algorithm = _split(asked, kind)
+    source = Source.of(asked["env"], settings.env_kwargs)
+    preset = _preset(source.name, kind.name) if settings.preset else {}
+    chosen = {key for key, value in asked.items() if value is not None}
+    preset = {key: value for key, value in preset.items() if key not in chosen}
+
+    run = dict(settings) | {key: value for key, value in preset.items() if key in _RUN_KEYS}
+    if settings.steps is None and settings.max_time is not None:
+        run["steps"] = None
+    else:
+        run["steps"] = run["steps"] or DEFAULT_STEPS
+    if settings.envs is None:
+        instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
+        run["envs"] = min(run["envs"] or kind.default_envs, instances)
+    if settings.workers is None:  # One core is the learner's.
+        run["workers"] = min(run["envs"], max(1, system.usable_cores() - 1))
+    length = run["steps"] or 10**6
+    run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
+    run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)
+
+    tuned = {key: value for key, value in preset.items() if key not in _RUN_KEYS}
+    algorithm = algorithm.resolved(run["steps"], tuned)
+    return Recipe(source, algorithm, RunSettings(**run), tuple(preset))
+
+
+def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
+    kind = _algorithm_class(asked.get("algo", stored["algo"]))
+    if kind.name != stored["algo"]:
+        raise _cannot_change("algo", stored["algo"], kind.name)
+    _split(asked, kind)  # Only to check the keys, before any is compared.
+    changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
+    settings, algorithm = _split({**stored, **changes}, kind)
+    wanted, wanted_algorithm = _split({**stored, **asked}, kind)
+    source = Source.of(asked.get("env", stored["env"]), wanted.env_kwargs)
+    before = Recipe(source, algorithm, settings).to_config()
+    after = Recipe(source, wanted_algorithm, wanted).to_config()
+    if not _may_be_same_env(source.name, stored["env"]):
+        raise _cannot_change("env", stored["env"], source.name)
+    for key, value in after.items():
+        if key not in CHANGEABLE_ON_RESUME and not _agrees(value, before[key]):
+            raise _cannot_change(key, before[key], value)
+    return Recipe(source, algorithm, settings)
+
+
+def _split(values: Mapping[str, Any], kind: type[Algorithm]) -> tuple[RunSettings, Algorithm]:
+    known = {"env", "algo", *_RUN_KEYS, *kind.model_fields}
+    for key in values:
+        if key not in known:
+            owners = [a.upper() for a in algos.CLASS_NAMES if key in algos.find(a).model_fields]
+            error = unknown_key(kind.__name__, key, known)
+            if owners:
+                raise SettingError(f"{key!r} belongs to {' and '.join(owners)}. {error}", key)
+            raise error
+    run = {key: value for key, value in values.items() if key in _RUN_KEYS}
+    if run.get("env_kwargs", {}) is None:
+        del run["env_kwargs"]
+    return RunSettings(**run), kind(**{k: v for k, v in values.items() if k in kind.model_fields})
+
+
+def _algorithm_class(algo: Any) -> type[Algorithm]:
+    if isinstance(algo, Algorithm):
+        return type(algo)
+    if isinstance(algo, type) and issubclass(algo, Algorithm):
+        return algo
+    try:
+        return algos.find(algo)
+    except InputError as error:
+        raise SettingError(str(error), "algo") from None
+
+
+def _preset(env_name: str, algo: str) -> dict[str, Any]:
+    path = _PRESETS / f"{algo}.yaml"
+    return dict(text.read_file(path).values.get(env_name, {})) if path.exists() else {}
+
+
+def _may_be_same_env(name: str, stored: str) -> bool:
+    """Files move, and Python objects have no lasting name. The spaces are checked later."""
+    is_object = UNSTORED in name or UNSTORED in stored
+    return is_object or name.rpartition(":")[2] == stored.rpartition(":")[2]
+
+
+def _agrees(wanted: Any, stored: Any) -> bool:
+    """None leaves a setting open, and so does a schedule without a length of its own."""
+    if isinstance(wanted, dict) and isinstance(stored, dict) and "start" in wanted:
+        return all(value == stored.get(key) for key, value in wanted.items() if key != "fraction")
+    return wanted is None or bool(wanted == stored)
+
+
+def _cannot_change(key: str, stored: Any, wanted: Any) -> SettingError:
+    return SettingError(
+        f"--resume cannot change {key}: the run has {stored}, and you gave {wanted}. Leave it out, "
+        "or start a new run with --initialize-from. Only these may change: "
+        f"{', '.join(CHANGEABLE_ON_RESUME)}.",
+        key,
+    )
+
+
+def _plain(value: Any) -> Any:
+    """As YAML can hold it. Any other object leaves only the name of its type."""
+    if isinstance(value, Mapping):
+        return {key if isinstance(key, int) else str(key): _plain(v) for key, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    value = value.item() if isinstance(value, np.generic) else value
+    if type(value) in (str, int, float, bool, type(None)):
+        return value
+    return f"{UNSTORED}{type(value).__name__}>"

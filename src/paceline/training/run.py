@@ -1,0 +1,236 @@
+"""One start of a run, from claiming its folder to writing its summary.
+
+The supervisor thread here does no work of its own. It hands each stage to another thread and
+watches, so whichever of them gets stuck, there is always somebody left to save and say why.
+"""
+
+import math
+import os
+import threading
+import time
+from concurrent import futures
+from typing import Any
+
+from paceline.data.agent import Agent
+from paceline.data.events import Event
+from paceline.errors import InputError, RunError
+from paceline.runs import console, units
+from paceline.runs.background import Background
+from paceline.runs.folder import FORMAT_VERSION, Claim
+from paceline.runs.journal import Journal
+from paceline.runs.lock import BEAT_SECONDS
+from paceline.training.control import POLL_SECONDS, Control
+from paceline.training.progress import Progress
+from paceline.training.recipe import Recipe
+from paceline.training.session import Session, Threads
+from paceline.training.watchdog import Watchdog
+
+OUT_OF_TIME = "max_time"
+
+_PATIENCE = 3.0  # Seconds that a thread gets to wind up, once the run has been told to stop.
+
+
+class Run:
+    def __init__(self, recipe: Recipe, claim: Claim | None, is_quiet: bool) -> None:
+        self.control = Control()
+        self.agent: Agent | None = None
+        self.summary: dict[str, Any] = {}
+        self.is_ready, self.has_ended = threading.Event(), threading.Event()
+        self._recipe, self._claim, self._is_quiet = recipe, claim, is_quiet
+        self._ends_at = time.monotonic() + (recipe.settings.max_time or math.inf)
+        self._journal = Journal(claim.folder if claim else None, is_quiet, self.control.fail)
+        self._threads = Threads(*(Background(name, self.control.fail) for name in Threads._fields))
+        watched = (*self._threads, self._journal.thread)
+        self._watchdog = Watchdog(watched, recipe.settings, self.control, self._journal.event)
+        self._session = Session(recipe, self.control, self._journal, self._threads)
+        self._journal.steps = lambda: self._session.steps
+        self._progress: Progress | None = None
+        self._beat: futures.Future[None] | None = None
+        self._beat_at = 0.0
+        self._supervisor = threading.Thread(
+            target=self._supervise, name="paceline-run", daemon=True
+        )
+
+    def start(self) -> None:
+        self._supervisor.start()
+
+    def join(self, seconds: float) -> bool:
+        """Whether the run has ended. Its own deadlines see to it that it will."""
+        if not self.has_ended.wait(seconds):
+            return False
+        self._supervisor.join(1)
+        return True
+
+    def _supervise(self) -> None:
+        session, threads = self._session, self._threads
+        try:
+            self._wait(threads.acting, threads.acting.submit("setting up", self._set_up))
+            if session.loop is not None and not self.control.halt.is_set():
+                self._progress = Progress(session, self._journal, self._is_quiet, self._ends_at)
+                self.agent = session.agent
+                self.is_ready.set()
+                self._wait(threads.acting, threads.acting.submit("training", session.loop.run))
+            self._wind_up()
+        except BaseException as error:
+            self.control.fail(error)
+        finally:
+            if self._claim is not None:
+                self._claim.lock.release()
+            for thread in (*threads, self._journal.thread):
+                thread.close()
+            session.release()
+            console.flush()
+            self.control.reports.put(None)
+            self.has_ended.set()
+            self.is_ready.set()
+
+    def _set_up(self) -> None:
+        recipe, journal, claim = self._recipe, self._journal, self._claim
+        if claim is not None and not claim.folder.config.exists():
+            claim.folder.write_config(recipe.to_config())  # Early, so that `status` works.
+        self._session.set_up()
+        if self._session.loop is None:
+            return
+        steps = self._session.steps
+        if claim is not None:
+            claim.folder.write_config(recipe.to_config())
+            claim.folder.summary.unlink(missing_ok=True)
+            if claim.moved_aside:
+                journal.say(f"The old run is now in {claim.moved_aside}.")
+        journal.begin_at(steps)
+        if recipe.from_preset:
+            message = (
+                f"Using the tuned {recipe.algorithm.name} preset for {recipe.source.name} "
+                f"({', '.join(recipe.from_preset)}). --no-preset or preset=False turns it off."
+            )
+            journal.event(Event("preset", message, "info"))
+        place = f", into {claim.folder.path}" if claim else ""
+        message = (
+            f"{f'Resuming from step {steps:,}:' if steps else 'Training'} {recipe.algorithm.name} on "
+            f"{recipe.source.name} with envs={recipe.envs}, workers={recipe.workers}{place}"
+        )
+        journal.event(Event("resume" if steps else "start", message, "info"))
+
+    def _wind_up(self) -> None:
+        """The checkpoint comes first, in case whoever stopped the run will not wait for more."""
+        session, threads = self._session, self._threads
+        self._wait(threads.learner, threads.learner.drained())
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None
+        if saved := session.save_last():
+            self._wait(threads.saver, saved, patience=math.inf)
+            if saved.done() and (problem := saved.result()):
+                self.control.fail(RunError(problem))
+        self._wait(threads.evaluator, threads.evaluator.drained())
+        self._wait(threads.saver, threads.saver.drained(), patience=math.inf)
+        self._wait(threads.closer, threads.closer.submit("closing", session.close_envs), math.inf)
+        self.agent = session.agent
+        self._conclude()
+
+    def _conclude(self) -> None:
+        journal, claim, error = self._journal, self._claim, self.control.error
+        self.summary = self._summarize()
+        is_bad_input = isinstance(error, InputError) and not self._session.steps
+        if self._session.loop is None and self._session.is_complete and claim is not None:
+            earlier = claim.folder.read_json(claim.folder.summary) or {}
+            if earlier.get("steps") == self.summary["steps"]:
+                self.summary = earlier | {"status": "finished", "reason": None}
+        if not is_bad_input:
+            message = _last_words(self.summary, can_resume=claim is not None)
+            journal.event(Event(self.summary["status"], message, "record" if error else "info"))
+            if error is not None:
+                journal.log(f"{message}\n{error}")
+            if claim is not None:
+                journal.replace(claim.folder.summary, self.summary, durable=True)
+        self._beat_at = math.inf
+        self._wait(journal.thread, journal.thread.drained(), patience=math.inf)
+        if is_bad_input and claim is not None:
+            claim.undo()
+
+    def _summarize(self) -> dict[str, Any]:
+        session, ledger, control = self._session, self._session.ledger, self.control
+        has_no_target = self._recipe.settings.steps is None
+        if control.error is not None:
+            status, reason = "failed", str(control.error) or repr(control.error)
+        elif session.is_complete or (control.reason == OUT_OF_TIME and has_no_target):
+            status, reason = "finished", None
+        else:
+            status, reason = "interrupted", control.reason
+        totals, mean = ledger.totals(), ledger.episodes.return_mean
+        return {
+            "version": FORMAT_VERSION,
+            "status": status,
+            "reason": reason,
+            "steps": ledger.steps,
+            "updates": session.agent.updates if session.agent else 0,
+            "episodes": ledger.episodes.count,
+            "return_mean": None if math.isnan(mean) else mean,
+            "steps_per_second": ledger.steps / totals["seconds"],
+            **totals,
+            "weights_sha256": session.agent.weights_sha256() if session.agent else None,
+            "best": session.saver.best if session.saver else None,
+        }
+
+    def _wait(
+        self, thread: Background, job: futures.Future[Any], patience: float = _PATIENCE
+    ) -> None:
+        """Keep watch until `job` is done, or its thread has stalled or outstayed a halt."""
+        began = time.monotonic()
+        while not futures.wait([job], POLL_SECONDS).done and thread not in self._watchdog.stalled:
+            now = time.monotonic()
+            if now > max(began, self.control.halted_at) + patience:
+                return
+            if now >= self._ends_at:
+                self.control.stop(OUT_OF_TIME)
+            self._watchdog.check()
+            if self._progress is not None:
+                self._progress.refresh()
+            if now >= self._beat_at + BEAT_SECONDS and (self._beat is None or self._beat.done()):
+                self._beat_at = now
+                self._beat = self._journal.thread.submit(
+                    "writing the heartbeat", self._write_status
+                )
+
+    def _write_status(self) -> None:
+        claim, session = self._claim, self._session
+        if claim is None or self._journal.folder is None:
+            return
+        if not claim.lock.beat():
+            self._journal.folder = None
+            raise RunError(
+                f"{claim.folder.path} was removed, or taken over by another trainer while this "
+                "one was suspended. This one has stopped, and writes nothing more there."
+            )
+        now, progress = time.monotonic(), self._progress
+        processes = [
+            {"name": f"{t.name} thread", "pid": os.getpid(), "doing": t.doing.label}
+            | {
+                "seconds": now - t.doing.since,
+                "stack": [] if t.doing.label == "idle" else t.stack(),
+            }
+            for t in self._threads[:4]
+        ]
+        for role, pool in (
+            ("worker", session.ledger.pool),
+            ("evaluation worker", session.evaluator.pool),
+        ):
+            for index, worker in enumerate(pool.activity() if pool else []):
+                processes.append({"name": f"{role} {index}", **worker})
+        figures = progress.figures() if progress else {"steps": session.steps}
+        status = {"version": FORMAT_VERSION, "time": time.time(), **figures}
+        status |= {"restarts": session.ledger.totals()["restarts"], "processes": processes}
+        self._journal.replace(claim.folder.status, status, durable=False)
+
+
+def _last_words(summary: dict[str, Any], can_resume: bool) -> str:
+    figures = (
+        f"{summary['steps']:,} steps in {units.duration(summary['seconds'])}, "
+        f"return {units.number(summary['return_mean'])}, "
+        f"{units.number(summary['steps_per_second'])} steps/s"
+    )
+    if summary["status"] != "interrupted":
+        return f"{summary['status'].capitalize()}: {figures}"
+    return (
+        f"Stopped ({summary['reason']}): {figures}" + ". --resume goes on from here." * can_resume
+    )

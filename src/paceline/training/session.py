@@ -1,0 +1,231 @@
+"""Puts the parts of a run together, new or from its last checkpoint."""
+
+import math
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from paceline.data import seeds
+from paceline.data.agent import Agent
+from paceline.data.archive import Archive
+from paceline.data.buffer import Buffer
+from paceline.data.events import Event
+from paceline.errors import InputError
+from paceline.nets import runtime
+from paceline.runs import loading
+from paceline.runs.background import Background
+from paceline.runs.checkpoints import Checkpoints
+from paceline.runs.journal import Journal
+from paceline.training import preparation
+from paceline.training.bookkeeper import Bookkeeper
+from paceline.training.collector import Collector
+from paceline.training.control import Control
+from paceline.training.evaluation import Evaluator, behaviour_for
+from paceline.training.learner import Learner
+from paceline.training.ledger import Ledger
+from paceline.training.loop import Loop
+from paceline.training.pacer import Pacer
+from paceline.training.recipe import Recipe
+from paceline.training.saver import Saver
+from paceline.workers import system
+from paceline.workers.pool import Pool
+from paceline.workers.worker import Halted
+
+
+class Threads(NamedTuple):
+    acting: Background
+    learner: Background
+    evaluator: Background
+    saver: Background
+    closer: Background
+
+
+class Session:
+    """`set_up` and `train` run on the acting thread."""
+
+    def __init__(
+        self, recipe: Recipe, control: Control, journal: Journal, threads: Threads
+    ) -> None:
+        self.recipe, self._settings = recipe, recipe.settings
+        self._control, self._journal, self._threads = control, journal, threads
+        self._store = Checkpoints(journal.folder.checkpoints) if journal.folder else None
+        self.saver = self._store and Saver(self._store, self._settings, threads.saver, journal)
+        self.ledger = Ledger()
+        self._supervision: dict[str, Any] = {
+            "limits": self._settings.limits,
+            "notify": journal.event,
+            "show": journal.env_output,
+            "halt": control.halt,
+        }
+        self.evaluator = Evaluator(
+            recipe.source, threads.evaluator, in_process=not recipe.workers, **self._supervision
+        )
+        self.agent: Agent | None = None
+        self.learner: Learner | None = None
+        self.loop: Loop | None = None
+        """None until the run is ready, and for good if it has nothing left to do."""
+
+    @property
+    def steps(self) -> int:
+        return self.loop.steps if self.loop else self.ledger.steps
+
+    @property
+    def is_complete(self) -> bool:
+        return self._settings.steps is not None and self.ledger.steps >= self._settings.steps
+
+    def set_up(self) -> None:
+        if not runtime.start(self._settings.threads):
+            self._warn(
+                "threads",
+                f"JAX was already running, so threads={self._settings.threads} cannot apply and the "
+                "result may depend on this machine's cores. Train before any other use of JAX, or "
+                f"set PJRT_NPROC={self._settings.threads} before Python starts.",
+            )
+        buffer = self._store and self._store.newest_sound(self._resume, self._warn_of_damage)
+        if self.is_complete:
+            return
+        pool = self._start_envs()
+        if self.agent is None:
+            self.agent = self._new_agent(pool)
+        behaviour = behaviour_for(self.agent, pool)
+        buffer = buffer or preparation.buffer_for(self.agent, self.recipe.envs)
+        seconds_per_update = self._compile(self.agent)
+        self._assemble(self.agent, buffer, pool, behaviour, seconds_per_update)
+
+    def time_spent(self) -> dict[str, float]:
+        """Seconds so far. Learning overlaps the other three."""
+        assert self.learner is not None
+        waits = {"waiting": self._pacer.seconds_waited, "learning": self.learner.seconds}
+        return self._collector.seconds | waits
+
+    def save_last(self) -> Future[str | None] | None:
+        """Once the learner has stopped."""
+        if self.learner is None or self.loop is None:
+            return None
+        edits = {} if self.is_complete else self._control.unapplied_edits()
+        self.learner.agent.set(**edits)
+        self._bookkeeper.note_edits(edits)
+        return self.saver and self.saver.save(self.learner.agent, self.learner.buffer, self.ledger)
+
+    def close_envs(self) -> None:
+        self._threads.closer.begin("closing the envs", is_timed=False)
+        try:
+            if self.ledger.pool is not None:
+                self.ledger.pool.close()
+        finally:
+            self.evaluator.close()
+
+    def release(self) -> None:
+        """Free the buffer now, rather than whenever the garbage collector finds this cycle."""
+        if self.learner is not None:
+            self.learner.buffer = Buffer(1)
+
+    def _resume(self, state: Archive) -> Buffer | None:
+        assert self._store is not None
+        agent, buffer = loading.rebuild(state, self.recipe.algorithm), None
+        steps = state.header["run"]["steps"]
+        if self._settings.steps is None or steps < self._settings.steps:
+            buffer = preparation.buffer_for(agent, self.recipe.envs)
+            self._store.restore_buffer(state, buffer, preparation.blank_segment(agent))
+            self._store.set_aside_after(steps)
+        self.agent = agent
+        self.ledger.restore(state.header["run"])
+        return buffer
+
+    def _start_envs(self) -> Pool:
+        recipe, asked = self.recipe, self._settings.workers or 0
+        if asked > recipe.envs:
+            self._warn(
+                "workers",
+                f"workers={asked} is more than envs={recipe.envs}, so {recipe.envs} will run. Raise envs to use more.",
+            )
+        elif asked > (cores := system.usable_cores()):
+            self._warn(
+                "workers",
+                f"{asked} workers will share {cores} usable cores. The result is the same, but it is faster only if the env mostly waits.",
+            )
+        # A resumed run meets new episodes, not the ones that it began with.
+        seed = seeds.derive(self._settings.seed, "envs from", self.ledger.steps)
+        pool = Pool(recipe.source, recipe.envs, recipe.workers, seed=seed, **self._supervision)
+        self.ledger.pool = pool
+        self._threads.acting.begin("starting the envs", is_timed=False)
+        pool.start()
+        pool.wait()
+        self._threads.acting.begin("building the agent")
+        return pool
+
+    def _new_agent(self, pool: Pool) -> Agent:
+        spec, *others = pool.description.specs.values()
+        if others:
+            raise InputError("This env has several behaviours, and a run trains only one.")
+        agent = self.recipe.algorithm.create(spec, self._settings.seed)
+        if self._settings.initialize_from is not None:
+            state = loading.find(self._settings.initialize_from, "last", self._warn_of_damage)
+            agent.restore(state.arrays)
+        return agent
+
+    def _compile(self, agent: Agent) -> float:
+        timing = self._threads.learner.submit(
+            "compiling", lambda: preparation.rehearse_learning(agent)
+        )
+        self._threads.acting.begin("compiling")
+        preparation.rehearse_acting(agent, self.recipe.envs, deterministic=False)
+        if self._settings.eval_every:
+            preparation.rehearse_acting(agent, 1, deterministic=True)
+        self._threads.acting.begin("waiting for the learner", is_timed=False)
+        seconds_per_update = self._control.result(timing)
+        if self._control.halt.is_set():
+            raise Halted
+        return seconds_per_update
+
+    def _assemble(
+        self, agent: Agent, buffer: Buffer, pool: Pool, behaviour: str, seconds_per_update: float
+    ) -> None:
+        settings, threads, control = self._settings, self._threads, self._control
+        is_realtime = settings.pace == "realtime"
+        if agent.cadence.warmup_steps >= (settings.steps or math.inf):
+            self._warn(
+                "warmup",
+                f"The run ends at step {settings.steps:,}, before warmup_steps={agent.cadence.warmup_steps:,} is over, so nothing will be learned.",
+            )
+        seed = seeds.derive(settings.seed, "actions from", self.ledger.steps)
+        self._collector = Collector(
+            pool, {behaviour: agent.memory}, seed, threads.acting, in_lockstep=not is_realtime
+        )
+        self.learner = Learner(
+            agent,
+            buffer,
+            threads.learner,
+            control,
+            seconds_per_update=seconds_per_update,
+            may_skip=is_realtime,
+        )
+        self._pacer = Pacer(settings.pace, settings.policy_lag, self.learner, control)
+        self._bookkeeper = Bookkeeper(
+            settings,
+            self.learner,
+            self.ledger,
+            control=control,
+            journal=self._journal,
+            saver=self.saver,
+            evaluator=self.evaluator,
+            evaluation_thread=threads.evaluator,
+            time_spent=self.time_spent,
+        )
+        self.learner.after_each = self._bookkeeper.after
+        self.loop = Loop(
+            settings,
+            behaviour,
+            agent.cadence.segment_steps,
+            self.ledger.steps,
+            pool=pool,
+            collector=self._collector,
+            pacer=self._pacer,
+            control=control,
+            thread=threads.acting,
+        )
+
+    def _warn(self, kind: str, message: str) -> None:
+        self._journal.event(Event(kind, message))
+
+    def _warn_of_damage(self, message: str) -> None:
+        self._warn("damaged_checkpoint", message)

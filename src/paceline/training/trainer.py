@@ -1,0 +1,164 @@
+"""`Trainer` and `train`: the public face of a run."""
+
+import contextlib
+import queue
+import threading
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from paceline.data.agent import Agent, Algorithm
+from paceline.errors import InputError, RunError
+from paceline.runs.folder import Claim, RunFolder, StrPath
+from paceline.training import signals
+from paceline.training.control import POLL_SECONDS, Report
+from paceline.training.recipe import resolve
+from paceline.training.run import Run
+
+_ABANDONED_SECONDS = 120
+
+
+@dataclass(frozen=True)
+class Result:
+    agent: Agent
+    summary: dict[str, Any]
+    """The same as summary.json."""
+    out: Path | None
+
+
+class Trainer:
+    """A run to loop over. Each pass of the loop gets a `Report`, at fixed step counts.
+
+    While the loop's body runs, training goes on for one more report and then waits. A trainer
+    that is closed, or simply dropped, saves and ends its processes.
+
+    Args:
+        env: A Gymnasium id, "module:callable", "path/file.py:callable", or any callable or env.
+        algo: Such as `PPO(lr=1e-3)` or "sac". The default is PPO.
+        out: The run folder. Without one, nothing is written.
+        resume: Continue the run in `out`, if there is one.
+        force: Move the run in `out` aside.
+        config: A YAML file of settings, such as another run's config.yaml.
+        progress: Whether to print progress. Warnings are always printed.
+        **settings: `steps`, `seed`, `envs`, `workers`, `pace` and the rest of docs/settings.md.
+    """
+
+    def __init__(
+        self,
+        env: Any = None,
+        algo: Algorithm | str | None = None,
+        *,
+        out: StrPath | None = None,
+        resume: bool = False,
+        force: bool = False,
+        config: StrPath | None = None,
+        progress: bool = True,
+        **settings: Any,
+    ) -> None:
+        if resume and force:
+            raise InputError("--resume continues a run and --force replaces it. Give only one.")
+        if (resume or force) and out is None:
+            raise InputError(f"--{'resume' if resume else 'force'} needs --out, the run's folder.")
+        folder = None if out is None else RunFolder(out)
+        stored = folder.read_config() if folder and resume and folder.config.exists() else None
+        recipe = resolve(env, algo, settings, config, stored)
+        self.out = folder.path if folder else None
+        self._run = Run(recipe, Claim(folder, resume, force) if folder else None, not progress)
+        self._owes_go_ahead, self._is_exhausted = True, False
+        self._finalizer = weakref.finalize(self, _abandon, self._run)
+        with signals.stopping(self._run.control), self._closing_on_error():
+            self._run.start()
+            while not self._run.is_ready.wait(POLL_SECONDS):
+                pass
+            if self._run.has_ended.is_set():
+                self._raise_outcome()
+
+    @property
+    def agent(self) -> Agent:
+        """While the run goes on, this is the very agent that is learning."""
+        if self._run.agent is None:
+            raise RunError("The run stopped before its env had started, so there is no agent.")
+        return self._run.agent
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        """Empty until the run has ended or been closed."""
+        return self._run.summary
+
+    def set(self, **settings: Any) -> None:
+        """Change live settings, such as `lr`, from the next report's step count on."""
+        if self._run.has_ended.is_set() and self._is_exhausted:
+            raise InputError("This run has ended, so its settings can no longer change.")
+        self.agent.algorithm.edited(settings)
+        self._run.control.edits |= settings
+
+    def __iter__(self) -> Iterator[Report]:
+        with signals.stopping(self._run.control):
+            while True:
+                with self._closing_on_error():
+                    report = self._next_report()
+                if report is None:
+                    break
+                yield report
+        self.close()
+        self._raise_outcome()
+
+    def close(self) -> None:
+        """Save and stop, if the run has not ended by itself."""
+        self._finalizer.detach()
+        if not self._run.has_ended.is_set():
+            self._run.control.stop("closed")
+        with signals.stopping(self._run.control):
+            while not self._run.join(POLL_SECONDS):
+                pass
+        self._is_exhausted = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        had_seen_outcome = self._is_exhausted
+        self.close()
+        if error is None and not had_seen_outcome:
+            self._raise_outcome()
+
+    def _next_report(self) -> Report | None:
+        if self._owes_go_ahead:
+            self._owes_go_ahead = False
+            self._run.control.go_ahead()
+        while not self._is_exhausted:
+            with contextlib.suppress(queue.Empty):
+                report = self._run.control.reports.get(timeout=POLL_SECONDS)
+                self._owes_go_ahead = True
+                return report
+        return None
+
+    def _raise_outcome(self) -> None:
+        control = self._run.control
+        if (error := signals.exception_for(control.reason) or control.error) is not None:
+            raise error
+
+    @contextlib.contextmanager
+    def _closing_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+
+def train(env: Any = None, algo: Algorithm | str | None = None, **options: Any) -> Result:
+    """Train to the end. The arguments are `Trainer`'s."""
+    with Trainer(env, algo, **options) as trainer:
+        for _ in trainer:
+            pass
+    return Result(trainer.agent, trainer.summary, trainer.out)
+
+
+def _abandon(run: Run) -> None:
+    run.control.stop("closed")
+    # The garbage collector may call this on any thread, and the run cannot wait for itself.
+    if not threading.current_thread().name.startswith("paceline"):
+        run.join(_ABANDONED_SECONDS)

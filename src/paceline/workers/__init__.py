@@ -1,0 +1,1 @@
+"""The supervised pool: processes, shared memory, deadlines and restarts."""

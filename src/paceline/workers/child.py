@@ -1,0 +1,82 @@
+"""The entry point of a worker process."""
+
+import faulthandler
+import functools
+import os
+import signal
+import socket
+import threading
+import time
+from types import FrameType
+from typing import NoReturn
+
+from paceline.workers import system
+from paceline.workers.channel import Channel
+from paceline.workers.host import Host, Stop
+from paceline.workers.vitals import Vitals
+
+DEATH_MARK = "Fatal Python error"
+"""Stands in the dump only if the stack after it is the one at the moment of death."""
+STOPPED_EXIT_CODE = 143
+
+_exit = os._exit
+
+
+def main(connection: int, vitals_handle: int, rows_handle: int) -> None:
+    channel = Channel(
+        socket.socket(fileno=connection), timeout=None
+    )  # The janitor is its deadline.
+    vitals_file, rows_file = map(system.inherited_file, (vitals_handle, rows_handle))
+    signal.signal(signal.SIGINT, lambda number, frame: None)  # The trainer decides what follows.
+    try:
+        parcel, envs, dump_every = channel.receive()
+        channel.send(None)
+    except OSError:
+        return
+    vitals = Vitals(vitals_file, envs)
+    _keep_stack_visible(vitals, vitals_file, dump_every)
+    was_stopped = threading.Event()
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        if not was_stopped.is_set():
+            was_stopped.set()
+            raise Stop
+
+    signal.signal(system.STOP_SIGNAL, stop)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_worker_role)
+    Host(functools.cache(parcel.open), rows_file, vitals, len(envs)).serve(channel)
+    code = STOPPED_EXIT_CODE if was_stopped.is_set() else 0
+    was_stopped.set()
+    # Exit handlers get their turn, but a thread that an env left running cannot hold the process.
+    last_resort = threading.Timer(1, _exit, [code])
+    last_resort.daemon = True
+    last_resort.start()
+    raise SystemExit(code)
+
+
+def _forget_worker_role() -> None:
+    """For a process that an env forks, which must answer to `terminate()` as usual."""
+    signal.signal(system.STOP_SIGNAL, signal.SIG_DFL)
+    faulthandler.disable()
+    os._exit = _exit
+
+
+def _keep_stack_visible(vitals: Vitals, file: int, every: float) -> None:
+    """Keep a fresh dump of the stacks in `vitals`, with no signal that could disturb the env."""
+
+    def refresh() -> None:
+        while True:
+            # Fires only if this thread cannot come back, because C code is holding the GIL.
+            faulthandler.dump_traceback_later(2 * every, file=file)
+            vitals.dump_stacks()
+            time.sleep(every)
+
+    def exit_with_stack(status: int) -> NoReturn:
+        os.write(file, f"{DEATH_MARK}: os._exit\n".encode())
+        faulthandler.dump_traceback(file)
+        _exit(status)
+
+    threading.Thread(target=refresh, name="paceline-stacks", daemon=True).start()
+    faulthandler.enable(file)
+    os._exit = exit_with_stack

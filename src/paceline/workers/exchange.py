@@ -1,0 +1,125 @@
+"""How rows travel from envs to the trainer: written in place, in shared memory."""
+
+import mmap
+import numbers
+import os
+import reprlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.data.codecs import ObservationCodec
+from paceline.data.rows import Records, Status
+from paceline.data.specs import Spec
+from paceline.data.tally import MAX_KEYS, Tally
+from paceline.errors import InputError
+
+_ROWS_PER_SEAT = 3  # One step can end an agent and start another, and a reset can follow.
+_ALIGNMENT = 64
+_INFO_DEPTH = 3
+
+
+class Description(NamedTuple):
+    specs: dict[str, Spec]
+    episode_limit: int | None
+
+
+def map_rows(file: int, specs: Mapping[str, Spec], envs: int) -> dict[str, Records]:
+    """Room in `file` for one round of each behaviour's rows. Both sides call this."""
+    offsets, size = {}, 0
+    counts = {name: envs * spec.max_agents * _ROWS_PER_SEAT for name, spec in specs.items()}
+    for name, spec in specs.items():
+        offsets[name] = size
+        size += -(-counts[name] * spec.row_dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
+    if os.fstat(file).st_size < size:
+        os.ftruncate(file, size)
+    memory = mmap.mmap(file, size)
+    return {
+        name: np.frombuffer(memory, spec.row_dtype, counts[name], offsets[name])
+        for name, spec in specs.items()
+    }
+
+
+class SharedOutbox:
+    """The `envs.base.Outbox` of a worker. Set `env` before each call into an env."""
+
+    def __init__(self, file: int, specs: Mapping[str, Spec], envs: int) -> None:
+        self.env = 0
+        self.counts = dict.fromkeys(specs, 0)
+        self.info = Tally()
+        self._rows = map_rows(file, specs, envs)
+        self._codecs = {name: ObservationCodec(spec) for name, spec in specs.items()}
+        self._float_fields = {
+            name: [f for f in ("reward", *spec.inputs) if spec.row_dtype[f].base == np.float32]
+            for name, spec in specs.items()
+        }
+
+    def add(
+        self,
+        behaviour: str,
+        agent: int,
+        status: int,
+        reward: Any,
+        obs: Any,
+        mask: Any = None,
+        group: int = 0,
+        team: int = 0,
+    ) -> None:
+        codec, at = self._codecs[behaviour], self.counts[behaviour]
+        arrays = codec.encode(obs)
+        mask = codec.mask(obs, mask, status > Status.MIDDLE)
+        try:
+            self._rows[behaviour][at] = (
+                self.env,
+                agent,
+                group,
+                team,
+                reward,
+                status,
+                mask,
+                *arrays,
+            )
+        except (TypeError, ValueError):
+            raise InputError(f"The reward is {reprlib.repr(reward)}. Return one number.") from None
+        self.counts[behaviour] = at + 1
+
+    def record(self, info: Mapping[Any, Any], prefix: str = "", depth: int = _INFO_DEPTH) -> None:
+        for key, value in islice(info.items(), MAX_KEYS):
+            if type(value) is np.ndarray and value.size == 1:
+                value = value.item()
+            if isinstance(value, float | int | np.bool_ | numbers.Real):
+                self.info.add(
+                    f"{prefix}{key}"[:200], float(value) if abs(value) < 1e300 else np.inf
+                )
+            elif isinstance(value, dict) and depth > 1:
+                self.record(value, f"{prefix}{key}/", depth - 1)
+
+    def rows(self, behaviour: str) -> Records:
+        return self._rows[behaviour][: self.counts[behaviour]]
+
+    def clear(self) -> None:
+        self.counts = dict.fromkeys(self.counts, 0)
+
+    def non_finite(self) -> dict[int, str]:
+        """For each env that gave NaN or infinity: the field and its value."""
+        return dict(self._non_finite())
+
+    def withdraw(self, env: int, only_waiting: bool) -> None:
+        """Remove `env`'s rows, or only those of them that ask for an action."""
+        for behaviour in self.counts:
+            rows = self.rows(behaviour)
+            ended = (rows["status"] > Status.MIDDLE) & only_waiting
+            kept = rows[(rows["env"] != env) | ended]
+            rows[: len(kept)], self.counts[behaviour] = kept, len(kept)
+
+    def _non_finite(self) -> Iterator[tuple[int, str]]:
+        for behaviour, fields in self._float_fields.items():
+            rows = self.rows(behaviour)
+            for name in fields:
+                finite = np.isfinite(rows[name])
+                if np.count_nonzero(finite) < finite.size:
+                    for row, *index in np.argwhere(~finite)[::-1].tolist():
+                        place = name if name == "reward" or not index else f"{name}{index}"
+                        yield int(rows["env"][row]), f"{place} is {rows[name][row, *index]}"

@@ -1,0 +1,59 @@
+"""What went wrong in an env, and the limits that decide when something has."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from paceline.data.events import Event
+from paceline.workers import stacks
+from paceline.workers.vitals import NO_ENV, Call
+
+
+@dataclass(frozen=True)
+class Limits:
+    """All in seconds. `training.config.RunSettings` explains each."""
+
+    step_timeout: float = 60
+    startup_timeout: float = 600
+    warn_after: float = 10
+    retry_time: float = 10
+
+    def timeout(self, call: int) -> tuple[str, float]:
+        """The name and value of the limit that applies to `call`."""
+        if call <= Call.FIRST_RESET:
+            return "startup_timeout", self.startup_timeout
+        return "step_timeout", self.step_timeout
+
+
+@dataclass(frozen=True)
+class Fault:
+    kind: Literal["slow", "hang", "crash", "exception", "invalid", "non_finite"]
+    """"invalid" is an answer that contradicts the env's spaces. "slow" is only a warning."""
+    env: int
+    call: int
+    detail: str
+    stack: stacks.Stack = field(default_factory=list)
+    traceback: str = ""
+
+    @property
+    def message(self) -> str:
+        who = "A worker" if self.env == NO_ENV else f"Env {self.env}"
+        frame = stacks.users_frame(self.stack)
+        where = f" at {frame.file}:{frame.line}" if frame else ""
+        return f"{who}, in {Call.NAMES[self.call]}{where}: {self.detail}"
+
+    @property
+    def evidence(self) -> str:
+        return self.traceback or stacks.render(self.stack)
+
+    def event(self, outcome: str = "") -> Event:
+        frame = stacks.users_frame(self.stack)
+        facts = {
+            "fault": self.kind,
+            "env": None if self.env == NO_ENV else self.env,
+            "call": Call.NAMES[self.call],
+            "file": frame.file if frame else None,
+            "line": frame.line if frame else None,
+        }
+        message = f"{self.message.rstrip('.')}. {outcome}".rstrip()
+        kind = "slow" if self.kind == "slow" else "fault"
+        return Event(kind, message, facts=facts, stack=self.evidence)

@@ -1,0 +1,184 @@
+"""The worker's side of the pool: it owns some envs and calls them when asked."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.data.codecs import ActionCodec
+from paceline.data.rows import needs_action
+from paceline.envs.base import Env
+from paceline.envs.source import Source
+from paceline.errors import InputError
+from paceline.workers import stacks
+from paceline.workers.channel import Channel
+from paceline.workers.exchange import Description, SharedOutbox
+from paceline.workers.faults import Fault
+from paceline.workers.vitals import Call, Vitals
+
+# An env that ends an episode, or lasts this many steps, is no longer "failing again and again".
+PROGRESS_STEPS = 16
+
+
+class Reply(NamedTuple):
+    counts: dict[str, int]
+    """How many rows of each behaviour are in shared memory."""
+    info: dict[str, tuple[float, float]]
+    faults: list[Fault]
+    """Each of these envs is out of play until it is asked to start again."""
+    description: Description | None
+    """Sent once, when the first env is open."""
+
+
+class Stop(BaseException):
+    """Raised inside a stuck call to make the worker close its envs and leave."""
+
+
+class Host:
+    """Serves two requests: ("start", {env: seed}) and ("step", {behaviour: action bytes})."""
+
+    def __init__(self, source: Callable[[], Source], rows_file: int, vitals: Vitals, size: int):
+        self._source, self._rows_file, self._vitals, self._size = source, rows_file, vitals, size
+        self._open: dict[int, Env] = {}
+        self._playing: dict[int, int] = {}  # The length of each running episode.
+        self._waiting: dict[str, list[int]] = {}  # The env of each row that needs an action.
+        self._faults: list[Fault] = []
+        self._description: Description | None = None
+        self._out: SharedOutbox
+        self._codecs: dict[str, ActionCodec] = {}
+
+    def serve(self, channel: Channel) -> None:
+        """Answer requests until the trainer hangs up, then close every env."""
+        try:
+            while True:
+                reply = self._answer(*channel.receive())
+                self._vitals.begin(Call.IDLE)
+                channel.send(reply)
+        except (OSError, Stop):
+            pass
+        finally:
+            for index in list(self._open):
+                self._close(index)
+            self._vitals.begin(Call.IDLE)
+
+    def _answer(self, request: str, payload: dict[Any, Any]) -> tuple[Any, ...]:
+        was_described, self._faults = self._description is not None, []
+        ended = self._step(payload) if request == "step" else self._start(payload)
+        if self._description is None:
+            return {}, {}, self._faults, None
+        self._cut_non_finite(Call.STEP if request == "step" else Call.RESET)
+        for index, length in self._playing.items():
+            if index in ended:
+                self._playing[index] = 0
+            if index in ended or length == PROGRESS_STEPS:
+                self._vitals.mark_progress(index)
+        for behaviour, waiting in self._waiting.items():
+            rows = self._out.rows(behaviour)
+            waiting += rows["env"][needs_action(rows)].tolist()
+        counts = self._out.counts
+        self._out.clear()
+        # A plain tuple, which pickles several times faster than a `Reply`.
+        return (
+            counts,
+            self._out.info.take(),
+            self._faults,
+            None if was_described else self._description,
+        )
+
+    def _start(self, seeds: dict[int, int]) -> list[int]:
+        for behaviour, waiting in self._waiting.items():
+            self._waiting[behaviour] = [index for index in waiting if index not in seeds]
+        for index, seed in seeds.items():
+            try:
+                call = Call.RESET if index in self._open else Call.FIRST_RESET
+                env = self._open.get(index) or self._construct(index)
+                self._vitals.begin(call, index)
+                self._out.env, self._playing[index] = index, 0
+                env.reset(seed, self._out)
+            except Stop:
+                raise
+            except BaseException as error:
+                self._fail(index, error)
+        return []
+
+    def _step(self, actions: dict[str, bytes]) -> list[int]:
+        """Step every env in play. Returns those that ended an episode."""
+        assert self._description is not None
+        inboxes: dict[int, dict[str, list[Any]]] = {index: {} for index in sorted(self._playing)}
+        for behaviour, data in actions.items():
+            records = np.frombuffer(data, self._description.specs[behaviour].action_dtype)
+            decoded = self._codecs[behaviour].decode(records)
+            for index, action in zip(self._waiting[behaviour], decoded, strict=True):
+                inboxes[index].setdefault(behaviour, []).append(action)
+            self._waiting[behaviour] = []
+        ended, out, begin = [], self._out, self._vitals.begin
+        for index, inbox in inboxes.items():
+            env, out.env = self._open[index], index
+            try:
+                begin(Call.STEP, index)
+                self._playing[index] += 1
+                if env.step(inbox, out):
+                    ended.append(index)
+                    begin(Call.RESET, index)
+                    env.reset(None, out)
+            except Stop:
+                raise
+            except BaseException as error:
+                self._fail(index, error)
+        return ended
+
+    def _construct(self, index: int) -> Env:
+        self._vitals.begin(Call.CONSTRUCTOR, index)
+        env = self._open[index] = self._source().open()
+        if self._description is None:
+            self._out = SharedOutbox(self._rows_file, env.specs, self._size)
+            self._codecs = {name: ActionCodec(spec) for name, spec in env.specs.items()}
+            self._waiting = {name: [] for name in env.specs}
+            self._description = Description(env.specs, env.episode_limit)
+        if env.specs != self._description.specs:
+            raise InputError("Its spaces differ from another copy's. Give every copy the same.")
+        return env
+
+    def _fail(self, index: int, error: BaseException) -> None:
+        call = self._vitals.pulse().call
+        if isinstance(error, InputError):
+            self._faults.append(Fault("invalid", index, call, str(error)))
+        else:
+            self._faults.append(_describe(error, index, call))
+        if self._description is not None:
+            self._out.withdraw(index, only_waiting=True)
+        self._playing.pop(index, None)
+        if index in self._open:
+            self._close(index)
+
+    def _cut_non_finite(self, call: int) -> None:
+        """Such an env is sound enough to be reset rather than rebuilt."""
+        for index, what in self._out.non_finite().items():
+            self._out.withdraw(index, only_waiting=False)
+            if index in self._playing:
+                detail = f"{what} after {self._playing.pop(index)} steps of the episode"
+                self._faults.append(Fault("non_finite", index, call, detail))
+
+    def _close(self, index: int) -> None:
+        self._vitals.begin(Call.CLOSE, index)
+        try:
+            self._open.pop(index).close()
+        except Exception as error:
+            fault = _describe(error, index, Call.CLOSE)
+            print(fault.message, file=sys.stderr)
+
+
+def _describe(error: BaseException, index: int, call: int) -> Fault:
+    """Only text and frames travel, since the exception itself may not survive pickling."""
+    own = Path(__file__).parents[1]
+    frames = error.__traceback__
+    while (
+        frames and frames.tb_next and Path(frames.tb_frame.f_code.co_filename).is_relative_to(own)
+    ):
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    summary = traceback.format_exception_only(error)[-1].strip().partition("\n")[0][:300]
+    return Fault("exception", index, call, summary, stacks.of_exception(error), text[-20_000:])

@@ -1,0 +1,192 @@
+"""Many copies of an env, spread over supervised workers, stepped a round at a time."""
+
+import itertools
+import os
+import selectors
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.data.events import Notify
+from paceline.data.rows import Records, needs_action
+from paceline.data.tally import Tally
+from paceline.envs.source import Source
+from paceline.workers import family, system
+from paceline.workers.exchange import Description
+from paceline.workers.faults import Limits
+from paceline.workers.parcel import Parcel
+from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
+from paceline.workers.vitals import NO_ENV, Call
+from paceline.workers.worker import Halted, Shared, Worker
+
+_TICK = 0.05
+_LONGEST_TICK = (
+    0.5  # A longer gap means that this process was asleep, which is not the env's fault.
+)
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+
+
+class Pool:
+    """Call `start`, then `receive` and `send` in turn, then `close`, all from one thread.
+
+    A fault never reaches the caller, who sees only a LOST row and then a FIRST one, unless the
+    env is past helping: then the call raises RunError. Setting `halt` makes it raise Halted.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        envs: int,
+        workers: int,
+        *,
+        seed: int,
+        limits: Limits,
+        notify: Notify,
+        show: Callable[[str], None],
+        halt: threading.Event,
+    ) -> None:
+        self.envs = envs
+        self._source, self._show, self._processes = source, show, min(workers, envs)
+        self._parcel = Parcel.pack(source) if workers else None
+        self._janitor: family.Janitor | None = None
+        self._launches = itertools.count()
+        selector = selectors.DefaultSelector()
+        self._shared = Shared(seed, limits, notify, halt, self._launch, selector, Tally())
+        self._workers: list[Worker] = []
+        self._answered: list[tuple[Worker, dict[str, int]]] = []  # With each one's row counts.
+        self._rows: dict[str, Records] = {}
+        self._supervised_at = time.monotonic()
+
+    @property
+    def description(self) -> Description:
+        assert self._shared.description is not None, "known after the first `wait`"
+        return self._shared.description
+
+    @property
+    def info(self) -> Tally:
+        """The numbers in the envs' `info`."""
+        return self._shared.info
+
+    @property
+    def restarts(self) -> int:
+        return self._shared.restarts
+
+    @property
+    def longest_wait(self) -> float:
+        """The longest that any worker has stood idle between two steps, in seconds."""
+        return max((worker.longest_wait for worker in self._workers), default=0.0)
+
+    def start(self) -> None:
+        """Launch the workers, without waiting for them."""
+        self._janitor = family.Janitor() if self._processes else None
+        count = max(1, self._processes)
+        for start, stop in itertools.pairwise(self.envs * n // count for n in range(count + 1)):
+            self._workers.append(Worker(range(start, stop), self._shared))
+
+    def wait(self, for_all: bool = True) -> list[Worker]:
+        """Wait until all the workers have answered, or else any. Returns those that have."""
+        selector, timeout = self._shared.selector, _TICK if for_all else 0.0
+        while True:
+            ready = [worker for worker in self._workers if worker.is_ready]
+            if len(ready) == len(self._workers) or (ready and timeout and not for_all):
+                return ready
+            if selector.get_map():
+                for key, _ in selector.select(timeout):
+                    key.data.read()
+            else:
+                time.sleep(timeout)
+            timeout = _TICK
+            if elapsed := self._tick():
+                if self._shared.halt.is_set():
+                    raise Halted
+                for worker in self._workers:
+                    worker.supervise(elapsed)
+
+    def receive(self, from_all: bool = True) -> dict[str, Records]:
+        """The next rows of each behaviour, in env order."""
+        answers = [(worker, worker.take_rows()) for worker in self.wait(from_all)]
+        self._answered = [(worker, {}) for worker, _ in answers]
+        for behaviour, spec in self.description.specs.items():
+            parts = [b"".join(answer.get(behaviour, ())) for _, answer in answers]
+            self._rows[behaviour] = np.frombuffer(b"".join(parts), spec.row_dtype)
+            for (_, counts), part in zip(self._answered, parts, strict=True):
+                counts[behaviour] = len(part) // spec.row_dtype.itemsize
+        return self._rows
+
+    def send(self, actions: Mapping[str, Records]) -> None:
+        """Give one action for each received row that needs one, in the order of those rows."""
+        requests: list[dict[str, bytes]] = [{} for _ in self._answered]
+        for behaviour, records in actions.items():
+            if len(requests) == 1:
+                requests[0][behaviour] = records.tobytes()
+                continue
+            waiting, row, action = needs_action(self._rows[behaviour]).tolist(), 0, 0
+            for request, (_, counts) in zip(requests, self._answered, strict=True):
+                count = sum(waiting[row : row + counts[behaviour]])
+                request[behaviour] = records[action : action + count].tobytes()
+                row, action = row + counts[behaviour], action + count
+        for request, (worker, _) in zip(requests, self._answered, strict=True):
+            worker.step(request)
+
+    def reset(self, seeds: list[int]) -> None:
+        """In place of `send`: abandon every episode, and start each env from its seed."""
+        for worker in self.wait():
+            worker.reset({env: seeds[env] for env in worker.envs})
+
+    def activity(self) -> list[dict[str, Any]]:
+        """What each worker is doing. Any thread may ask."""
+        report = []
+        for worker in self._workers:
+            entry: dict[str, Any] = {"envs": list(worker.envs), "doing": "restarting"}
+            if runner := worker.runner:
+                pulse = runner.vitals.pulse()
+                env = "" if pulse.env == NO_ENV else f" of env {pulse.env}"
+                entry |= {
+                    "pid": runner.pid,
+                    "doing": Call.NAMES[pulse.call] + env,
+                    "seconds": runner.vitals.seconds_in_call(),
+                    "stack": runner.stack(),
+                }
+            report.append(entry)
+        return report
+
+    def close(self) -> None:
+        """Give each env `step_timeout` to close, or two seconds once halted, then kill."""
+        try:
+            for worker in self._workers:
+                worker.hang_up()
+            since_halt = elapsed = 0.0
+            while since_halt < 2 and any([w.is_closing(elapsed) for w in self._workers]):  # noqa: C419
+                time.sleep(0.005)
+                elapsed = self._tick()
+                since_halt += elapsed * self._shared.halt.is_set()
+        finally:
+            for worker in self._workers:
+                worker.release()
+            self._answered = []
+            if self._janitor is not None:
+                self._janitor.dismiss()
+                self._janitor = None
+            self._shared.selector.close()
+
+    def _tick(self) -> float:
+        """The waking time since the last tick, or zero if the next is not due."""
+        now = time.monotonic()
+        if now - self._supervised_at < _TICK:
+            return 0.0
+        elapsed, self._supervised_at = now - self._supervised_at, now
+        return min(elapsed, _LONGEST_TICK)
+
+    def _launch(self, envs: range) -> Runner:
+        if self._parcel is None or self._janitor is None:
+            return ThreadRunner(envs, self._source)
+        threads = str(max(1, system.usable_cores() // self._processes))
+        environment = dict.fromkeys(_THREAD_VARIABLES, threads) | dict(os.environ)
+        environment[family.MARK_VARIABLE] = f"{self._janitor.mark}.{next(self._launches)}."
+        limits = self._shared.limits
+        # Often enough that a stuck call is in the dump by the time anybody looks.
+        dump_every = min(0.5, limits.warn_after / 4, limits.step_timeout / 4)
+        return ProcessRunner(envs, self._parcel, environment, dump_every, self._show)

@@ -1,0 +1,153 @@
+"""Where a host runs: in a process, which can be killed, or in a thread, which cannot."""
+
+import codecs
+import contextlib
+import os
+import socket
+import subprocess
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+
+from paceline.envs.source import Source
+from paceline.workers import child, family, stacks, system
+from paceline.workers.channel import Channel
+from paceline.workers.host import Host
+from paceline.workers.parcel import Parcel
+from paceline.workers.vitals import Call, Vitals
+
+_SOCKET_TIMEOUT = 60
+
+
+class Runner(ABC):
+    """The resources of one host. Its first message, None, says that it is ready for requests."""
+
+    can_be_killed: bool
+    pid: int
+
+    def __init__(self, envs: range) -> None:
+        ours, self._their_socket = socket.socketpair()
+        self.channel = Channel(ours, _SOCKET_TIMEOUT)
+        self.rows_file, self._vitals_file = system.shared_file(), system.shared_file()
+        self.vitals = Vitals(self._vitals_file, envs)
+        self.vitals.begin(Call.START)
+
+    @abstractmethod
+    def is_alive(self) -> bool: ...
+
+    @abstractmethod
+    def stack(self) -> stacks.Stack: ...
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Ask the host to abandon its call and close its envs."""
+
+    @abstractmethod
+    def autopsy(self) -> tuple[int | None, stacks.Stack]:
+        """The exit code, and the stack at the moment of death where that is known."""
+
+    def release(self) -> None:
+        """End the host, if that can be done, and free what it held."""
+        self.channel.close()
+        os.close(self.rows_file)
+        os.close(self._vitals_file)
+
+
+class ProcessRunner(Runner):
+    can_be_killed = True
+
+    def __init__(
+        self,
+        envs: range,
+        parcel: Parcel,
+        environment: Mapping[str, str],
+        dump_every: float,
+        show: Callable[[str], None],
+    ) -> None:
+        super().__init__(envs)
+        self._mark = environment[family.MARK_VARIABLE]
+        with self._their_socket as theirs:
+            files = self._vitals_file, self.rows_file
+            self._process = system.spawn(
+                child.__name__, theirs.fileno(), files, environment, subprocess.PIPE
+            )
+        self.pid = self._process.pid
+        self._drain = threading.Thread(
+            target=self._forward_output, args=[show], name="paceline-output", daemon=True
+        )
+        self._drain.start()
+        with contextlib.suppress(OSError):  # Its death is noticed when the reply is due.
+            self.channel.send((parcel, envs, dump_every))
+
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def stack(self) -> stacks.Stack:
+        return self.vitals.stack()
+
+    def interrupt(self) -> None:
+        if self.is_alive():
+            system.interrupt(self.pid)
+
+    def autopsy(self) -> tuple[int | None, stacks.Stack]:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(1.5)
+        _, mark, last_words = self.vitals.dump().rpartition(child.DEATH_MARK)
+        return self._process.returncode, stacks.from_dump(last_words) if mark else []
+
+    def release(self) -> None:
+        family.kill(self._mark, self.pid)
+        self._process.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
+        self._drain.join(1)
+        super().release()
+
+    def _forward_output(self, show: Callable[[str], None]) -> None:
+        """Keep the pipe empty, so that an env that prints never waits for a reader."""
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        assert self._process.stdout is not None
+        with self._process.stdout as pipe:
+            while data := os.read(pipe.fileno(), 65536):
+                show(decoder.decode(data))
+                if len(data) < 8192:
+                    time.sleep(0.01)  # Few large reads disturb the other threads less.
+
+
+class ThreadRunner(Runner):
+    """For `workers=0`. The source is never pickled, and breakpoints work."""
+
+    can_be_killed = False
+
+    def __init__(self, envs: range, source: Source) -> None:
+        super().__init__(envs)
+        self.pid = os.getpid()
+        # Its own descriptor, because a stuck thread outlives `release`.
+        arguments = [source, os.dup(self.rows_file), len(envs)]
+        self._thread = threading.Thread(
+            target=self._serve, args=arguments, name="paceline-envs", daemon=True
+        )
+        self._thread.start()
+
+    def is_alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def stack(self) -> stacks.Stack:
+        return stacks.of_thread(self._thread.ident)
+
+    def interrupt(self) -> None:
+        """A thread cannot be interrupted. It leaves when its call returns."""
+
+    def autopsy(self) -> tuple[int | None, stacks.Stack]:
+        return None, []
+
+    def _serve(self, source: Source, rows_file: int, size: int) -> None:
+        channel = Channel(self._their_socket, timeout=None)  # Ends when the pool hangs up.
+        try:
+            with contextlib.suppress(OSError):
+                channel.send(None)
+            Host(lambda: source, rows_file, self.vitals, size).serve(channel)
+        finally:
+            channel.close()
+            os.close(rows_file)

@@ -1,0 +1,74 @@
+"""Stacks from other threads and processes, and the user's own line within them."""
+
+import os
+import re
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterable
+from pathlib import Path
+from types import FrameType
+from typing import NamedTuple
+
+_OWN = str(Path(__file__).parents[1]) + os.sep
+_STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
+_DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = list[Frame]
+"""The outermost call first."""
+
+
+def of_thread(ident: int | None) -> Stack:
+    frame = sys._current_frames().get(ident or 0)
+    return [] if frame is None else _plain(traceback.walk_stack(frame))[::-1]
+
+
+def of_exception(error: BaseException) -> Stack:
+    return _plain(traceback.walk_tb(error.__traceback__))
+
+
+def from_dump(dump: str) -> Stack:
+    """The main thread's stack in `faulthandler`'s output, which lists that thread last."""
+    block = re.split(r"(?:Current thread|Thread) 0x", dump)[-1]
+    frames = [Frame(_unescape(f), int(n), name) for f, n, name in _DUMPED_FRAME.findall(block)]
+    return frames[::-1]
+
+
+def users_frame(stack: Stack) -> Frame | None:
+    """The innermost frame that is likeliest to be the user's: own files, then installed ones."""
+    foreign = [frame for frame in reversed(stack) if not _is_own(frame)]
+    installed = [frame for frame in foreign if "-packages" in frame.file]
+    own = [f for f in foreign if f not in installed and not f.file.startswith(_STANDARD)]
+    return next((frame for frame in own + installed if frame.file != "<string>"), None) or next(
+        (frame for frame in own if frame.function != "<module>"), None
+    )
+
+
+def render(stack: Stack) -> str:
+    """As in a traceback, without the frames through which Paceline reached the user's code."""
+    shown = stack
+    if (users := users_frame(stack)) is not None:
+        own = [at for at, frame in enumerate(stack[: stack.index(users)]) if _is_own(frame)]
+        shown = stack[own[-1] + 1 :] if own else stack
+    return "".join(traceback.format_list([(*frame, None) for frame in shown])).rstrip()
+
+
+def _is_own(frame: Frame) -> bool:
+    return frame.file.startswith(_OWN)
+
+
+def _plain(walk: Iterable[tuple[FrameType, int]]) -> Stack:
+    return [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
+
+
+def _unescape(path: str) -> str:
+    if "\\x" not in path and "\\u" not in path:
+        return path
+    return re.sub(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})", lambda m: chr(int(m[1] or m[2], 16)), path)
