@@ -15,7 +15,9 @@ if TYPE_CHECKING:
     from paceline.runs.loading import load as load
     from paceline.runs.status import status as status
     from paceline.settings.schedule import Schedule as Schedule
+    from paceline.training.check import check as check
     from paceline.training.evaluate import evaluate as evaluate
+    from paceline.training.plan import plan as plan
     from paceline.training.trainer import Trainer as Trainer
     from paceline.training.trainer import train as train
 
@@ -29,8 +31,10 @@ _HOMES = {
     "RunError": "errors",
     "Schedule": "settings.schedule",
     "Trainer": "training.trainer",
+    "check": "training.check",
     "evaluate": "training.evaluate",
     "load": "runs.loading",
+    "plan": "training.plan",
     "status": "runs.status",
     "train": "training.trainer",
 }

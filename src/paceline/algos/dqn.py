@@ -10,7 +10,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from pydantic import model_validator
 
 from paceline.algos.base import Context, State
@@ -34,12 +33,12 @@ class DQN(ReplayAlgorithm):
 
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
-    lr: LiveNonNegative = Schedule(start=1e-3, end=5e-5)
+    lr: LiveNonNegative = Schedule(start=1e-3, end=2e-5)
     batch_size: Count = 128
     updates_per_step: Positive = 0.5
-    n_step: Count = 3
+    n_step: Count = 5
     tau: LiveShare = 1.0
-    target_update_steps: Count = 250
+    target_update_steps: Count = 100
     """Env steps between moves of the target network."""
     epsilon: LiveShare = Schedule(start=1.0, end=0.03, fraction=0.2)
     """The chance of a random action."""
@@ -143,7 +142,8 @@ def gradient_step(
 
     def loss(network: QNetwork) -> tuple[jax.Array, Outputs]:
         values = pick(network(x), jnp.asarray(batch.discrete[:, 0]))
-        total = jnp.mean(lesson.weight * optax.huber_loss(values, targets))
+        # Not Huber's loss, which plays down the rare, large errors that mark an episode's end.
+        total = jnp.mean(lesson.weight * jnp.square(values - targets)) / 2
         return total, {"loss": total, "value_mean": jnp.mean(values), "error": values - targets}
 
     gradients, outputs = jax.grad(loss, has_aux=True)(state.weights)
@@ -185,7 +185,7 @@ class DQNAgent(ReplayAgent[QNetwork]):
     def _make_policy(self) -> Policy:
         epsilon = 1.0 if self._is_untrained else self.algorithm.live_values(self.steps)["epsilon"]
         parts = self.state.weights, self.normalizer.features, np.array(epsilon, np.float32)
-        return CompiledPolicy(decide, parts)
+        return CompiledPolicy(decide, parts, self.spec)
 
     def _values(self, features: jax.Array, mask: Array) -> jax.Array:
         values = self.state.weights(features)

@@ -259,7 +259,8 @@ class PPOAgent(NetworkAgent[Networks]):
         return batch, float(np.sum(seen.value.mean(axis=0) * normalizer.reward_scale))
 
     def _make_policy(self) -> Policy:
-        return CompiledPolicy(decide, (self.state.weights.actor, self.normalizer.features))
+        parts = self.state.weights.actor, self.normalizer.features
+        return CompiledPolicy(decide, parts, self.spec)
 
     def _values(self, features: jax.Array, mask: Array) -> jax.Array:
         return self.state.weights.critic(features)

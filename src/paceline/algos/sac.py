@@ -20,7 +20,7 @@ from paceline.nets.compiled import CompiledPolicy, Outputs, adam_step
 from paceline.nets.distributions import squashed_normal, to_normal, uniform_noise
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.normalizers import Features, feature_count
-from paceline.settings.schedule import LiveNonNegative, LiveShare
+from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
 from paceline.settings.values import Count, Positive, Real, Widths
 
 LOG_STD_RANGE = (-10.0, 2.0)
@@ -29,10 +29,10 @@ LOG_STD_RANGE = (-10.0, 2.0)
 class SAC(ReplayAlgorithm):
     name = "sac"
 
-    hidden: Widths = (256, 256)
+    hidden: Widths = (128, 128)
     activation: Activation = "relu"
-    lr: LiveNonNegative = 5e-4
-    batch_size: Count = 256
+    lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
+    batch_size: Count = 128
     updates_per_step: Positive = 1.0
     tau: LiveShare = 0.005
     initial_temperature: Positive = 0.2
@@ -189,7 +189,7 @@ class SACAgent(ReplayAgent[Networks]):
 
     def _make_policy(self) -> Policy:
         parts = self.state.weights.actor, self.normalizer.features, np.array(self._is_untrained)
-        return CompiledPolicy(decide, parts)
+        return CompiledPolicy(decide, parts, self.spec)
 
     def _values(self, features: jax.Array, mask: Array) -> jax.Array:
         """The soft value, which counts the entropy of later steps as reward."""

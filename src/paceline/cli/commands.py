@@ -27,8 +27,10 @@ def root(
         raise typer.Exit
 
 
-@app.command()
-def train(
+@app.command("plan", help="Time the env and the update briefly, and predict what train would do.")
+@app.command("train", help="Train an agent, and write a run folder.")
+def train_or_plan(
+    context: typer.Context,
     env: options.OptionalEnv = None,
     algo: options.Algo = None,
     steps: options.Steps = None,
@@ -48,7 +50,7 @@ def train(
     force: options.Force = False,
     initialize_from: options.InitializeFrom = None,
 ) -> None:
-    """Train an agent, and write a run folder."""
+    """One signature, so that any train command can be planned by changing a word."""
     from paceline.runs.folder import unused_path
     from paceline.training.recipe import resolve
 
@@ -68,6 +70,11 @@ def train(
         eval_every=eval_every,
         initialize_from=initialize_from,
     )
+    if context.info_name == "plan":
+        if out or resume or force:
+            console.warn("plan writes nothing and predicts a whole run, whatever --out holds.")
+        _print(str(paceline.plan(config=config, **settings)))
+        return
     if out is None and not (resume or force):
         recipe = resolve(None, None, settings, config)
         out = str(unused_path(recipe.source.name, recipe.algorithm.name))
@@ -106,6 +113,21 @@ def evaluate(
         f"{number(max(result.returns))})" + (f", {result.capped} capped" if result.capped else "")
     )
     _print(result.to_json() if json else text)
+
+
+@app.command()
+def check(
+    env: options.Env,
+    env_args: options.EnvArgs = None,
+    steps: Annotated[str | None, typer.Option(metavar="N", help="The most to play.")] = None,
+    max_time: Annotated[str | None, typer.Option(metavar="TIME", help="20 s by default.")] = None,
+    step_timeout: options.StepTimeout = None,
+) -> None:
+    """Play an env at random, and report what would spoil training. Exits with 1 if anything."""
+    limits = {"steps": steps, "max_time": max_time, "step_timeout": step_timeout}
+    findings = paceline.check(env, **options.settings(None, env_args, False, **limits))
+    _print(str(findings))
+    raise typer.Exit(0 if findings.ok else 1)
 
 
 @app.command()

@@ -1,4 +1,4 @@
-"""The flags that several commands share. Numbers stay text here, so that 1e6 and 23h can be read."""
+"""The flags that several commands share. Numbers stay text, so that 1e6 and 23h can be read."""
 
 from typing import Annotated, Any
 

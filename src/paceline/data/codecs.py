@@ -30,7 +30,7 @@ class ObservationCodec:
             given = obs.get("action_mask")
         if given is None or not self._all_allowed.size:
             return self._all_allowed
-        mask = _flatten(given) != 0
+        mask = _flatten(given).astype(np.bool_)
         if mask.shape != self._all_allowed.shape:
             raise InputError(
                 f"action_mask has {mask.size} entries, but the action space has "

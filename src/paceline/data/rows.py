@@ -46,10 +46,6 @@ class Segment(NamedTuple):
     rows: Records
     decisions: Records
 
-    @property
-    def steps(self) -> int:
-        return int(np.count_nonzero(completes_step(self.rows)))
-
     @classmethod
     def join(cls, parts: Sequence["Segment"]) -> "Segment":
         return cls(*(join(column) for column in zip(*parts, strict=True)))
@@ -63,6 +59,11 @@ def needs_action(rows: Records) -> NDArray[np.bool_]:
 def completes_step(rows: Records) -> NDArray[np.bool_]:
     status: Array = rows["status"]
     return (status >= Status.MIDDLE) & (status <= Status.TRUNCATED)
+
+
+def are_all_middle(rows: Records) -> bool:
+    """The usual round, in which nothing began or ended. Quicker than either test above."""
+    return rows["status"].tobytes().count(Status.MIDDLE) == len(rows)
 
 
 def observations(rows: Records) -> Observations:

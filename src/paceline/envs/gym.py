@@ -24,20 +24,20 @@ class GymEnv:
             raise InputError(
                 "This is a vector env. Give a single env, and set envs=N to run N copies of it."
             )
-        self._env = env
+        self.wrapped = env
         self.specs = {BEHAVIOUR: Spec.from_spaces(env.observation_space, env.action_space)}
         self.episode_limit: int | None = getattr(
             getattr(env, "spec", None), "max_episode_steps", None
         )
 
     def reset(self, seed: int | None, out: Outbox) -> None:
-        result = self._env.reset() if seed is None else self._seeded_reset(seed)
+        result = self.wrapped.reset() if seed is None else self._seeded_reset(seed)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        obs, info = result if has_info else (result, {})
-        out.add(BEHAVIOUR, 0, Status.FIRST, 0.0, obs, info.get("action_mask"))
+        obs, mask = (result[0], result[1].get("action_mask")) if has_info else (result, None)
+        out.add(BEHAVIOUR, 0, Status.FIRST, 0.0, obs, mask)
 
     def step(self, actions: Mapping[str, Sequence[Any]], out: Outbox) -> bool:
-        result = self._env.step(actions[BEHAVIOUR][0])
+        result = self.wrapped.step(actions[BEHAVIOUR][0])
         if type(result) is not tuple or len(result) != 5:
             result = _from_old_api(result)
         obs, reward, terminated, truncated, info = result
@@ -52,18 +52,18 @@ class GymEnv:
         return status != Status.MIDDLE
 
     def close(self) -> None:
-        if hasattr(self._env, "close"):
-            self._env.close()
+        if hasattr(self.wrapped, "close"):
+            self.wrapped.close()
 
     def _seeded_reset(self, seed: int) -> Any:
         try:
-            return self._env.reset(seed=seed)
+            return self.wrapped.reset(seed=seed)
         except TypeError as error:
             if "'seed'" not in str(error):
                 raise
-        if hasattr(self._env, "seed"):
-            self._env.seed(seed)
-        return self._env.reset()
+        if hasattr(self.wrapped, "seed"):
+            self.wrapped.seed(seed)
+        return self.wrapped.reset()
 
 
 def _is_vector(env: Any) -> bool:

@@ -15,6 +15,7 @@ from jax.flatten_util import ravel_pytree
 
 from paceline.data.agent import Decision
 from paceline.data.rows import Array, Observations
+from paceline.data.specs import Spec
 
 State = TypeVar("State")
 Weights = TypeVar("Weights")
@@ -24,25 +25,36 @@ _ADAM = optax.scale_by_adam(eps=1e-6)
 
 
 class CompiledPolicy:
-    """A `Policy` from `decide(parts, obs, mask, memory, keys, deterministic) -> Decision`."""
+    """A `Policy` from `decide(parts, obs, mask, memory, keys, deterministic) -> Decision`.
 
-    def __init__(self, decide: Callable[..., Decision], parts: Any) -> None:
-        # Flattening modules costs more than the network itself, so it is done once, here.
-        self._leaves, structure = jax.tree.flatten(parts)
+    For a small network, the cost of a call is that of passing its arguments and results. So the
+    weights are flattened and moved once, here, and the decision comes back as a single array.
+    """
+
+    def __init__(self, decide: Callable[..., Decision], parts: Any, spec: Spec) -> None:
+        leaves, structure = jax.tree.flatten(parts)
+        self._leaves = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves]
         self._decide = _compile_decide(decide, structure)
+        self._edges = spec.continuous, spec.continuous + len(spec.branches)
 
     def __call__(
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
     ) -> Decision:
-        outputs = self._decide[bool(deterministic)](self._leaves, obs, mask, memory, keys)
-        return Decision._make(map(np.asarray, outputs))
+        packed = np.asarray(
+            self._decide[bool(deterministic)](self._leaves, obs, mask, memory, keys)
+        )
+        first, second = self._edges
+        discrete = packed[:, first:second].astype(np.int32)
+        return Decision(packed[:, :first], discrete, packed[:, second], packed[:, second + 1 :])
 
 
 @functools.lru_cache(maxsize=64)
 def _compile_decide(decide: Callable[..., Decision], structure: Any) -> dict[bool, Any]:
     def variant(deterministic: bool) -> Any:
-        def act(leaves: list[Any], *inputs: Any) -> tuple[Any, ...]:
-            return tuple(decide(jax.tree.unflatten(structure, leaves), *inputs, deterministic))
+        def act(leaves: list[Any], *inputs: Any) -> jax.Array:
+            chosen = decide(jax.tree.unflatten(structure, leaves), *inputs, deterministic)
+            parts = chosen._replace(log_prob=chosen.log_prob[:, None])
+            return jnp.concatenate([x for x in parts if x.size], axis=1, dtype=jnp.float32)
 
         return jax.jit(act)
 

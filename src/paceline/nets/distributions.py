@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,15 +13,20 @@ _FORBIDDEN = -1e9  # Finite, so that 0 * log(0) comes out as 0.
 
 
 def uniform_noise(keys: jax.Array, size: int) -> jax.Array:
-    """[N, 2] uint32 -> [N, size], strictly between 0 and 1. Each row depends on its own key."""
+    """[N, 2] uint32 -> [N, size], strictly between 0 and 1. Each row depends on its own key.
 
-    def row(key: jax.Array) -> jax.Array:
-        bits = jax.random.bits(
-            jax.random.wrap_key_data(key, impl="threefry2x32"), (size,), "uint32"
-        )
-        return ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23
+    A hash rather than `jax.random`, whose loop on the CPU takes longer than a small network.
+    """
+    columns = _mix(jnp.arange(1, size + 1, dtype=jnp.uint32))
+    bits = _mix(_mix(_mix(keys[:, :1]) ^ keys[:, 1:]) + columns)
+    return ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23
 
-    return jax.vmap(row)(keys)
+
+def _mix(x: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser: flipping any input bit flips each output bit half of the time."""
+    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
+    return jnp.bitwise_xor(x, x >> 16)
 
 
 def to_normal(uniform: jax.Array) -> jax.Array:
@@ -52,7 +58,7 @@ class Branches(NamedTuple):
     def mode(self) -> jax.Array:
         return self._argmax(self.log_probs)
 
-    def log_prob(self, choices: jax.Array) -> jax.Array:
+    def log_prob(self, choices: Any) -> jax.Array:
         """[N, branches] -> [N]"""
         terms = (pick(p, choices[:, branch]) for branch, p in enumerate(self.log_probs))
         return sum(terms, jnp.zeros(self.rows, jnp.float32))
@@ -83,7 +89,7 @@ class ClippedNormal(NamedTuple):
     def mode(self) -> jax.Array:
         return jnp.clip(self.mean, self.low, self.high)
 
-    def log_prob(self, action: jax.Array) -> jax.Array:
+    def log_prob(self, action: Any) -> jax.Array:
         """[N, D] -> [N]"""
         z = (action - self.mean) * jnp.exp(-self.log_std)
         density = -0.5 * z**2 - self.log_std - _LOG_SQRT_2PI
@@ -111,6 +117,6 @@ def pick(values: jax.Array, index: jax.Array) -> jax.Array:
     return jnp.sum(jnp.where(index[:, None] == jnp.arange(values.shape[1]), values, 0), axis=-1)
 
 
-def _split(x: jax.Array, sizes: "tuple[int, ...] | list[int]") -> list[jax.Array]:
+def _split(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:
     edges = itertools.pairwise(itertools.accumulate(sizes, initial=0))
     return [x[:, start:stop] for start, stop in edges]

@@ -24,8 +24,10 @@ class Dense(eqx.Module):
     bias: Any  # [outputs]
 
     def __init__(self, rng: np.random.Generator, inputs: int, outputs: int, gain: float) -> None:
-        weight = rng.standard_normal((inputs, outputs)) * gain / np.sqrt(inputs)
-        self.weight, self.bias = weight.astype(np.float32), np.zeros(outputs, np.float32)
+        scale = gain / np.sqrt(inputs)
+        self.weight = rng.normal(0, scale, (inputs, outputs)).astype(np.float32)
+        # Not zeros: a constant input is normalised to zero, and would leave every unit silent.
+        self.bias = rng.uniform(-scale, scale, outputs).astype(np.float32)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., inputs] -> [..., outputs]"""

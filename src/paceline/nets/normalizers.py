@@ -21,7 +21,7 @@ _ELEMENTS_AT_ONCE = 2**20
 class Moments(NamedTuple):
     """A running mean and variance. Kept in float64, so that they stay right past 2**31 rows."""
 
-    count: Array
+    rows: Array
     mean: Array
     variance: Array
 

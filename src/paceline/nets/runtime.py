@@ -19,7 +19,7 @@ def start(threads: int = DEFAULT_THREADS) -> bool:
     global _started_with
     if not xla_bridge.backends_are_initialized():
         # Run each call on the thread that makes it. Paceline has its own threads for overlap.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)
+        jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
         previous = os.environ.get("PJRT_NPROC")
         os.environ["PJRT_NPROC"] = str(threads)
         try:

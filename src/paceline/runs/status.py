@@ -82,7 +82,10 @@ def _headline(state: dict[str, Any]) -> str:
             f"The run is suspended or frozen: {state['trainer']} exists, but its heart {last_beat}."
         )
     if state["status"] == "died":
-        return f"The run died without saying why: it was killed, or its host went down. Its heart {last_beat}."
+        return (
+            "The run died without saying why: it was killed, or its host went down. Its heart "
+            f"{last_beat}."
+        )
     reason = f": {state['reason'].splitlines()[0]}" if state["reason"] else "."
     verb = "was interrupted" if state["status"] == "interrupted" else state["status"]
     return f"The run {verb}{reason}"

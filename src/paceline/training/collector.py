@@ -9,7 +9,15 @@ import numpy as np
 from paceline.data import seeds
 from paceline.data.agent import Policy
 from paceline.data.batching import in_blocks
-from paceline.data.rows import Array, Records, Segment, completes_step, needs_action, observations
+from paceline.data.rows import (
+    Array,
+    Records,
+    Segment,
+    are_all_middle,
+    completes_step,
+    needs_action,
+    observations,
+)
 from paceline.data.specs import Spec
 from paceline.errors import RunError
 from paceline.runs.background import Background
@@ -30,36 +38,37 @@ class Seats:
         # A key is its seat's own number plus a count of decisions, wherever the env runs.
         self._keys = np.array([seeds.derive(seed, seat) for seat in range(count)], np.uint64)
 
-    def arrivals(self, rows: Records) -> Segment:
-        """`rows`, each with the decision that led to it."""
-        decisions = self._last.take(self._index(rows))
-        decisions[~completes_step(rows)] = self._blank
-        return Segment(rows, decisions)
+    def arrivals(self, rows: Records) -> tuple[Segment, int]:
+        """`rows`, each with the decision that led to it, and how many steps they complete."""
+        decisions, steps = self._last.take(self._index(rows)), len(rows)
+        if not are_all_middle(rows):
+            is_step = completes_step(rows)
+            decisions[~is_step], steps = self._blank, int(np.count_nonzero(is_step))
+        return Segment(rows, decisions), steps
 
     def decide(self, policy: Policy, arrived: Segment, deterministic: bool) -> Records:
         """Actions for those rows that need one."""
-        (rows, led_here), waiting = arrived, needs_action(arrived.rows).nonzero()[0]
-        if len(waiting) < len(rows):
+        rows, led_here = arrived
+        if not are_all_middle(rows):
+            waiting = needs_action(rows).nonzero()[0]
             rows, led_here = rows.take(waiting), led_here.take(waiting)
         chosen, seats = np.empty(len(rows), self._last.dtype), self._index(rows)
+        actions: Records = chosen["action"]
         if len(rows):
-            keys = self._keys[seats] = self._keys[seats] + np.uint64(1)
-
+            keys = self._keys[seats] = self._keys[seats] + 1
             inputs = observations(rows), rows["mask"], led_here["memory"], _as_pairs(keys)
             act = functools.partial(policy, deterministic=deterministic)
             decision = in_blocks(act, self._block, len(rows), *inputs)
             if self._spec.continuous and not np.isfinite(decision.continuous).all():
                 raise RunError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
-            actions = chosen["action"]
             actions["continuous"], actions["discrete"] = decision.continuous, decision.discrete
             chosen["log_prob"], chosen["memory"] = decision.log_prob, decision.memory
             self._last.put(seats, chosen)
-        return chosen["action"]
+        return actions
 
     def _index(self, rows: Records) -> Array:
-        if self._spec.max_agents == 1:
-            return rows["env"]
-        return rows["env"] * self._spec.max_agents + rows["agent"]
+        envs: Array = rows["env"]
+        return envs if self._spec.max_agents == 1 else envs * self._spec.max_agents + rows["agent"]
 
 
 def _as_pairs(keys: Array) -> Array:
@@ -78,7 +87,7 @@ class Collector:
         in_lockstep: bool = True,
         deterministic: bool = False,
     ) -> None:
-        """`memories` is each behaviour's recurrent width. Out of lockstep, no env awaits another."""
+        """`memories` has the recurrent widths. Out of lockstep, no worker awaits another."""
         self._pool, self._in_lockstep, self._deterministic = pool, in_lockstep, deterministic
         self._thread, specs = thread, pool.description.specs
         self._seats = {
@@ -89,6 +98,7 @@ class Collector:
         self.steps = 0
         self.seconds = {"env": 0.0, "acting": 0.0}
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
+        self._latest: dict[str, Segment] = {}
         self._receive(from_all=True)
 
     def collect(
@@ -121,7 +131,7 @@ class Collector:
 
     def _receive(self, from_all: bool) -> None:
         rows = self._pool.receive(from_all)
-        self._latest = {name: seats.arrivals(rows[name]) for name, seats in self._seats.items()}
-        for name, arrived in self._latest.items():
-            self._parts[name].append(arrived)
-            self.steps += arrived.steps
+        for name, seats in self._seats.items():
+            self._latest[name], steps = seats.arrivals(rows[name])
+            self._parts[name].append(self._latest[name])
+            self.steps += steps

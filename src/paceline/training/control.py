@@ -1,4 +1,4 @@
-"""What passes between a run's threads and its owner: reports one way, edits and "stop" the other."""
+"""What passes between a run and its owner: reports one way, edits and "stop" the other."""
 
 import queue
 import threading
@@ -7,7 +7,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from paceline.workers.worker import Halted
+from paceline.workers.faults import Halted
 
 T = TypeVar("T")
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from paceline.runs import console
 from paceline.runs.background import Background
@@ -11,6 +11,7 @@ from paceline.training import signals
 from paceline.training.config import RunSettings
 from paceline.training.control import POLL_SECONDS, Control
 from paceline.training.watchdog import Watchdog
+from paceline.workers.faults import Supervision
 
 T = TypeVar("T")
 
@@ -23,13 +24,10 @@ class Errand:
         self.journal = Journal(None, True, self.control.fail)
         self.thread = Background("acting", self.control.fail)
         self._watchdog = Watchdog([self.thread], settings, self.control, self.journal.event)
-        self.supervision: dict[str, Any] = {
-            "limits": settings.limits,
-            "notify": self.journal.event,
-            "show": console.err.write,  # Standard output is for the result.
-            "halt": self.control.halt,
-        }
-        """The arguments that a `Pool` needs."""
+        # The envs print to standard error, because standard output is for the result.
+        self.supervision = Supervision(
+            settings.limits, self.journal.event, console.err.write, self.control.halt
+        )
 
     def run(self, job: Callable[[], T], close: Callable[[], None]) -> T:
         """`close` is called however `job` ends."""

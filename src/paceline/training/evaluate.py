@@ -67,13 +67,11 @@ def evaluate(
     source = Source.of(config["env"] if env is None else env, kwargs)
 
     inherited = {k: config[k] for k in ("workers", "stall_timeout", *vars(Limits())) if k in config}
-    given = {"workers": workers, "step_timeout": step_timeout}
+    given: dict[str, Any] = {"workers": workers, "step_timeout": step_timeout}
     settings = RunSettings(**inherited | {k: v for k, v in given.items() if v is not None})
     cap = request.max_steps or config.get("eval_max_steps")
     errand = Errand(settings)
-    evaluator = Evaluator(
-        source, errand.thread, in_process=settings.workers == 0, **errand.supervision
-    )
+    evaluator = Evaluator(source, errand.thread, settings.workers == 0, errand.supervision)
     return errand.run(
         lambda: evaluator.play(
             agent, agent.policy(), request.episodes, request.seed, not sample, cap

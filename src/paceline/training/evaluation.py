@@ -1,23 +1,22 @@
 """Playing whole episodes with a fixed policy, in an env of their own."""
 
 import dataclasses
+import functools
 import statistics
-import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.data.agent import Agent, Policy
-from paceline.data.events import Event, Notify
+from paceline.data.events import Event
 from paceline.data.rows import Status
 from paceline.envs.source import Source
 from paceline.errors import InputError, RunError
 from paceline.runs.background import Background
 from paceline.training.collector import Collector
 from paceline.training.episodes import Episode, Episodes
-from paceline.workers.faults import Limits
+from paceline.workers.faults import Halted, Supervision
 from paceline.workers.pool import Pool
-from paceline.workers.worker import Halted
 
 DEFAULT_MAX_STEPS = 10_000
 _SPARE_EPISODES = 10
@@ -57,34 +56,15 @@ class Evaluator:
     """Owns one env, which starts on first use. Call everything from `thread`."""
 
     def __init__(
-        self,
-        source: Source,
-        thread: Background,
-        *,
-        in_process: bool,
-        limits: Limits,
-        notify: Notify,
-        show: Callable[[str], None],
-        halt: threading.Event,
+        self, source: Source, thread: Background, in_process: bool, supervision: Supervision
     ) -> None:
-        def notify_as_evaluation(event: Event) -> None:
+        def notify(event: Event) -> None:
             message, facts = f"In evaluation: {event.message}", {**event.facts, "evaluation": True}
-            notify(dataclasses.replace(event, message=message, facts=facts))
+            supervision.notify(dataclasses.replace(event, message=message, facts=facts))
 
-        def new_pool() -> Pool:
-            workers = 0 if in_process else 1
-            return Pool(
-                source,
-                1,
-                workers,
-                seed=0,
-                limits=limits,
-                notify=notify_as_evaluation,
-                show=show,
-                halt=halt,
-            )
-
-        self._new_pool, self._thread, self._notify, self._halt = new_pool, thread, notify, halt
+        labelled = dataclasses.replace(supervision, notify=notify)
+        self._new_pool = functools.partial(Pool, source, 1, 0 if in_process else 1, 0, labelled)
+        self._thread, self._notify, self._halt = thread, supervision.notify, supervision.halt
         self.pool: Pool | None = None
 
     def play(

@@ -6,7 +6,7 @@ from paceline.data.agent import Cadence
 from paceline.training.config import Pace
 from paceline.training.recipe import Recipe
 
-_SLOW_ROUND = 0.001  # Below this, a round is mostly the trip to the workers and back.
+SLOW_ROUND = 0.001  # Below this, a round is mostly the trip to the workers and back.
 
 
 class Costs(NamedTuple):
@@ -44,7 +44,7 @@ def learner_advice(recipe: Recipe) -> str:
 
 
 def env_advice(recipe: Recipe, round_seconds: float) -> str:
-    if round_seconds < _SLOW_ROUND:
+    if round_seconds < SLOW_ROUND:
         return "Raise envs, so that each trip to the workers carries more steps."
     if recipe.workers < recipe.envs:
         return f"Raise workers (now {recipe.workers}, for {recipe.envs} envs)."

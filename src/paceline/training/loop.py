@@ -71,7 +71,7 @@ class Loop:
                 self._pacer.hand_over(job)
 
     def _await_owner(self) -> Edits:
-        """Run at most one report ahead of the owner's loop. Its edits apply here, so they repeat."""
+        """Run at most one report ahead of the owner, whose edits apply here and so repeat."""
         edits: Edits = {}
         while self._is_ahead_of_owner():
             self._thread.begin(AWAITING_OWNER, is_timed=False)

@@ -11,7 +11,7 @@ from concurrent import futures
 from paceline.training.config import Pace
 from paceline.training.control import POLL_SECONDS, Control
 from paceline.training.learner import Job, Learner, Version
-from paceline.workers.worker import Halted
+from paceline.workers.faults import Halted
 
 _HARMLESS_WAIT = 0.02  # Left unspread, so that the learner is never the one who waits.
 _SHORTEST_DELAY = 0.001

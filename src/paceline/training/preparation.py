@@ -11,10 +11,20 @@ from paceline.data.rows import Segment, Status
 from paceline.errors import InputError
 from paceline.runs import units
 from paceline.training.collector import Seats
+from paceline.training.recipe import Recipe
 from paceline.workers import system
+from paceline.workers.pool import Pool
 
 _USABLE_SHARE = 0.9
 _REHEARSAL_STEPS = 64
+
+
+def new_agent(recipe: Recipe, pool: Pool) -> tuple[str, Agent]:
+    """The env's behaviour, and an untrained agent for it."""
+    (behaviour, spec), *others = pool.description.specs.items()
+    if others:
+        raise InputError("This env has several behaviours, and a run trains only one.")
+    return behaviour, recipe.algorithm.create(spec, recipe.settings.seed)
 
 
 def buffer_bytes(agent: Agent, envs: int) -> int:

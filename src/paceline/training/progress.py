@@ -1,4 +1,4 @@
-"""How far a run has come and how fast it is going: the figures, the bar, and one piece of advice."""
+"""How far a run has come and how fast: the figures, the bar, and one piece of advice."""
 
 import collections
 import time
@@ -89,7 +89,10 @@ class Progress:
             message = f"The learner is the bottleneck: {finding}. {forecast.learner_advice(recipe)}"
         elif spent["env"] > 0.6 * spent["clock"] > 1.2 * spent["learning"]:
             advice = forecast.env_advice(recipe, spent["env"] / spent["steps"] * recipe.envs)
-            message = f"The env is the bottleneck: it takes {spent['env'] / spent['clock']:.0%} of the time. {advice}"
+            message = (
+                f"The env is the bottleneck: it takes {spent['env'] / spent['clock']:.0%} of the "
+                f"time. {advice}"
+            )
         else:
             return
         self._has_advised = True

@@ -106,7 +106,8 @@ class Run:
             journal.event(Event("preset", message, "info"))
         place = f", into {claim.folder.path}" if claim else ""
         message = (
-            f"{f'Resuming from step {steps:,}:' if steps else 'Training'} {recipe.algorithm.name} on "
+            f"{f'Resuming from step {steps:,}:' if steps else 'Training'} {recipe.algorithm.name} "
+            "on "
             f"{recipe.source.name} with envs={recipe.envs}, workers={recipe.workers}{place}"
         )
         journal.event(Event("resume" if steps else "start", message, "info"))

@@ -2,14 +2,13 @@
 
 import math
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from paceline.data import seeds
 from paceline.data.agent import Agent
 from paceline.data.archive import Archive
 from paceline.data.buffer import Buffer
 from paceline.data.events import Event
-from paceline.errors import InputError
 from paceline.nets import runtime
 from paceline.runs import loading
 from paceline.runs.background import Background
@@ -27,8 +26,8 @@ from paceline.training.pacer import Pacer
 from paceline.training.recipe import Recipe
 from paceline.training.saver import Saver
 from paceline.workers import system
+from paceline.workers.faults import Halted, Supervision
 from paceline.workers.pool import Pool
-from paceline.workers.worker import Halted
 
 
 class Threads(NamedTuple):
@@ -48,16 +47,15 @@ class Session:
         self.recipe, self._settings = recipe, recipe.settings
         self._control, self._journal, self._threads = control, journal, threads
         self._store = Checkpoints(journal.folder.checkpoints) if journal.folder else None
-        self.saver = self._store and Saver(self._store, self._settings, threads.saver, journal)
+        self.saver = (
+            Saver(self._store, self._settings, threads.saver, journal) if self._store else None
+        )
         self.ledger = Ledger()
-        self._supervision: dict[str, Any] = {
-            "limits": self._settings.limits,
-            "notify": journal.event,
-            "show": journal.env_output,
-            "halt": control.halt,
-        }
+        self._supervision = Supervision(
+            self._settings.limits, journal.event, journal.env_output, control.halt
+        )
         self.evaluator = Evaluator(
-            recipe.source, threads.evaluator, in_process=not recipe.workers, **self._supervision
+            recipe.source, threads.evaluator, not recipe.workers, self._supervision
         )
         self.agent: Agent | None = None
         self.learner: Learner | None = None
@@ -76,7 +74,8 @@ class Session:
         if not runtime.start(self._settings.threads):
             self._warn(
                 "threads",
-                f"JAX was already running, so threads={self._settings.threads} cannot apply and the "
+                f"JAX was already running, so threads={self._settings.threads} cannot apply and "
+                "the "
                 "result may depend on this machine's cores. Train before any other use of JAX, or "
                 f"set PJRT_NPROC={self._settings.threads} before Python starts.",
             )
@@ -104,7 +103,9 @@ class Session:
         edits = {} if self.is_complete else self._control.unapplied_edits()
         self.learner.agent.set(**edits)
         self._bookkeeper.note_edits(edits)
-        return self.saver and self.saver.save(self.learner.agent, self.learner.buffer, self.ledger)
+        if self.saver is None:
+            return None
+        return self.saver.save(self.learner.agent, self.learner.buffer, self.ledger)
 
     def close_envs(self) -> None:
         self._threads.closer.begin("closing the envs", is_timed=False)
@@ -136,16 +137,18 @@ class Session:
         if asked > recipe.envs:
             self._warn(
                 "workers",
-                f"workers={asked} is more than envs={recipe.envs}, so {recipe.envs} will run. Raise envs to use more.",
+                f"workers={asked} is more than envs={recipe.envs}, so {recipe.envs} will run. "
+                "Raise envs to use more.",
             )
         elif asked > (cores := system.usable_cores()):
             self._warn(
                 "workers",
-                f"{asked} workers will share {cores} usable cores. The result is the same, but it is faster only if the env mostly waits.",
+                f"{asked} workers will share {cores} usable cores. The result is the same, but it "
+                "is faster only if the env mostly waits.",
             )
         # A resumed run meets new episodes, not the ones that it began with.
         seed = seeds.derive(self._settings.seed, "envs from", self.ledger.steps)
-        pool = Pool(recipe.source, recipe.envs, recipe.workers, seed=seed, **self._supervision)
+        pool = Pool(recipe.source, recipe.envs, recipe.workers, seed, self._supervision)
         self.ledger.pool = pool
         self._threads.acting.begin("starting the envs", is_timed=False)
         pool.start()
@@ -154,10 +157,7 @@ class Session:
         return pool
 
     def _new_agent(self, pool: Pool) -> Agent:
-        spec, *others = pool.description.specs.values()
-        if others:
-            raise InputError("This env has several behaviours, and a run trains only one.")
-        agent = self.recipe.algorithm.create(spec, self._settings.seed)
+        _, agent = preparation.new_agent(self.recipe, pool)
         if self._settings.initialize_from is not None:
             state = loading.find(self._settings.initialize_from, "last", self._warn_of_damage)
             agent.restore(state.arrays)
@@ -185,7 +185,8 @@ class Session:
         if agent.cadence.warmup_steps >= (settings.steps or math.inf):
             self._warn(
                 "warmup",
-                f"The run ends at step {settings.steps:,}, before warmup_steps={agent.cadence.warmup_steps:,} is over, so nothing will be learned.",
+                f"The run ends at step {settings.steps:,}, before "
+                f"warmup_steps={agent.cadence.warmup_steps:,} is over, so nothing will be learned.",
             )
         seed = seeds.derive(settings.seed, "actions from", self.ledger.steps)
         self._collector = Collector(

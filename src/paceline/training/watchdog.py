@@ -40,7 +40,8 @@ class Watchdog:
             elif doing.is_timed and is_newly_slow:
                 message = (
                     f"The {thread.name} thread has been {doing.label} for {waited:.0f} s with no "
-                    f"sign of life. The limit is {self._settings.stall_timeout:g} s (stall_timeout)."
+                    f"sign of life. The limit is {self._settings.stall_timeout:g} s "
+                    "(stall_timeout)."
                 )
                 self._notify(Event("slow", message, stack=stacks.render(thread.stack())))
 

@@ -33,7 +33,7 @@ class Channel:
         return pickle.loads(memoryview(data)[_LENGTH_BYTES:])
 
     def close(self) -> None:
-        # A forked child may hold a copy of the socket, so closing alone would tell the peer nothing.
+        # A forked child may hold a copy of the socket, so closing alone is not enough.
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
         self._socket.close()

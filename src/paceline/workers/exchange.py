@@ -1,7 +1,7 @@
 """How rows travel from envs to the trainer: written in place, in shared memory."""
 
+import contextlib
 import mmap
-import numbers
 import os
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,8 @@ from paceline.errors import InputError
 
 _ROWS_PER_SEAT = 3  # One step can end an agent and start another, and a reset can follow.
 _ALIGNMENT = 64
-_INFO_DEPTH = 3
+_INFO_DEPTH, _LONGEST_KEY = 3, 200
+_NUMBERS = float, int, np.floating, np.integer, np.bool_
 
 
 class Description(NamedTuple):
@@ -89,10 +90,9 @@ class SharedOutbox:
         for key, value in islice(info.items(), MAX_KEYS):
             if type(value) is np.ndarray and value.size == 1:
                 value = value.item()
-            if isinstance(value, float | int | np.bool_ | numbers.Real):
-                self.info.add(
-                    f"{prefix}{key}"[:200], float(value) if abs(value) < 1e300 else np.inf
-                )
+            if isinstance(value, _NUMBERS):
+                with contextlib.suppress(OverflowError):
+                    self.info.add(f"{prefix}{key}"[:_LONGEST_KEY], float(value))
             elif isinstance(value, dict) and depth > 1:
                 self.record(value, f"{prefix}{key}/", depth - 1)
 

@@ -1,9 +1,12 @@
 """What went wrong in an env, and the limits that decide when something has."""
 
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paceline.data.events import Event
+from paceline.data.events import Event, Notify
+from paceline.errors import InputError
 from paceline.workers import stacks
 from paceline.workers.vitals import NO_ENV, Call
 
@@ -22,6 +25,26 @@ class Limits:
         if call <= Call.FIRST_RESET:
             return "startup_timeout", self.startup_timeout
         return "step_timeout", self.step_timeout
+
+
+@dataclass(frozen=True)
+class Supervision:
+    """How a pool is tied to its owner."""
+
+    limits: Limits
+    notify: Notify
+    show: Callable[[str], None]
+    """Receives what the envs print."""
+    halt: threading.Event
+    """Setting it makes any wait raise Halted."""
+
+
+class Halted(Exception):
+    """A wait was cut short because the run is stopping."""
+
+
+class ContractError(InputError):
+    """An env's answers contradict its own spaces."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +72,7 @@ class Fault:
         frame = stacks.users_frame(self.stack)
         facts = {
             "fault": self.kind,
+            "cause": self.message,
             "env": None if self.env == NO_ENV else self.env,
             "call": Call.NAMES[self.call],
             "file": frame.file if frame else None,

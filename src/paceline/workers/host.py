@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.data.codecs import ActionCodec
-from paceline.data.rows import needs_action
+from paceline.data.rows import are_all_middle, needs_action
 from paceline.envs.base import Env
 from paceline.envs.source import Source
 from paceline.errors import InputError
@@ -77,7 +77,7 @@ class Host:
                 self._vitals.mark_progress(index)
         for behaviour, waiting in self._waiting.items():
             rows = self._out.rows(behaviour)
-            waiting += rows["env"][needs_action(rows)].tolist()
+            waiting += (rows if are_all_middle(rows) else rows[needs_action(rows)])["env"].tolist()
         counts = self._out.counts
         self._out.clear()
         # A plain tuple, which pickles several times faster than a `Reply`.

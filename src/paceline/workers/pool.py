@@ -3,24 +3,22 @@
 import itertools
 import os
 import selectors
-import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from paceline.data.events import Notify
 from paceline.data.rows import Records, needs_action
 from paceline.data.tally import Tally
 from paceline.envs.source import Source
 from paceline.workers import family, system
 from paceline.workers.exchange import Description
-from paceline.workers.faults import Limits
+from paceline.workers.faults import Halted, Supervision
 from paceline.workers.parcel import Parcel
 from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
 from paceline.workers.vitals import NO_ENV, Call
-from paceline.workers.worker import Halted, Shared, Worker
+from paceline.workers.worker import Shared, Worker
 
 _TICK = 0.05
 _LONGEST_TICK = (
@@ -33,28 +31,19 @@ class Pool:
     """Call `start`, then `receive` and `send` in turn, then `close`, all from one thread.
 
     A fault never reaches the caller, who sees only a LOST row and then a FIRST one, unless the
-    env is past helping: then the call raises RunError. Setting `halt` makes it raise Halted.
+    env is past helping: then the call raises RunError.
     """
 
     def __init__(
-        self,
-        source: Source,
-        envs: int,
-        workers: int,
-        *,
-        seed: int,
-        limits: Limits,
-        notify: Notify,
-        show: Callable[[str], None],
-        halt: threading.Event,
+        self, source: Source, envs: int, workers: int, seed: int, supervision: Supervision
     ) -> None:
         self.envs = envs
-        self._source, self._show, self._processes = source, show, min(workers, envs)
+        self._source, self._supervision, self._processes = source, supervision, min(workers, envs)
         self._parcel = Parcel.pack(source) if workers else None
         self._janitor: family.Janitor | None = None
         self._launches = itertools.count()
         selector = selectors.DefaultSelector()
-        self._shared = Shared(seed, limits, notify, halt, self._launch, selector, Tally())
+        self._shared = Shared(seed, supervision, self._launch, selector, Tally())
         self._workers: list[Worker] = []
         self._answered: list[tuple[Worker, dict[str, int]]] = []  # With each one's row counts.
         self._rows: dict[str, Records] = {}
@@ -100,7 +89,7 @@ class Pool:
                 time.sleep(timeout)
             timeout = _TICK
             if elapsed := self._tick():
-                if self._shared.halt.is_set():
+                if self._supervision.halt.is_set():
                     raise Halted
                 for worker in self._workers:
                     worker.supervise(elapsed)
@@ -162,7 +151,7 @@ class Pool:
             while since_halt < 2 and any([w.is_closing(elapsed) for w in self._workers]):  # noqa: C419
                 time.sleep(0.005)
                 elapsed = self._tick()
-                since_halt += elapsed * self._shared.halt.is_set()
+                since_halt += elapsed * self._supervision.halt.is_set()
         finally:
             for worker in self._workers:
                 worker.release()
@@ -186,7 +175,7 @@ class Pool:
         threads = str(max(1, system.usable_cores() // self._processes))
         environment = dict.fromkeys(_THREAD_VARIABLES, threads) | dict(os.environ)
         environment[family.MARK_VARIABLE] = f"{self._janitor.mark}.{next(self._launches)}."
-        limits = self._shared.limits
+        limits = self._supervision.limits
         # Often enough that a stuck call is in the dump by the time anybody looks.
         dump_every = min(0.5, limits.warn_after / 4, limits.step_timeout / 4)
-        return ProcessRunner(envs, self._parcel, environment, dump_every, self._show)
+        return ProcessRunner(envs, self._parcel, environment, dump_every, self._supervision.show)

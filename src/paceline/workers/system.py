@@ -93,7 +93,7 @@ def inherited_file(handle: int) -> int:
 def interrupt(pid: int) -> None:
     """Ask a process from `spawn` to stop. It receives STOP_SIGNAL."""
     with contextlib.suppress(OSError):
-        os.kill(pid, signal.CTRL_BREAK_EVENT if sys.platform == "win32" else signal.SIGTERM)
+        os.kill(pid, getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
 
 
 def kill_group(pid: int) -> None:

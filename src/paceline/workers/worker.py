@@ -6,7 +6,6 @@ passes, so a worker that is stuck or restarting holds up no other.
 
 import contextlib
 import selectors
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -16,14 +15,13 @@ from typing import Any
 import numpy as np
 
 from paceline.data import seeds
-from paceline.data.events import Notify
 from paceline.data.rows import Records, Status
 from paceline.data.tally import Tally
 from paceline.errors import InputError, RunError
 from paceline.workers import stacks, system
 from paceline.workers.child import STOPPED_EXIT_CODE
 from paceline.workers.exchange import Description, map_rows
-from paceline.workers.faults import Fault, Limits
+from paceline.workers.faults import ContractError, Fault, Halted, Supervision
 from paceline.workers.host import Reply
 from paceline.workers.retries import Retries
 from paceline.workers.runners import Runner
@@ -32,18 +30,12 @@ from paceline.workers.vitals import NO_ENV, Call, Pulse
 _CLOSING_TIME = 0.5
 
 
-class Halted(Exception):
-    """A wait was cut short because the run is stopping."""
-
-
 @dataclass
 class Shared:
     """What the workers of one pool have in common."""
 
     seed: int
-    limits: Limits
-    notify: Notify
-    halt: threading.Event
+    supervision: Supervision
     launch: Callable[[range], Runner]
     selector: selectors.BaseSelector
     info: Tally
@@ -54,6 +46,8 @@ class Shared:
 class Worker:
     def __init__(self, envs: range, shared: Shared) -> None:
         self.envs, self._shared = envs, shared
+        watch = shared.supervision
+        self._limits, self._notify, self._halt = watch.limits, watch.notify, watch.halt
         self.runner: Runner | None = None
         self._rows: dict[str, Records] = {}  # In shared memory.
         self._answer: dict[str, list[bytes]] = {}  # Rows that the pool has yet to take.
@@ -61,7 +55,7 @@ class Worker:
         self.longest_wait = 0.0
         self._starts: Counter[int] = Counter()
         self._down: dict[int, int] = {env: self._next_seed(env) for env in envs}
-        self._retries = Retries(shared.limits.retry_time)
+        self._retries = Retries(self._limits.retry_time)
         self._pulse: Pulse | None = None
         self._waited = 0.0  # On the call in `_pulse`.
         self._kill_at: float | None = None
@@ -124,7 +118,7 @@ class Worker:
         if self.runner is None or not self.runner.is_alive():
             return False
         if hang := self._watch(elapsed):
-            self._shared.notify(hang.event("It is left unclosed."))
+            self._notify(hang.event("It is left unclosed."))
             self.release()
         return hang is None
 
@@ -175,7 +169,7 @@ class Worker:
     def _watch(self, elapsed: float) -> Fault | None:
         """Warn about a slow call. Returns a fault once the call is past its limit."""
         assert self.runner is not None
-        pulse, limits = self.runner.vitals.pulse(), self._shared.limits
+        pulse, limits = self.runner.vitals.pulse(), self._limits
         if pulse != self._pulse:
             self._pulse, self._waited = pulse, 0.0
             return None
@@ -192,14 +186,14 @@ class Worker:
             return Fault("hang", pulse.env, pulse.call, detail, stack)
         else:
             slow = Fault("slow", pulse.env, pulse.call, f"running for {self._waited:.0f} s", stack)
-            self._shared.notify(slow.event(f"The limit is {limit:g} s ({name})."))
+            self._notify(slow.event(f"The limit is {limit:g} s ({name})."))
         return None
 
     def _on_hang(self, fault: Fault) -> None:
         assert self.runner is not None
         if not self.runner.can_be_killed:
             advice = "With workers=0 it cannot be replaced: use workers, or raise the limit."
-            self._shared.notify(fault.event(advice))
+            self._notify(fault.event(advice))
             raise RunError(f"{fault.message}. {advice}\n{fault.evidence}")
         self._stop_listening()
         self.runner.interrupt()
@@ -210,7 +204,7 @@ class Worker:
         assert self.runner is not None
         pulse = self.runner.vitals.pulse()
         code, stack = self.runner.autopsy()
-        if code in (STOPPED_EXIT_CODE, -system.STOP_SIGNAL) and self._shared.halt.wait(0.3):
+        if code in (STOPPED_EXIT_CODE, -system.STOP_SIGNAL) and self._halt.wait(0.3):
             raise Halted  # The signal went to the whole run, so this is no fault of the env.
         how = "hung up" if code is None else system.describe_exit(code)
         fault = Fault("crash", pulse.env, pulse.call, f"the process {how}", stack)
@@ -225,10 +219,11 @@ class Worker:
         self._retries.progressed(self.runner.vitals.take_progress())
         if fault.kind == "invalid" and not self._retries.has_seen_progress:
             # Wrong from the start, so another try would change nothing.
-            is_about_env = fault.call != Call.CONSTRUCTOR
-            raise InputError(fault.message if is_about_env else fault.detail)
+            if fault.call == Call.CONSTRUCTOR:
+                raise InputError(fault.detail)
+            raise ContractError(fault.message)
         failures = self._retries.failed(fault.env)
-        self._shared.notify(fault.event("" if failures else outcome))
+        self._notify(fault.event("" if failures else outcome))
         if failures:
             raise RunError(
                 f"The env failed {failures} times in a row without getting anywhere. Fix it, or "

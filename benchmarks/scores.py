@@ -1,0 +1,48 @@
+"""Does it learn? The median over three seeds of `paceline evaluate --episodes 20`.
+
+python benchmarks/scores.py [WORD...]    # only the cases whose names contain a WORD
+"""
+
+import statistics
+import tempfile
+from pathlib import Path
+
+import common
+
+SEEDS = (0, 1, 2)
+TASKS = [  # Algorithm, env, steps, and the return to reach.
+    ("ppo", "CartPole-v1", 100_000, 475),
+    ("dqn", "CartPole-v1", 50_000, 475),
+    ("dqn", "MountainCar-v0", 120_000, -130),
+    ("sac", "Pendulum-v1", 20_000, -200),
+    ("ppo", "Pendulum-v1", 200_000, -250),
+]
+
+
+def cases() -> dict:
+    found = {}
+    for algo, env_id, steps, goal in TASKS:
+        run = ["--algo", algo, "--steps", steps]
+        found[f"preset {algo} {env_id}"] = [env_id, *run], 1, goal
+        for scale in (0.01, 100) if env_id != "MountainCar-v0" else ():
+            env_args = common.flags("--env-arg", {"id": env_id, "reward_scale": scale})
+            arguments = [common.env("rescaled"), *env_args, "--no-preset", *run]
+            found[f"rescaled {algo} {env_id}, rewards x{scale}"] = arguments, scale, goal
+    return found
+
+
+def main() -> None:
+    verdicts = common.Verdicts()
+    for name, (arguments, scale, goal) in common.selected(cases()).items():
+        scores = []
+        for seed in SEEDS:
+            with tempfile.TemporaryDirectory() as folder:
+                common.train(Path(folder), *arguments, "--seed", seed)
+                scores.append(round(common.evaluate(Path(folder)) / scale, 1))
+        median = statistics.median(scores)
+        verdicts.add(median >= goal, f"{name}: {median} (goal {goal}, seeds {scores})")
+    verdicts.exit()
+
+
+if __name__ == "__main__":
+    main()

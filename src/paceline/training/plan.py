@@ -1,0 +1,200 @@
+"""`plan`: times the real env and the real update for a few seconds, and predicts the run."""
+
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import psutil
+
+from paceline.data.agent import Algorithm
+from paceline.data.rows import Segment
+from paceline.nets import runtime
+from paceline.runs import units
+from paceline.runs.background import Background
+from paceline.runs.folder import StrPath
+from paceline.training import forecast, preparation
+from paceline.training.collector import Collector
+from paceline.training.errand import Errand
+from paceline.training.recipe import Recipe, resolve
+from paceline.workers import system
+from paceline.workers.faults import Halted
+from paceline.workers.pool import Pool
+
+_SAMPLE_SECONDS = 1.5
+_LARGE_UPDATE = 0.002
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int | None
+    warmup_steps: int
+    steps_per_second_in_warmup: float
+    steps_per_second: float
+    """Once learning has begun."""
+    seconds: float
+    """For the whole run, start-up included, and evaluation not."""
+    memory_bytes: int
+    bottleneck: str
+    """"env" or "learner"."""
+    workers: int
+    """The suggested number."""
+    advice: list[str]
+
+    def __str__(self) -> str:
+        rate = f"{units.number(self.steps_per_second)} steps/s"
+        if self.warmup_steps:
+            warming = units.number(self.steps_per_second_in_warmup)
+            rate = f"{warming} steps/s during warm-up ({self.warmup_steps:,} steps), then {rate}"
+        lines = {
+            "Speed": rate,
+            "Time": units.duration(self.seconds)
+            + (f" for {self.steps:,} steps" if self.steps else ""),
+            "Memory": units.size(self.memory_bytes),
+            "Bottleneck": f"the {self.bottleneck}",
+            "Workers": f"{self.workers} suggested",
+        }
+        return "\n".join([*(f"{key:<11} {text}" for key, text in lines.items()), *self.advice])
+
+
+def plan(
+    env: Any = None,
+    algo: Algorithm | str | None = None,
+    *,
+    config: StrPath | None = None,
+    **settings: Any,
+) -> Plan:
+    """Predict what `train` would do with the same arguments. Nothing is written."""
+    began = time.monotonic()
+    recipe = resolve(env, algo, settings, config)
+    errand = Errand(recipe.settings)
+    pool = Pool(recipe.source, recipe.envs, recipe.workers, 0, errand.supervision)
+    return errand.run(lambda: Trial(recipe, pool, errand, began).predict(), close=pool.close)
+
+
+class Trial:
+    def __init__(self, recipe: Recipe, pool: Pool, errand: Errand, began: float) -> None:
+        self._recipe, self._pool, self._errand = recipe, pool, errand
+        runtime.start(recipe.settings.threads)
+        errand.thread.begin("starting the envs", is_timed=False)
+        pool.start()
+        pool.wait()
+        errand.thread.begin("compiling")
+        self._behaviour, self._agent = preparation.new_agent(recipe, pool)
+        self._buffer = preparation.buffer_for(self._agent, recipe.envs)
+        preparation.rehearse_learning(self._agent)
+        preparation.rehearse_acting(self._agent, recipe.envs, deterministic=False)
+        self._startup = time.monotonic() - began
+        memories = {self._behaviour: self._agent.memory}
+        self._collector = Collector(pool, memories, 0, errand.thread)
+        self._policies = {self._behaviour: self._agent.policy()}
+
+    def predict(self) -> Plan:
+        recipe, settings, cadence = self._recipe, self._recipe.settings, self._agent.cadence
+        cpu_before, began = self._workers_cpu(), time.monotonic()
+        collecting = self._time(self._collect())
+        busy_cores = (self._workers_cpu() - cpu_before) / (time.monotonic() - began)
+        env_share = self._collector.seconds["env"] / sum(self._collector.seconds.values())
+        sample = self._collector.cut()[self._behaviour]
+        learning = self._time(self._learn(sample))
+        costs = forecast.Costs(collecting, learning, *self._time_both(sample))
+
+        seconds = settings.max_time or math.inf
+        if settings.steps is not None:
+            training = forecast.seconds_between(0, settings.steps, cadence, costs, settings.pace)
+            seconds = min(seconds, self._startup + training)
+        round_seconds = collecting * env_share * recipe.envs
+        workers = self._suggest_workers(round_seconds, busy_cores / env_share)
+        is_learner = learning > collecting
+        advice = [
+            forecast.learner_advice(recipe)
+            if is_learner
+            else forecast.env_advice(recipe, round_seconds)
+        ]
+        cores = system.usable_cores()
+        if (
+            is_learner
+            and learning / cadence.updates_per_step > _LARGE_UPDATE
+            and cores > settings.threads
+        ):
+            advice.append(
+                f"threads={cores} would let the learner use every core. It changes the last bits "
+                "of the result."
+            )
+        return Plan(
+            steps=settings.steps,
+            warmup_steps=cadence.warmup_steps,
+            steps_per_second_in_warmup=1 / collecting,
+            steps_per_second=1 / costs.per_step(settings.pace),
+            seconds=seconds,
+            memory_bytes=self._memory(),
+            bottleneck="learner" if is_learner else "env",
+            workers=recipe.workers if is_learner else workers,
+            advice=advice,
+        )
+
+    def _collect(self) -> Iterator[float]:
+        """Yields the steps that each piece of work was worth, as `_learn` does."""
+        while True:
+            before = self._collector.steps
+            self._collector.collect(self._policies, rounds=1)
+            yield self._collector.steps - before
+
+    def _learn(self, sample: Segment) -> Iterator[float]:
+        """Updates of the real size, on `sample` repeated as often as that takes."""
+        cadence = self._agent.cadence
+        length = max(cadence.segment_steps, self._recipe.envs)
+        usual = length * cadence.updates_per_step
+        segment = preparation.blank_segment(self._agent, length)
+        for name in self._agent.spec.inputs:
+            segment.rows[name] = sample.rows[name][np.arange(length + 1) % len(sample.rows)]
+        while True:
+            self._buffer.extend(segment)
+            self._agent.policy()
+            for progress in self._agent.update(self._buffer, max(1, round(usual))):
+                yield progress.updates / cadence.updates_per_step
+
+    def _time(self, work: Iterator[float]) -> float:
+        """Seconds for each step."""
+        next(work)
+        steps, began = 0.0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < _SAMPLE_SECONDS or not steps:
+            if self._errand.control.halt.is_set():
+                raise Halted
+            steps += next(work)
+        return elapsed / steps
+
+    def _time_both(self, sample: Segment) -> tuple[float, float]:
+        learner = Background("learner", self._errand.control.fail)
+        try:
+            learning = learner.submit("learning", lambda: self._time(self._learn(sample)))
+            collecting = self._time(self._collect())
+            self._errand.thread.begin("waiting for the learner")
+            return collecting, self._errand.control.result(learning)
+        finally:
+            learner.close()
+
+    def _suggest_workers(self, round_seconds: float, busy_cores: float) -> int:
+        recipe = self._recipe
+        if round_seconds < forecast.SLOW_ROUND:
+            return recipe.workers
+        mostly_waits = busy_cores < 0.5 * min(max(1, recipe.workers), system.usable_cores())
+        return recipe.envs if mostly_waits else min(recipe.envs, system.usable_cores())
+
+    def _processes(self) -> list[psutil.Process]:
+        return [psutil.Process(w["pid"]) for w in self._pool.activity() if "pid" in w]
+
+    def _workers_cpu(self) -> float:
+        family = [
+            p for worker in self._processes() for p in (worker, *worker.children(recursive=True))
+        ]
+        return sum(sum(process.cpu_times()[:2]) for process in family)
+
+    def _memory(self) -> int:
+        agent, steps = self._agent, self._recipe.settings.steps or math.inf
+        filled = min(1, steps / (agent.cadence.replay_size or 1))
+        processes = {psutil.Process(), *self._processes()}
+        resident = sum(process.memory_info().rss for process in processes)
+        return int(resident + filled * preparation.buffer_bytes(agent, self._recipe.envs))

@@ -1,0 +1,115 @@
+"""Running the command, reading a run folder, and waiting for things to happen."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+import paceline as pl
+from paceline.envs.source import Source
+from paceline.workers.faults import Limits, Supervision
+from paceline.workers.pool import Pool
+
+TESTS = Path(__file__).parent
+PACELINE = [sys.executable, "-m", "paceline"]
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
+
+SMALL = {
+    "ppo": {"hidden": [16], "rollout_steps": 64, "batch_size": 32, "epochs": 2},
+    "dqn": {"hidden": [16], "warmup_steps": 64, "batch_size": 16, "replay_size": 5000},
+    "sac": {"hidden": [16], "warmup_steps": 64, "batch_size": 16, "replay_size": 5000},
+}
+"""Settings under which a run takes a moment. Sharing them shares the compiled code."""
+
+SMALL_FLAGS = [word for key, value in SMALL["ppo"].items() for word in ("--set", f"{key}={value}")]
+
+
+def train(env, algo="ppo", **options):
+    return pl.train(env, algo, **{"progress": False, "steps": 256, **SMALL[algo], **options})
+
+
+def trainer(env, algo="ppo", **options):
+    return pl.Trainer(env, algo, **{"progress": False, "steps": 256, **SMALL[algo], **options})
+
+
+def run(*arguments, program=PACELINE, **options):
+    command = [*program, *map(str, arguments)]
+    return subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=ENVIRONMENT, **options
+    )
+
+
+def run_python(*arguments, **options):
+    done = run(*arguments, program=[sys.executable], **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@contextlib.contextmanager
+def started(*arguments, program=PACELINE, **options):
+    """The command in the background. It is killed on the way out."""
+    options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
+    with subprocess.Popen([*program, *map(str, arguments)], env=ENVIRONMENT, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextlib.contextmanager
+def pool_of(env, envs=1, workers=1, env_kwargs=None, **limits):
+    """A started pool, with the events that it has given so far as `.events`."""
+    events = []
+    supervision = Supervision(Limits(**limits), events.append, lambda text: None, threading.Event())
+    pool = Pool(Source.of(env, env_kwargs or {}), envs, workers, 0, supervision)
+    pool.events = events
+    try:
+        pool.start()
+        yield pool
+    finally:
+        pool.close()
+
+
+def env_args(**values):
+    return [word for key, value in values.items() for word in ("--env-arg", f"{key}={value}")]
+
+
+def records(path):
+    return [json.loads(line) for line in Path(path).read_text().splitlines()]
+
+
+def events(run_folder, kind):
+    return [event for event in records(Path(run_folder, "events.jsonl")) if event["event"] == kind]
+
+
+def summary(run_folder):
+    return json.loads(Path(run_folder, "summary.json").read_text())
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return result
+
+
+def has_checkpoint(run_folder):
+    return any(Path(run_folder).glob("checkpoints/step-*.safetensors"))
+
+
+def is_running(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def noted_pids(folder):
+    return [int(path.stem) for path in Path(folder).glob("*.pid")]

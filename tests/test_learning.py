@@ -1,0 +1,118 @@
+"""Tiny tasks that each algorithm must learn, and probes whose right value is known."""
+
+import pytest
+import toys
+
+import paceline as pl
+
+QUICK = {
+    "ppo": {
+        "hidden": [32],
+        "steps": 6000,
+        "rollout_steps": 256,
+        "batch_size": 64,
+        "lr": {"start": 5e-3, "end": 5e-4},
+    },
+    "dqn": {
+        "hidden": [32],
+        "steps": 3000,
+        "warmup_steps": 200,
+        "batch_size": 32,
+        "target_update_steps": 20,
+        "lr": {"start": 5e-3, "end": 2e-4},
+    },
+    "sac": {
+        "hidden": [32],
+        "steps": 3000,
+        "warmup_steps": 200,
+        "batch_size": 64,
+        "tau": 0.1,
+        "lr": {"start": 1e-2, "end": 5e-4},
+    },
+}
+ALGOS = list(QUICK)
+
+
+def learn(algo, env, env_kwargs, **settings):
+    options = {"envs": 8, "workers": 1, "progress": False, **QUICK[algo], **settings}
+    result = pl.train(env, algo, env_kwargs=env_kwargs, **options)
+    assert result.summary["restarts"] == 0  # The toys die if an action is outside their space.
+    return result.agent
+
+
+def score(agent, env, env_kwargs):
+    return pl.evaluate(agent, env, env_kwargs=env_kwargs, episodes=20, workers=0).return_mean
+
+
+def probe(algo, env, obs, **env_kwargs):
+    """SAC's values include entropy, which a tiny temperature that cannot grow keeps out of them."""
+    extra = {"initial_temperature": 1e-6, "target_entropy": -50} if algo == "sac" else {}
+    agent = learn(algo, env, env_kwargs | {"continuous": algo == "sac"}, gamma=0.9, **extra)
+    return [agent.value(one) for one in obs]
+
+
+@pytest.mark.parametrize(
+    ("algo", "actions"),
+    [
+        ("ppo", "discrete"),
+        ("ppo", "box"),
+        ("ppo", "unbounded"),
+        ("ppo", "mixed"),
+        ("dqn", "discrete"),
+        ("sac", "box"),
+    ],
+)
+def test_learns_inside_the_action_space(algo, actions):
+    kwargs = {"actions": actions}
+    assert score(learn(algo, toys.Match, kwargs, gamma=0.5), toys.Match, kwargs) > 9
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize(("scale", "shift", "pay"), [(1000, 5e4, 0.01), (1e-5, 1e-3, 1e4)])
+def test_learns_at_any_scale(algo, scale, shift, pay):
+    actions = "box" if algo == "sac" else "discrete"
+    kwargs = {"actions": actions, "scale": scale, "shift": shift, "pay": pay}
+    assert score(learn(algo, toys.Match, kwargs, gamma=0.5), toys.Match, kwargs) > 9 * pay
+
+
+@pytest.mark.parametrize(
+    "settings", [{"prioritized": True}, {"double": False, "dueling": False, "n_step": 1}], ids=str
+)
+def test_dqn_variants_learn(settings):
+    assert score(learn("dqn", toys.Match, {}, gamma=0.5, **settings), toys.Match, {}) > 9
+
+
+@pytest.mark.parametrize("pace", ["serial", "realtime"])
+def test_learns_at_the_other_paces(pace):
+    kwargs = {"jitter": 1e-4}
+    assert (
+        score(learn("ppo", toys.Match, kwargs, gamma=0.5, pace=pace, steps=10_000), toys.Match, {})
+        > 9
+    )
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+def test_learns_among_allowed_actions_from_a_tree_of_observations(algo):
+    assert score(learn(algo, toys.Masked, {}), toys.Masked, {}) == 1
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+def test_a_time_limit_bootstraps(algo):
+    assert probe(algo, toys.Constant, [[1.0]]) == pytest.approx([10], rel=0.03)
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+def test_the_bootstrap_uses_the_final_observation_not_the_next_episodes_first(algo):
+    assert probe(algo, toys.Corridor, [0, 1, 2], cut=True) == pytest.approx([8.1, 9, 10], rel=0.04)
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+def test_values_are_discounted_and_end_at_termination(algo):
+    assert probe(algo, toys.Corridor, [0, 1, 2]) == pytest.approx([0.81, 0.9, 1], abs=0.02)
+
+
+@pytest.mark.parametrize("algo", ALGOS)
+def test_a_constant_feature_and_no_reward_stay_finite(algo):
+    values = probe(algo, toys.Constant, [[1.0], [0.0]], reward=0.0)
+    assert values[0] == pytest.approx(0, abs=0.01)
+    assert abs(values[1]) < 100
