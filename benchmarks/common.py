@@ -33,9 +33,9 @@ def output_of(command: list) -> str:
     return done.stdout
 
 
-def train(out: Path, *arguments: object, prefix: tuple = ()) -> dict:
+def train(out: Path, *arguments: object) -> dict:
     """Returns the summary."""
-    output_of([*prefix, *PACELINE, "train", *arguments, "--out", out])
+    output_of([*PACELINE, "train", *arguments, "--out", out])
     return json.loads((out / "summary.json").read_text())
 
 

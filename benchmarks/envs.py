@@ -1,8 +1,14 @@
 """Envs for the benchmarks."""
 
+import ctypes
+import os
+import random
+import time
+from pathlib import Path
+
 import gymnasium as gym
 import numpy as np
-from gymnasium.wrappers import TransformObservation, TransformReward
+from gymnasium.wrappers import RecordEpisodeStatistics, TransformObservation, TransformReward
 
 
 def rescaled(id: str, reward_scale: float) -> gym.Env:
@@ -11,3 +17,92 @@ def rescaled(id: str, reward_scale: float) -> gym.Env:
     space = gym.spaces.Box(-np.inf, np.inf, env.observation_space.shape, np.float32)
     env = TransformObservation(env, lambda obs: obs * 1000 + 5000, space)
     return TransformReward(env, lambda reward: reward * reward_scale)
+
+
+def with_returns(id: str) -> gym.Env:
+    """Puts each episode's return in `info`, and so in the reports."""
+    return RecordEpisodeStatistics(gym.make(id))
+
+
+class Synthetic(gym.Env):
+    """Random observations. Sleeps for `sleep` seconds a step, plus up to `jitter`.
+
+    Given a folder `waits`, it notes there the longest time that it stood between two steps.
+    """
+
+    def __init__(self, size=24, discrete=False, sleep=0.0, jitter=0.0, waits=None):
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self.action_space = gym.spaces.Discrete(4) if discrete else gym.spaces.Box(-1, 1, (2,))
+        self.sleep, self.jitter, self.waits = sleep, jitter, waits
+        self.longest, self.left_at, self.seeded_resets = 0.0, None, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.seeded_resets += seed is not None
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        if self.left_at is not None:
+            self.longest = max(self.longest, time.perf_counter() - self.left_at)
+        if self.sleep or self.jitter:
+            time.sleep(self.sleep + random.random() * self.jitter)
+        self.time += 1
+        reward = float(np.sum(action) * self.obs[0])
+        result = self.observe(), reward, False, self.time == 200, {}
+        self.left_at = time.perf_counter()
+        return result
+
+    def observe(self):
+        self.obs = self.np_random.standard_normal(self.observation_space.shape, np.float32)
+        return self.obs
+
+    def close(self):
+        is_training = self.seeded_resets == 1  # Evaluation seeds every episode.
+        if self.waits is not None and is_training:
+            Path(self.waits, f"{os.getpid()}-{id(self)}.wait").write_text(str(self.longest))
+
+
+class Unreliable(gym.Wrapper):
+    """CartPole that hangs, crashes or gives NaN at random, `faults` times among all its copies."""
+
+    KINDS = ("sleep", "hold_gil", "raise", "exit", "segfault", "nan_obs", "nan_reward")
+
+    def __init__(self, folder, faults, rate):
+        super().__init__(gym.make("CartPole-v1"))
+        self.folder, self.faults, self.rate = Path(folder), faults, rate
+        self.has_stepped = False
+
+    def step(self, action):
+        if not self.has_stepped:
+            self.has_stepped = True
+            with (self.folder / "first-steps").open("a") as log:
+                log.write(f"{time.time()}\n")
+        obs, reward, *rest = self.env.step(action)
+        kind = self.take_fault() if random.random() < self.rate else None
+        if kind == "sleep":
+            time.sleep(1e6)
+        elif kind == "hold_gil":
+            ctypes.PyDLL(None).sleep(10**6)
+        elif kind == "raise":
+            raise RuntimeError("injected")
+        elif kind == "exit":
+            os._exit(1)
+        elif kind == "segfault":
+            ctypes.string_at(0)
+        return (
+            obs * np.nan if kind == "nan_obs" else obs,
+            np.nan if kind == "nan_reward" else reward,
+            *rest,
+        )
+
+    def take_fault(self):
+        number, kind = len(list(self.folder.glob("fault-*"))), random.choice(self.KINDS)
+        if number >= self.faults:
+            return None
+        try:
+            with (self.folder / f"fault-{number}").open("x") as note:
+                note.write(f"{kind} {time.time()}")
+        except FileExistsError:
+            return None
+        return kind

@@ -18,7 +18,8 @@ from paceline.workers.pool import Pool
 
 TESTS = Path(__file__).parent
 PACELINE = [sys.executable, "-m", "paceline"]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
+_CACHE = str(TESTS.parent / ".pytest_cache" / "compiled")
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS), "XDG_CACHE_HOME": _CACHE}
 
 SMALL = {
     "ppo": {"hidden": [16], "rollout_steps": 64, "batch_size": 32, "epochs": 2},

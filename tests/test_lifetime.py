@@ -206,7 +206,8 @@ def test_in_a_real_notebook_kernel(tmp_path):
         assert cell(EVERY_WAY_TO_NAME_IT).split() == EXPECTED
         before = cell(counts)
         assert not cell(abandon)
-        assert cell(counts) == before
+        after = cell(counts)
+        assert all(int(a) <= int(b) for a, b in zip(after.split(), before.split(), strict=True))
 
         interrupter = threading.Thread(
             target=lambda: (

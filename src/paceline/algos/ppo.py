@@ -218,8 +218,8 @@ class PPOAgent(NetworkAgent[Networks]):
         remaining = updates or max(1, round(len(ids) * self.cadence.updates_per_step))
         rng, per_call = seeds.generator(self.seed, "shuffle", self.updates), self.updates_per_call
         needed = -(-remaining // per_call) * per_call * ppo.batch_size
-        stream = np.concatenate([rng.permutation(len(ids)) for _ in range(-(-needed // len(ids)))])
-        for rows in stream[:needed].reshape(-1, per_call, ppo.batch_size):
+        stream = rng.permuted(np.tile(np.arange(len(ids)), (-(-needed // len(ids)), 1)), axis=1)
+        for rows in stream.ravel()[:needed].reshape(-1, per_call, ppo.batch_size):
             count = min(per_call, remaining)
             outputs = self._descend(gradient_step, select(rollout, rows), context, count)
             remaining -= count
@@ -247,7 +247,7 @@ class PPOAgent(NetworkAgent[Networks]):
             ppo.gae_lambda,
         )
         batch = Batch(
-            obs={name: np.ascontiguousarray(x) for name, x in steps.obs.items()},
+            obs=steps.obs,
             mask=steps.mask,
             continuous=steps.continuous,
             discrete=steps.discrete,

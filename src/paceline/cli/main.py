@@ -1,6 +1,7 @@
 """The `paceline` command: exit codes, and one message for each way of failing."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -8,11 +9,16 @@ import traceback
 from typing import NoReturn
 
 from paceline.errors import InputError, RunError
+from paceline.nets import cache
 from paceline.runs import console
+from paceline.training import signals
 
 
 def main() -> NoReturn:
     """Exits with 0 when done, 1 on failure, 2 on bad input, 130 on Ctrl-C and 143 on SIGTERM."""
+    signals.exit_at_once_outside_runs()
+    gc.set_threshold(50_000)  # Importing and tracing make many objects and little garbage.
+    cache.want()
     code = _run()
     console.flush()
     # Either can block for good: on a pipe that nobody reads, or on a thread stuck in an env.

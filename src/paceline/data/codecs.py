@@ -71,6 +71,9 @@ class ActionCodec:
 
     def decode(self, actions: Records) -> list[Any]:
         """One env action for each record. Always inside the space, and never shared."""
+        if self._space.kind == "Discrete":  # The commonest space, and by far the simplest.
+            start = int(self._space.low[0])
+            return [start + choice for (choice,) in actions["discrete"].tolist()]
         continuous: Array = actions["continuous"]
         if continuous.size:
             continuous = self._centre + self._radius * continuous

@@ -67,7 +67,8 @@ def are_all_middle(rows: Records) -> bool:
 
 
 def observations(rows: Records) -> Observations:
-    return {name: rows[name] for name in rows.dtype.names or () if name.startswith("obs")}
+    """Contiguous copies, which compiled code takes more quickly than views."""
+    return {name: rows[name].copy() for name in rows.dtype.names or () if name.startswith("obs")}
 
 
 def join(parts: Sequence[Records]) -> Records:

@@ -4,7 +4,8 @@ Both are cached by structure, so a second agent of the same shape compiles nothi
 """
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -22,43 +23,51 @@ Weights = TypeVar("Weights")
 Outputs = dict[str, jax.Array]
 
 _ADAM = optax.scale_by_adam(eps=1e-6)
+_SMALL = 4096  # Elements. Copying this many out of a vector is quicker than passing an array.
 
 
 class CompiledPolicy:
     """A `Policy` from `decide(parts, obs, mask, memory, keys, deterministic) -> Decision`.
 
-    For a small network, the cost of a call is that of passing its arguments and results. So the
-    weights are flattened and moved once, here, and the decision comes back as a single array.
+    For a small network, the cost of a call is that of passing each argument and result. So the
+    small weights are joined into one vector, once, and the decision comes back as one array.
     """
 
     def __init__(self, decide: Callable[..., Decision], parts: Any, spec: Spec) -> None:
         leaves, structure = jax.tree.flatten(parts)
-        self._leaves = [x if isinstance(x, jax.Array) else jax.device_put(x) for x in leaves]
-        self._decide = _compile_decide(decide, structure)
+        join, self._act = _compile_policy(decide, structure, tuple(x.shape for x in leaves))
+        self._weights = join(leaves), *(x for x in leaves if x.size > _SMALL)
         self._edges = spec.continuous, spec.continuous + len(spec.branches)
 
     def __call__(
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
     ) -> Decision:
-        packed = np.asarray(
-            self._decide[bool(deterministic)](self._leaves, obs, mask, memory, keys)
-        )
+        packed = np.asarray(self._act[bool(deterministic)](self._weights, obs, mask, memory, keys))
         first, second = self._edges
         discrete = packed[:, first:second].astype(np.int32)
         return Decision(packed[:, :first], discrete, packed[:, second], packed[:, second + 1 :])
 
 
 @functools.lru_cache(maxsize=64)
-def _compile_decide(decide: Callable[..., Decision], structure: Any) -> dict[bool, Any]:
-    def variant(deterministic: bool) -> Any:
-        def act(leaves: list[Any], *inputs: Any) -> jax.Array:
-            chosen = decide(jax.tree.unflatten(structure, leaves), *inputs, deterministic)
-            parts = chosen._replace(log_prob=chosen.log_prob[:, None])
-            return jnp.concatenate([x for x in parts if x.size], axis=1, dtype=jnp.float32)
+def _compile_policy(
+    decide: Callable[..., Decision], structure: Any, shapes: tuple[tuple[int, ...], ...]
+) -> tuple[Any, dict[bool, Any]]:
+    def join(leaves: list[jax.Array]) -> jax.Array:
+        return jnp.concatenate([x.ravel() for x in leaves if x.size <= _SMALL], dtype=jnp.float32)
 
-        return jax.jit(act)
+    def part(small: jax.Array, *large: jax.Array) -> Iterator[jax.Array]:
+        at, others = 0, iter(large)
+        for shape in shapes:
+            size = math.prod(shape)
+            yield small[at : at + size].reshape(shape) if size <= _SMALL else next(others)
+            at += size * (size <= _SMALL)
 
-    return {False: variant(False), True: variant(True)}
+    def act(deterministic: bool, weights: tuple[jax.Array, ...], *inputs: Any) -> jax.Array:
+        chosen = decide(jax.tree.unflatten(structure, part(*weights)), *inputs, deterministic)
+        columns = chosen._replace(log_prob=chosen.log_prob[:, None])
+        return jnp.concatenate([x for x in columns if x.size], axis=1, dtype=jnp.float32)
+
+    return jax.jit(join), {flag: jax.jit(functools.partial(act, flag)) for flag in (False, True)}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -5,6 +5,8 @@ import os
 import jax
 from jax._src import xla_bridge
 
+from paceline.nets import cache
+
 DEFAULT_THREADS = 4
 
 _started_with: int | None = None
@@ -19,7 +21,12 @@ def start(threads: int = DEFAULT_THREADS) -> bool:
     global _started_with
     if not xla_bridge.backends_are_initialized():
         # Run each call on the thread that makes it. Paceline has its own threads for overlap.
-        jax.config.update("jax_cpu_enable_async_dispatch", False)  # type: ignore[no-untyped-call]
+        options: dict[str, object] = {"jax_cpu_enable_async_dispatch": False}
+        if "JAX_COMPILATION_CACHE_DIR" not in os.environ and (folder := cache.prepare(threads)):
+            options["jax_compilation_cache_dir"] = str(folder)
+            options["jax_persistent_cache_min_compile_time_secs"] = 0
+        for name, value in options.items():
+            jax.config.update(name, value)  # type: ignore[no-untyped-call]
         previous = os.environ.get("PJRT_NPROC")
         os.environ["PJRT_NPROC"] = str(threads)
         try:

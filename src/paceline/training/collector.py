@@ -55,8 +55,9 @@ class Seats:
         chosen, seats = np.empty(len(rows), self._last.dtype), self._index(rows)
         actions: Records = chosen["action"]
         if len(rows):
-            keys = self._keys[seats] = self._keys[seats] + 1
-            inputs = observations(rows), rows["mask"], led_here["memory"], _as_pairs(keys)
+            keys = self._keys.take(seats) + 1
+            self._keys.put(seats, keys)
+            inputs = observations(rows), rows["mask"].copy(), led_here["memory"], _as_pairs(keys)
             act = functools.partial(policy, deterministic=deterministic)
             decision = in_blocks(act, self._block, len(rows), *inputs)
             if self._spec.continuous and not np.isfinite(decision.continuous).all():

@@ -34,6 +34,8 @@ class Control:
         self.halt = threading.Event()
         self.halted_at = float("inf")
         self.reason = ""
+        self.signals = 0
+        """How many times the user has asked for a stop. The second time, nothing is waited for."""
         self.error: BaseException | None = None
         self.reports: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
         """Ends with None."""

@@ -1,8 +1,6 @@
 """Episode returns and lengths, added up from rows."""
 
-import collections
 import math
-import statistics
 from typing import Any, NamedTuple
 
 from paceline.data.rows import Records, Status
@@ -19,38 +17,42 @@ class Episode(NamedTuple):
 class Episodes:
     def __init__(self) -> None:
         self.count = 0
-        self.recent: collections.deque[Episode] = collections.deque(maxlen=RECENT)
-        self.running: dict[tuple[int, int], Episode] = {}
-        """By env and agent."""
-        self.return_mean = self.length_mean = math.nan
+        self.running: dict[tuple[int, int], tuple[float, int]] = {}
+        """The return and length so far, by env and agent."""
+        self._recent: list[Episode] = []  # Replaced whole, so that any thread may read it.
+
+    @property
+    def return_mean(self) -> float:
         """Over the recent episodes."""
+        return _mean([episode.total for episode in self._recent])
+
+    @property
+    def length_mean(self) -> float:
+        return _mean([episode.length for episode in self._recent])
 
     def add(self, rows: Records) -> list[Episode]:
         """Returns the episodes that ended. One lost to a fault does not count."""
-        ended = []
-        fields = rows["env"], rows["agent"], rows["status"], rows["reward"][:, 0]
-        for env, agent, status, reward in zip(*(f.tolist() for f in fields), strict=True):
-            total, length = self.running.pop((env, agent), (0.0, 0))
-            if status == Status.FIRST:
-                self.running[env, agent] = Episode(0.0, 0)
-            elif status == Status.MIDDLE:
-                self.running[env, agent] = Episode(total + reward, length + 1)
+        ended, running = [], self.running
+        seats = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
+        statuses, rewards = rows["status"].tolist(), rows["reward"][:, 0].tolist()
+        for seat, status, reward in zip(seats, statuses, rewards, strict=True):
+            total, length = running.pop(seat, (0.0, 0))
+            if status == Status.MIDDLE:
+                running[seat] = total + reward, length + 1
+            elif status == Status.FIRST:
+                running[seat] = 0.0, 0
             elif status != Status.LOST:
                 ended.append(Episode(total + reward, length + 1))
         self.count += len(ended)
-        self._remember(ended)
+        self._recent = (self._recent + ended)[-RECENT:]
         return ended
 
     def to_json(self) -> dict[str, Any]:
-        return {"count": self.count, "recent": list(self.recent)}
+        return {"count": self.count, "recent": self._recent}
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.count = saved["count"]
-        self._remember([Episode(*episode) for episode in saved["recent"]])
+        self.count, self._recent = saved["count"], [Episode(*pair) for pair in saved["recent"]]
 
-    def _remember(self, episodes: list[Episode]) -> None:
-        if episodes:
-            self.recent.extend(episodes)
-            self.return_mean, self.length_mean = map(
-                statistics.fmean, zip(*self.recent, strict=True)
-            )
+
+def _mean(values: list[float]) -> float:
+    return math.fsum(values) / len(values) if values else math.nan

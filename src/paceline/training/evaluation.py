@@ -125,4 +125,4 @@ class Evaluator:
                 return ended[0], False
             if (segment.rows["status"] == Status.LOST).any():
                 return None
-        return next(iter(tracker.running.values())), True
+        return Episode(*next(iter(tracker.running.values()))), True

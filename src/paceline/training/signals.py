@@ -1,20 +1,27 @@
 """Ctrl-C and SIGTERM: both save the run first."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
+from typing import Any
 
 from paceline.training.control import Control
 
 _REASONS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
-_DEFAULTS = {signal.SIGINT: signal.default_int_handler, signal.SIGTERM: signal.SIG_DFL}
 
 
 def exception_for(reason: str) -> BaseException | None:
     """What the program should see, once a run has stopped for `reason`."""
     return {"Ctrl-C": KeyboardInterrupt(), "SIGTERM": SystemExit(143)}.get(reason)
+
+
+def exit_at_once_outside_runs() -> None:
+    """For the command, which has nothing to save then. An exception could be lost in an import."""
+    for number in _REASONS:
+        signal.signal(number, _exit)
 
 
 @contextlib.contextmanager
@@ -26,22 +33,25 @@ def stopping(control: Control) -> Iterator[None]:
 
     def handle(number: int, frame: FrameType | None) -> None:
         reason = _REASONS[signal.Signals(number)]
-        if number == signal.SIGTERM and control.reason == reason:
+        if control.signals and number == signal.SIGTERM:
             return  # Schedulers often send it twice, and mean it once.
+        control.signals += 1
         control.stop(reason)
         raise exception_for(reason) or AssertionError()
 
-    def swap(old: object, new: object, number: signal.Signals) -> None:
-        if (
-            threading.current_thread() is threading.main_thread()
-            and signal.getsignal(number) is old
-        ):
-            signal.signal(number, new)  # type: ignore[arg-type]
-
-    for number, default in _DEFAULTS.items():
-        swap(default, handle, number)
+    replaced: dict[signal.Signals, Any] = {}
+    if threading.current_thread() is threading.main_thread():
+        for number in _REASONS:
+            if signal.getsignal(number) in (signal.default_int_handler, signal.SIG_DFL, _exit):
+                replaced[number] = signal.signal(number, handle)
     try:
         yield
     finally:
-        for number, default in _DEFAULTS.items():
-            swap(handle, default, number)
+        for number, previous in replaced.items():
+            with contextlib.suppress(ValueError):  # A loop may be abandoned on another thread.
+                if signal.getsignal(number) is handle:
+                    signal.signal(number, previous)
+
+
+def _exit(number: int, frame: FrameType | None) -> None:
+    os._exit(128 + number)

@@ -89,7 +89,7 @@ class Trainer:
 
     def set(self, **settings: Any) -> None:
         """Change live settings, such as `lr`, from the next report's step count on."""
-        if self._run.has_ended.is_set() and self._is_exhausted:
+        if self._is_exhausted:
             raise InputError("This run has ended, so its settings can no longer change.")
         self.agent.algorithm.edited(settings)
         self._run.control.edits |= settings
@@ -108,12 +108,15 @@ class Trainer:
     def close(self) -> None:
         """Save and stop, if the run has not ended by itself."""
         self._finalizer.detach()
+        self._is_exhausted, control = True, self._run.control
         if not self._run.has_ended.is_set():
-            self._run.control.stop("closed")
-        with signals.stopping(self._run.control):
-            while not self._run.join(POLL_SECONDS):
-                pass
-        self._is_exhausted = True
+            control.stop("closed")
+        with signals.stopping(control):
+            try:
+                self._wait_for_end()
+            except (KeyboardInterrupt, SystemExit):
+                self._wait_for_end()
+                raise
 
     def __enter__(self) -> Self:
         return self
@@ -134,6 +137,10 @@ class Trainer:
                 self._owes_go_ahead = True
                 return report
         return None
+
+    def _wait_for_end(self) -> None:
+        while self._run.control.signals < 2 and not self._run.join(POLL_SECONDS):
+            pass
 
     def _raise_outcome(self) -> None:
         control = self._run.control
