@@ -12,10 +12,9 @@ from typing import Any
 
 from paceline.data.archive import write_atomically
 from paceline.data.events import Event
-from paceline.runs import console
+from paceline.runs import console, tensorboard
 from paceline.runs.background import Background
 from paceline.runs.folder import RunFolder, to_json
-from paceline.runs.tensorboard import EventFile
 
 MOST_ENV_OUTPUT = 64 * 2**20
 """Characters of the envs' own printing that output.log takes, for each start of the run."""
@@ -34,18 +33,20 @@ class Journal:
         self.thread = Background("journal", on_error)
         self.steps: Callable[[], int] = lambda: 0
         """Where the run stands, for the events' records."""
-        self._tensorboard: EventFile | None = None
+        self._tensorboard: tensorboard.EventFile | None = None
         self._env_output = 0
         self._lock = threading.Lock()
         self._warned_at: collections.deque[float] = collections.deque(maxlen=_WARNINGS_AT_ONCE)
         self._stacks_shown: collections.deque[str] = collections.deque(maxlen=8)
         self._held_back = 0
         self._failing: set[Path] = set()
+        if folder is not None:
+            self.thread.submit("loading TensorBoard's format", tensorboard.load_library)
 
     def begin_at(self, step: int) -> None:
         """Drop what an earlier attempt logged after `step`, which is about to happen again."""
         if (folder := self.folder) is not None:
-            self._tensorboard = EventFile(folder.root, step)
+            self._tensorboard = tensorboard.EventFile(folder.root, step)
             self._submit(folder.metrics, lambda: _trim(folder.metrics, step))
 
     def say(self, text: str) -> None:

@@ -1,5 +1,6 @@
 """TensorBoard event files. `SummaryWriter` would bring threads and queues of its own."""
 
+import importlib
 import secrets
 import struct
 import time
@@ -25,6 +26,11 @@ class EventFile:
         # A restart makes TensorBoard drop what an earlier attempt logged beyond its checkpoint.
         restart = _record(step=first_step + 1, session_log={"status": "START"})
         return _record(file_version="brain.Event:2") + restart
+
+
+def load_library() -> None:
+    """Ahead of the first record, since an import holds the GIL for long stretches."""
+    importlib.import_module("tensorboardX")
 
 
 def _record(**fields: Any) -> bytes:

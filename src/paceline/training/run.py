@@ -19,6 +19,7 @@ from paceline.runs.background import Background
 from paceline.runs.folder import FORMAT_VERSION, Claim
 from paceline.runs.journal import Journal
 from paceline.runs.lock import BEAT_SECONDS
+from paceline.training import interpreter
 from paceline.training.control import POLL_SECONDS, Control
 from paceline.training.progress import Progress
 from paceline.training.recipe import Recipe
@@ -69,7 +70,8 @@ class Run:
                 self._progress = Progress(session, self._journal, self._is_quiet, self._ends_at)
                 self.agent = session.agent
                 self.is_ready.set()
-                self._wait(threads.acting, threads.acting.submit("training", session.loop.run))
+                with interpreter.responsive():
+                    self._wait(threads.acting, threads.acting.submit("training", session.loop.run))
             self._wind_up()
         except BaseException as error:
             self.control.fail(error)

@@ -14,7 +14,7 @@ from paceline.runs import loading
 from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.journal import Journal
-from paceline.training import preparation
+from paceline.training import interpreter, preparation
 from paceline.training.bookkeeper import Bookkeeper
 from paceline.training.collector import Collector
 from paceline.training.control import Control
@@ -152,6 +152,7 @@ class Session:
         self.ledger.pool = pool
         self._threads.acting.begin("starting the envs", is_timed=False)
         pool.start()
+        interpreter.collect_earlier_runs()
         pool.wait()
         self._threads.acting.begin("building the agent")
         return pool

@@ -1,0 +1,41 @@
+"""Keeps Python's own habits from stalling the acting thread."""
+
+import contextlib
+import gc
+import sys
+import threading
+from collections.abc import Iterator
+
+_SWITCH_SECONDS = 0.001  # A round gives up the GIL about ten times, and waits this long for it.
+
+_lock = threading.Lock()
+_runs = 0
+_has_frozen = False
+_usual_switch_seconds = sys.getswitchinterval()
+
+
+def collect_earlier_runs() -> None:
+    """Runs in a loop leave the garbage collector no other chance at what they have frozen."""
+    if _has_frozen:
+        gc.unfreeze()
+        gc.collect()
+
+
+@contextlib.contextmanager
+def responsive() -> Iterator[None]:
+    """With JAX loaded, a full collection takes 0.1 s or more. So what exists now is left out."""
+    global _runs, _has_frozen, _usual_switch_seconds
+    with _lock:
+        if not _runs:
+            _usual_switch_seconds = sys.getswitchinterval()
+            sys.setswitchinterval(min(_usual_switch_seconds, _SWITCH_SECONDS))
+        _runs, _has_frozen = _runs + 1, True
+        gc.freeze()
+    try:
+        yield
+    finally:
+        with _lock:
+            _runs -= 1
+            if not _runs:
+                sys.setswitchinterval(_usual_switch_seconds)
+                gc.unfreeze()
