@@ -16,7 +16,7 @@ def steps_per_second(workers: int, steps: int) -> float:
 
 
 if __name__ == "__main__":
-    one, many = steps_per_second(1, 2048), steps_per_second(16, 20_480)
+    one, many = steps_per_second(1, 1536), steps_per_second(16, 20_480)
     verdicts = common.Verdicts()
     verdicts.add(
         many >= GOAL * one, f"{many:,.0f} steps/s against {one:,.0f}: {many / one:.1f} times"

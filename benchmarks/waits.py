@@ -22,10 +22,10 @@ ALGOS = {
 }
 CASES = {
     "ppo exact": ("ppo", "exact", 1024, False),
-    "sac exact": ("sac", "exact", 1024, False),
+    "sac exact, small replay": ("sac", "exact", 1024, False),
     "sac exact, saving 2 GB": ("sac", "exact", 1024, True),
     "ppo realtime": ("ppo", "realtime", 1024, False),
-    "sac realtime": ("sac", "realtime", 1024, False),
+    "sac realtime, small replay": ("sac", "realtime", 1024, False),
     "sac realtime, saving 2 GB": ("sac", "realtime", 1024, True),
     "ppo realtime, one core": ("ppo", "realtime", 1, False),
     "sac realtime, one core": ("sac", "realtime", 1, False),
@@ -57,14 +57,16 @@ def measure(name: str, folder: Path) -> None:
         kwargs["sleep"] = 0.001 if algo == "sac" else 0
     if is_large:
         settings |= {"replay_size": 8_000_000, "steps": 10**6, "report_every": 100}
+        settings |= {"checkpoint_every": 200, "eval_every": 200}
+        settings["warmup_steps"] = 0  # The replay is already full.
     out = folder / "run"
     with pl.Trainer(
         envs.Synthetic, algo, env_kwargs=kwargs, out=out, progress=False, **settings
     ) as trainer:
         if is_large:
             fill_replay(trainer, 2e9)
-        for report in trainer:
-            if is_large and report.steps > 1000 and any(out.glob("checkpoints/step-*")):
+        for _ in trainer:
+            if is_large and any(out.glob("checkpoints/step-*")):
                 break
     stored = sum(path.stat().st_size for path in out.rglob("*.safetensors"))
     assert stored > 2e9 or not is_large

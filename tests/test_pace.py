@@ -60,8 +60,8 @@ def test_how_far_the_envs_get_while_the_learner_is_held_up(monkeypatch, pace, st
 
 
 def test_the_wait_is_shared_equally_among_the_rounds():
-    # 1.11 s of learning, less 9 rounds of 0.01 s and a harmless 0.02 s, in 10 shares.
-    assert even_delay(1.11, 9, 0.01) == pytest.approx(0.1)
+    # 1.01 s of learning, less 9 rounds of 0.01 s and a harmless 0.02 s, in 9 shares.
+    assert even_delay(1.01, 9, 0.01) == pytest.approx(0.1)
     assert even_delay(0.1, 9, 0.01) == 0
 
 

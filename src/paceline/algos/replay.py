@@ -81,6 +81,7 @@ class ReplayAgent(NetworkAgent[Weights]):
             self._owed += self.cadence.updates_between(buffer.steps - new_steps, buffer.steps)
         remaining = updates or math.floor(self._owed + 1e-6)
         context = self._context()
+        yield Progress(0, remaining, {})
         while remaining:
             count = min(remaining, self.updates_per_call)
             outputs = self._replay(buffer, context, count)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
-import safetensors.numpy
 
 from paceline.data.rows import Array
 from paceline.errors import InputError
@@ -29,10 +28,19 @@ class Archive(NamedTuple):
 
 
 def write(path: Path, archive: Archive) -> None:
+    """Straight from the arrays. The library's writer would copy them all, holding the GIL."""
     header = json.dumps({"version": FORMAT_VERSION, **archive.header}, allow_nan=False)
-    arrays = {name: np.asarray(array, order="C") for name, array in archive.arrays.items()}
-    metadata = {"paceline": header, "sha256": digest(arrays, header)}
-    write_atomically(path, safetensors.numpy.save(arrays, metadata))
+    # Widest first, so that every array is aligned.
+    arrays = dict(sorted(archive.arrays.items(), key=lambda item: -item[1].itemsize))
+    index: dict[str, Any] = {"__metadata__": {"paceline": header, "sha256": digest(arrays, header)}}
+    offset = 0
+    for name, array in arrays.items():
+        kind = "BOOL" if array.dtype == bool else f"{array.dtype.kind.upper()}{8 * array.itemsize}"
+        span = [offset, offset := offset + array.nbytes]
+        index[name] = {"dtype": kind, "shape": array.shape, "data_offsets": span}
+    text = json.dumps(index).encode()
+    text += b" " * (-len(text) % 8)
+    write_atomically(path, len(text).to_bytes(8, "little"), text, *map(_bytes, arrays.values()))
 
 
 def read(path: Path) -> Archive:
@@ -67,22 +75,25 @@ def _opened(path: Path) -> Iterator[tuple[Any, str, str]]:
 def digest(arrays: Mapping[str, Array], text: str = "") -> str:
     """The SHA-256 of `text` and of each array's name, type, shape and contents."""
     sha = hashlib.sha256(text.encode())
-    for name in sorted(arrays):
-        array = np.asarray(arrays[name], order="C")
+    for name, array in sorted(arrays.items()):
         sha.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
-        sha.update(array.reshape(-1).view(np.uint8).data)
+        sha.update(_bytes(array))
     return sha.hexdigest()
 
 
-def write_atomically(path: Path, data: bytes, durable: bool = True) -> None:
+def write_atomically(path: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
     """After a kill or a full disk, `path` holds all of the old contents or all of the new."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
-            file.write(data)
+            file.writelines(parts)
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _bytes(array: Array) -> memoryview:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

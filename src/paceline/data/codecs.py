@@ -55,12 +55,17 @@ class ActionCodec:
 
     def __init__(self, spec: Spec) -> None:
         self._space = spec.actions
-        self._leaves = [leaf for _, leaf in spec.actions.leaves()]
-        boxes = [leaf for leaf in self._leaves if leaf.kind == "Box"]
+        leaves = [leaf for _, leaf in spec.actions.leaves()]
+        boxes = [leaf for leaf in leaves if leaf.kind == "Box"]
+        self._leaves: list[tuple[Space, slice]] = []  # With its columns in its part of an action.
+        for leaf in leaves:
+            alike = (x for x, _ in self._leaves if (x.kind == "Box") == (leaf.kind == "Box"))
+            start = sum(x.size for x in alike)
+            self._leaves.append((leaf, slice(start, start + leaf.size)))
         self._env_low = np.array([x for leaf in boxes for x in leaf.low], np.float64)
         self._env_high = np.array([x for leaf in boxes for x in leaf.high], np.float64)
         self._starts = np.array(
-            [x for leaf in self._leaves if leaf.kind != "Box" for x in leaf.low], np.int64
+            [x for leaf in leaves if leaf.kind != "Box" for x in leaf.low], np.int64
         )
         has_low, has_high = np.isfinite(self._env_low), np.isfinite(self._env_high)
         low = np.where(has_low, self._env_low, np.where(has_high, self._env_high - 2, -1))
@@ -71,25 +76,24 @@ class ActionCodec:
 
     def decode(self, actions: Records) -> list[Any]:
         """One env action for each record. Always inside the space, and never shared."""
-        if self._space.kind == "Discrete":  # The commonest space, and by far the simplest.
-            start = int(self._space.low[0])
-            return [start + choice for (choice,) in actions["discrete"].tolist()]
         continuous: Array = actions["continuous"]
         if continuous.size:
             continuous = self._centre + self._radius * continuous
             continuous = np.minimum(np.maximum(continuous, self._env_low), self._env_high)
-        discrete: Array = actions["discrete"] + self._starts
-        batches: list[Any] = []
-        for leaf in self._leaves:
-            if leaf.kind == "Box":
-                part, continuous = continuous[:, : leaf.size], continuous[:, leaf.size :]
-                part = part if leaf.dtype.startswith("float") else np.rint(part)
+        batches = []
+        for leaf, columns in self._leaves:
+            if leaf.kind == "Discrete":  # Plain integers, which are quickest as plain Python.
+                start = int(leaf.low[0])
+                batches.append([start + row[columns.start] for row in actions["discrete"].tolist()])
+                continue
+            if leaf.kind != "Box":
+                part = actions["discrete"][:, columns] + self._starts[columns]
             else:
-                part, discrete = discrete[:, : leaf.size], discrete[:, leaf.size :]
-            part = part.astype(leaf.dtype).reshape(len(actions), *leaf.shape)
-            batches.append(part.tolist() if leaf.kind == "Discrete" else list(part))
+                part = continuous[:, columns]
+                part = part if leaf.dtype.startswith("float") else np.rint(part)
+            batches.append(list(part.astype(leaf.dtype).reshape(len(actions), *leaf.shape)))
         if not self._space.children:
-            return list(batches[0])
+            return batches[0]
         return [self._space.assemble(iter(leaves)) for leaves in zip(*batches, strict=True)]
 
 

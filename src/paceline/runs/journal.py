@@ -86,7 +86,9 @@ class Journal:
             self._append(self.folder.log, text + "\n[No more env output is kept.]\n" * is_last)
 
     def replace(self, path: Path, values: Mapping[str, Any], durable: bool) -> None:
-        self._submit(path, lambda: write_atomically(path, to_json(values, 1).encode(), durable))
+        self._submit(
+            path, lambda: write_atomically(path, to_json(values, 1).encode(), durable=durable)
+        )
 
     def _warn(self, event: Event) -> None:
         """A storm of faults is summed up on the screen. events.jsonl has every one."""

@@ -68,7 +68,9 @@ class Learner:
 
     def seconds_left(self, job: Job) -> float:
         if job.ready_at is not None:
-            return job.ready_at - time.monotonic()
+            # A call that has already run for long is not about to end just because it is due.
+            now = time.monotonic()
+            return max(job.ready_at - now, (now - self._thread.doing.since) / 3)
         return self.agent.cadence.updates_between(job.start, job.stop) * self.seconds_per_update
 
     def _work(self, job: Job) -> Version:

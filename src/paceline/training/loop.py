@@ -44,11 +44,11 @@ class Loop:
 
     def run(self) -> None:
         while (start := self.steps) < self._total:
-            self._thread.begin("waiting for the learner", is_timed=False)
-            version, is_complete = self._pacer.version(), False
-            edits = self._await_owner()
             # Segments end at fixed multiples, so rounding up to whole rounds never accumulates.
             stop = min((start // self._segment_steps + 1) * self._segment_steps, self._total)
+            self._thread.begin("waiting for the learner", is_timed=False)
+            version, is_complete = self._pacer.version(is_last=stop == self._total), False
+            edits = self._await_owner()
             try:
                 while self.steps < stop:
                     rounds = math.ceil((stop - self.steps) / self._collector.most_steps_per_round)

@@ -23,18 +23,21 @@ class Pacer:
         self._learner, self._control = learner, control
         self._version = learner.latest
         self._pending: collections.deque[tuple[Job, futures.Future[Version]]] = collections.deque()
-        self._round_seconds, self._round_began = 0.0, time.monotonic()
+        self._round_seconds = 0.0
+        self._round_began: float | None = None
+        self._idle_since, self._is_last = 0.0, False
         self.seconds_waited = 0.0
 
-    def version(self) -> Version:
-        """The weights for the next segment."""
+    def version(self, is_last: bool) -> Version:
+        """The weights for the next segment. No wait follows the last one, so none is spread."""
+        self._is_last = is_last
         if self._lag is None:
             return self._learner.latest
         began = time.monotonic()
         while len(self._pending) > self._lag:
             self._version = self._control.result(self._pending.popleft()[1])
-        self._round_began = time.monotonic()
-        self.seconds_waited += self._round_began - began
+        self._round_began, self._idle_since = None, began
+        self.seconds_waited += time.monotonic() - began
         return self._version
 
     def hand_over(self, job: Job) -> None:
@@ -46,14 +49,16 @@ class Pacer:
         """Delay this round by its share of the wait that is foreseen at the segment's end."""
         if self._control.halt.is_set():
             raise Halted
-        if not self._lag or len(self._pending) < self._lag:
+        if not self._lag or len(self._pending) < self._lag or self._is_last:
             return
         now, (job, future) = time.monotonic(), self._pending[0]
-        self._round_seconds += 0.1 * (now - self._round_began - self._round_seconds)
+        if self._round_began is not None:  # Else the envs have just waited, and that counts.
+            self._idle_since = now
+            self._round_seconds += 0.1 * (now - self._round_began - self._round_seconds)
         self._round_began = now
         delay = even_delay(self._learner.seconds_left(job), rounds_left, self._round_seconds)
-        if delay >= _SHORTEST_DELAY:
-            while (left := now + delay - time.monotonic()) > 0 and not self._control.halt.is_set():
+        if (until := self._idle_since + delay) >= now + _SHORTEST_DELAY:
+            while (left := until - time.monotonic()) > 0 and not self._control.halt.is_set():
                 if futures.wait([future], min(left, POLL_SECONDS)).done:
                     break
             self._round_began = time.monotonic()
@@ -63,4 +68,4 @@ class Pacer:
 def even_delay(learner_seconds: float, rounds_left: int, round_seconds: float) -> float:
     """The delay before each remaining round that makes collecting end just before learning."""
     excess = learner_seconds - rounds_left * round_seconds - _HARMLESS_WAIT
-    return max(0.0, excess / (rounds_left + 1))  # The wait after the last round takes a share too.
+    return max(0.0, excess / rounds_left)

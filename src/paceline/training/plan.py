@@ -154,7 +154,8 @@ class Trial:
             self._buffer.extend(segment)
             self._agent.policy()
             for progress in self._agent.update(self._buffer, max(1, round(usual))):
-                yield progress.updates / cadence.updates_per_step
+                if progress.updates:
+                    yield progress.updates / cadence.updates_per_step
 
     def _time(self, work: Iterator[float]) -> float:
         """Seconds for each step."""

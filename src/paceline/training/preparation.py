@@ -71,7 +71,7 @@ def rehearse_learning(agent: Agent) -> float:
         twin.restore(fresh)
         buffer.extend(blank_segment(agent, _REHEARSAL_STEPS))
         began = time.perf_counter()
-        progress = next(twin.update(buffer, updates), None)
+        progress = next((p for p in twin.update(buffer, updates) if p.updates), None)
     return (time.perf_counter() - began) / max(1, progress.updates if progress else 1)
 
 

@@ -2,6 +2,7 @@
 
 import faulthandler
 import functools
+import itertools
 import os
 import signal
 import socket
@@ -66,10 +67,11 @@ def _keep_stack_visible(vitals: Vitals, file: int, every: float) -> None:
     """Keep a fresh dump of the stacks in `vitals`, with no signal that could disturb the env."""
 
     def refresh() -> None:
-        while True:
+        for tick in itertools.count():
             # Fires only if this thread cannot come back, because C code is holding the GIL.
             faulthandler.dump_traceback_later(2 * every, file=file)
-            vitals.dump_stacks()
+            if vitals.seconds_in_call() > every / 2 or tick % 10 == 0:
+                vitals.dump_stacks()
             time.sleep(every)
 
     def exit_with_stack(status: int) -> NoReturn:

@@ -49,8 +49,11 @@ class SharedOutbox:
     def __init__(self, file: int, specs: Mapping[str, Spec], envs: int) -> None:
         self.env = 0
         self.counts = dict.fromkeys(specs, 0)
+        self.waiting: dict[str, list[int]] = {name: [] for name in specs}
+        """The env of each row that has yet to get its action. This outlasts `clear`."""
         self.info = Tally()
         self._rows = map_rows(file, specs, envs)
+        self._as_floats = {k: v.view(np.float32).reshape(len(v), -1) for k, v in self._rows.items()}
         self._codecs = {name: ObservationCodec(spec) for name, spec in specs.items()}
         self._float_fields = {
             name: [f for f in ("reward", *spec.inputs) if spec.row_dtype[f].base == np.float32]
@@ -85,6 +88,8 @@ class SharedOutbox:
         except (TypeError, ValueError):
             raise InputError(f"The reward is {reprlib.repr(reward)}. Return one number.") from None
         self.counts[behaviour] = at + 1
+        if status <= Status.MIDDLE:
+            self.waiting[behaviour].append(self.env)
 
     def record(self, info: Mapping[Any, Any], prefix: str = "", depth: int = _INFO_DEPTH) -> None:
         for key, value in islice(info.items(), MAX_KEYS):
@@ -113,13 +118,18 @@ class SharedOutbox:
             ended = (rows["status"] > Status.MIDDLE) & only_waiting
             kept = rows[(rows["env"] != env) | ended]
             rows[: len(kept)], self.counts[behaviour] = kept, len(kept)
+            self.waiting[behaviour] = [other for other in self.waiting[behaviour] if other != env]
 
     def _non_finite(self) -> Iterator[tuple[int, str]]:
         for behaviour, fields in self._float_fields.items():
+            # One test over the raw bytes clears the usual round. Other fields can only alarm it.
+            finite = np.isfinite(self._as_floats[behaviour][: self.counts[behaviour]])
+            if b"\0" not in finite.tobytes():
+                continue
             rows = self.rows(behaviour)
             for name in fields:
                 finite = np.isfinite(rows[name])
-                if np.count_nonzero(finite) < finite.size:
+                if not finite.all():
                     for row, *index in np.argwhere(~finite)[::-1].tolist():
                         place = name if name == "reward" or not index else f"{name}{index}"
                         yield int(rows["env"][row]), f"{place} is {rows[name][row, *index]}"

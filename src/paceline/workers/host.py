@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.data.codecs import ActionCodec
-from paceline.data.rows import are_all_middle, needs_action
 from paceline.envs.base import Env
 from paceline.envs.source import Source
 from paceline.errors import InputError
@@ -44,7 +43,6 @@ class Host:
         self._source, self._rows_file, self._vitals, self._size = source, rows_file, vitals, size
         self._open: dict[int, Env] = {}
         self._playing: dict[int, int] = {}  # The length of each running episode.
-        self._waiting: dict[str, list[int]] = {}  # The env of each row that needs an action.
         self._faults: list[Fault] = []
         self._description: Description | None = None
         self._out: SharedOutbox
@@ -75,9 +73,6 @@ class Host:
                 self._playing[index] = 0
             if index in ended or length == PROGRESS_STEPS:
                 self._vitals.mark_progress(index)
-        for behaviour, waiting in self._waiting.items():
-            rows = self._out.rows(behaviour)
-            waiting += (rows if are_all_middle(rows) else rows[needs_action(rows)])["env"].tolist()
         counts = self._out.counts
         self._out.clear()
         # A plain tuple, which pickles several times faster than a `Reply`.
@@ -89,13 +84,12 @@ class Host:
         )
 
     def _start(self, seeds: dict[int, int]) -> list[int]:
-        for behaviour, waiting in self._waiting.items():
-            self._waiting[behaviour] = [index for index in waiting if index not in seeds]
         for index, seed in seeds.items():
             try:
                 call = Call.RESET if index in self._open else Call.FIRST_RESET
                 env = self._open.get(index) or self._construct(index)
                 self._vitals.begin(call, index)
+                self._out.withdraw(index, only_waiting=True)
                 self._out.env, self._playing[index] = index, 0
                 env.reset(seed, self._out)
             except Stop:
@@ -111,9 +105,9 @@ class Host:
         for behaviour, data in actions.items():
             records = np.frombuffer(data, self._description.specs[behaviour].action_dtype)
             decoded = self._codecs[behaviour].decode(records)
-            for index, action in zip(self._waiting[behaviour], decoded, strict=True):
+            for index, action in zip(self._out.waiting[behaviour], decoded, strict=True):
                 inboxes[index].setdefault(behaviour, []).append(action)
-            self._waiting[behaviour] = []
+            self._out.waiting[behaviour] = []
         ended, out, begin = [], self._out, self._vitals.begin
         for index, inbox in inboxes.items():
             env, out.env = self._open[index], index
@@ -136,7 +130,6 @@ class Host:
         if self._description is None:
             self._out = SharedOutbox(self._rows_file, env.specs, self._size)
             self._codecs = {name: ActionCodec(spec) for name, spec in env.specs.items()}
-            self._waiting = {name: [] for name in env.specs}
             self._description = Description(env.specs, env.episode_limit)
         if env.specs != self._description.specs:
             raise InputError("Its spaces differ from another copy's. Give every copy the same.")

@@ -78,15 +78,18 @@ class Pool:
     def wait(self, for_all: bool = True) -> list[Worker]:
         """Wait until all the workers have answered, or else any. Returns those that have."""
         selector, timeout = self._shared.selector, _TICK if for_all else 0.0
+        busy = self._workers
         while True:
-            ready = [worker for worker in self._workers if worker.is_ready]
-            if len(ready) == len(self._workers) or (ready and timeout and not for_all):
+            # A worker that has answered can still die, so all are looked at again at the end.
+            busy = [w for w in busy if not w.is_ready] or [
+                w for w in self._workers if not w.is_ready
+            ]
+            if not busy:
+                return self._workers
+            if timeout and not for_all and (ready := [w for w in self._workers if w.is_ready]):
                 return ready
-            if selector.get_map():
-                for key, _ in selector.select(timeout):
-                    key.data.read()
-            else:
-                time.sleep(timeout)
+            for key, _ in system.select(selector, timeout):
+                key.data.read()
             timeout = _TICK
             if elapsed := self._tick():
                 if self._supervision.halt.is_set():
@@ -109,14 +112,15 @@ class Pool:
         """Give one action for each received row that needs one, in the order of those rows."""
         requests: list[dict[str, bytes]] = [{} for _ in self._answered]
         for behaviour, records in actions.items():
-            if len(requests) == 1:
-                requests[0][behaviour] = records.tobytes()
-                continue
-            waiting, row, action = needs_action(self._rows[behaviour]).tolist(), 0, 0
+            rows, data = self._rows[behaviour], records.tobytes()
+            waiting = (
+                b"\1" * len(rows) if len(rows) == len(records) else needs_action(rows).tobytes()
+            )
+            row = start = 0
             for request, (_, counts) in zip(requests, self._answered, strict=True):
-                count = sum(waiting[row : row + counts[behaviour]])
-                request[behaviour] = records[action : action + count].tobytes()
-                row, action = row + counts[behaviour], action + count
+                stop = start + waiting.count(1, row, row + counts[behaviour]) * records.itemsize
+                request[behaviour] = data[start:stop]
+                row, start = row + counts[behaviour], stop
         for request, (worker, _) in zip(requests, self._answered, strict=True):
             worker.step(request)
 

@@ -4,10 +4,12 @@ import contextlib
 import json
 import math
 import os
+import selectors
 import signal
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -101,6 +103,13 @@ def kill_group(pid: int) -> None:
     if sys.platform != "win32":
         with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
+
+
+def select(selector: selectors.BaseSelector, seconds: float) -> list[Any]:
+    if sys.platform == "win32" and not selector.get_map():  # Windows refuses to wait on nothing.
+        time.sleep(seconds)
+        return []
+    return selector.select(seconds)
 
 
 def describe_exit(code: int) -> str:

@@ -74,7 +74,8 @@ class Vitals:
         faulthandler.dump_traceback(self._file)
 
     def dump(self) -> str:
-        return self._memory[self._header_bytes :].partition(b"\0")[0].decode(errors="replace")
+        end = self._memory.find(b"\0", self._header_bytes)
+        return self._memory[self._header_bytes : end].decode(errors="replace")
 
     def stack(self) -> stacks.Stack:
         """The stack of the thread that calls the envs, as of the latest dump."""

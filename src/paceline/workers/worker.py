@@ -145,8 +145,10 @@ class Worker:
     def _ask(self, request: Any) -> None:
         assert self.runner is not None
         self._is_asked, self._pulse = True, None
-        with contextlib.suppress(OSError):  # Its death is noticed when the reply is due.
+        try:
             self.runner.channel.send(request)
+        except OSError:
+            return  # Its death is noticed when the reply is due.
 
     def _accept(self, reply: Reply) -> None:
         assert self.runner is not None
