@@ -106,7 +106,7 @@ def test_the_forecast():
     costs = forecast.Costs(collecting=1, learning=3, collecting_beside=2, learning_beside=4)
     assert [costs.per_step(pace) for pace in ("serial", "exact", "realtime")] == [4, 3.5, 2]
     cadence = Cadence(32, 1.0, warmup_steps=100)
-    assert forecast.seconds_between(40, 110, cadence, costs, "exact") == 60 * 1 + 10 * 3.5
+    assert forecast.seconds_between(40, 110, cadence, 1, 3.5) == 60 * 1 + 10 * 3.5
 
 
 def test_plan_finds_the_slow_side(slow_learner):

@@ -96,7 +96,7 @@ class Collector:
             for name, spec in specs.items()
         }
         self.most_steps_per_round = pool.envs * sum(spec.max_agents for spec in specs.values())
-        self.steps = 0
+        self.steps, self.info = 0, pool.info
         self.seconds = {"env": 0.0, "acting": 0.0}
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
         self._latest: dict[str, Segment] = {}

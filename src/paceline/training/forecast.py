@@ -28,9 +28,12 @@ class Costs(NamedTuple):
         return both + collecting_left + (0 if pace == "realtime" else learning_left)
 
 
-def seconds_between(start: int, stop: int, cadence: Cadence, costs: Costs, pace: Pace) -> float:
+def seconds_between(
+    start: int, stop: int, cadence: Cadence, in_warmup: float, afterwards: float
+) -> float:
+    """`in_warmup` and `afterwards` are seconds for each step."""
     warming = max(0, min(stop, cadence.warmup_steps) - start)
-    return warming * costs.collecting + max(0, stop - start - warming) * costs.per_step(pace)
+    return warming * in_warmup + max(0, stop - start - warming) * afterwards
 
 
 def learner_advice(recipe: Recipe) -> str:

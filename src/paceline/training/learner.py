@@ -11,6 +11,7 @@ from paceline.data.buffer import Buffer
 from paceline.data.rows import Segment
 from paceline.data.tally import Tally
 from paceline.runs.background import Background
+from paceline.training.config import Pace
 from paceline.training.control import Control, Edits
 
 _GRACE_SECONDS = 1.0  # How long an update may go on once the run has been told to stop.
@@ -48,11 +49,9 @@ class Learner:
         buffer: Buffer,
         thread: Background,
         control: Control,
-        *,
+        pace: Pace,
         seconds_per_update: float,
-        may_skip: bool,
     ) -> None:
-        """With `may_skip`, a segment that a newer one has caught up with earns no updates."""
         self.agent, self.buffer = agent, buffer
         self.seconds_per_update = seconds_per_update
         self.latest = Version(agent.policy(), 0)
@@ -60,7 +59,7 @@ class Learner:
         self.seconds = 0.0
         self._newest: Job | None = None
         self.after_each: Callable[[Job], None] = lambda job: None
-        self._thread, self._control, self._may_skip = thread, control, may_skip
+        self._thread, self._control, self._may_skip = thread, control, pace == "realtime"
 
     def submit(self, job: Job) -> Future[Version]:
         self._newest = job
@@ -80,7 +79,7 @@ class Learner:
             self.buffer.extend(job.segment)
             if job.edits:
                 self.agent.set(**job.edits)
-            if self._may_skip and job is not self._newest:
+            if self._may_skip and job is not self._newest:  # Behind, so this earns no updates.
                 self.agent.steps += self.buffer.skip_new()
             elif job.is_complete and not self._is_out_of_time():
                 self._learn(job, began)

@@ -6,9 +6,8 @@ from paceline.runs.background import Background
 from paceline.training.collector import Collector
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits
-from paceline.training.learner import Job
+from paceline.training.learner import Job, Learner
 from paceline.training.pacer import Pacer
-from paceline.workers.pool import Pool
 
 AWAITING_OWNER = "waiting for the loop body"
 
@@ -23,18 +22,16 @@ class Loop:
         self,
         settings: RunSettings,
         behaviour: str,
-        segment_steps: int,
         first_step: int,
-        *,
-        pool: Pool,
         collector: Collector,
-        pacer: Pacer,
+        learner: Learner,
         control: Control,
         thread: Background,
     ) -> None:
-        self._settings, self._behaviour, self._segment_steps = settings, behaviour, segment_steps
+        self._settings, self._behaviour, self._collector = settings, behaviour, collector
+        self._segment_steps = learner.agent.cadence.segment_steps
         self._first_step, self._total = first_step, settings.steps or math.inf
-        self._pool, self._collector, self._pacer = pool, collector, pacer
+        self.pacer = Pacer(settings.pace, settings.policy_lag, learner, control)
         self._control, self._thread = control, thread
         self._reports = self._go_aheads = 0
 
@@ -47,13 +44,13 @@ class Loop:
             # Segments end at fixed multiples, so rounding up to whole rounds never accumulates.
             stop = min((start // self._segment_steps + 1) * self._segment_steps, self._total)
             self._thread.begin("waiting for the learner", is_timed=False)
-            version, is_complete = self._pacer.version(is_last=stop == self._total), False
+            version, is_complete = self.pacer.version(is_last=stop == self._total), False
             edits = self._await_owner()
             try:
                 while self.steps < stop:
                     rounds = math.ceil((stop - self.steps) / self._collector.most_steps_per_round)
                     policies = {self._behaviour: version.policy}
-                    self._collector.collect(policies, rounds, self._pacer.before_round)
+                    self._collector.collect(policies, rounds, self.pacer.before_round)
                 is_complete = True
             finally:
                 is_due = crosses(start, self.steps, self._settings.report_every)
@@ -63,12 +60,12 @@ class Loop:
                     self.steps,
                     version,
                     edits,
-                    self._pool.info.take(),
+                    self._collector.info.take(),
                     ends_report=is_due or self.steps >= self._total,
                     is_complete=is_complete,
                 )
                 self._reports += job.ends_report
-                self._pacer.hand_over(job)
+                self.pacer.hand_over(job)
 
     def _await_owner(self) -> Edits:
         """Run at most one report ahead of the owner, whose edits apply here and so repeat."""

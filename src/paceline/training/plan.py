@@ -1,5 +1,6 @@
 """`plan`: times the real env and the real update for a few seconds, and predicts the run."""
 
+import contextlib
 import math
 import time
 from collections.abc import Iterator
@@ -18,13 +19,18 @@ from paceline.runs.folder import StrPath
 from paceline.training import forecast, preparation
 from paceline.training.collector import Collector
 from paceline.training.errand import Errand
+from paceline.training.learner import Learner
+from paceline.training.loop import Loop
 from paceline.training.recipe import Recipe, resolve
 from paceline.workers import system
 from paceline.workers.faults import Halted
 from paceline.workers.pool import Pool
 
 _SAMPLE_SECONDS = 1.5
+_FEWEST_SEGMENTS = 8
 _LARGE_UPDATE = 0.002
+# A new process would have to import all this too. The bound is for programs that did other things.
+_IMPORT_SECONDS = min(time.process_time(), 3.0)
 
 
 @dataclass(frozen=True)
@@ -67,7 +73,7 @@ def plan(
     **settings: Any,
 ) -> Plan:
     """Predict what `train` would do with the same arguments. Nothing is written."""
-    began = time.monotonic()
+    began = time.monotonic() - _IMPORT_SECONDS
     recipe = resolve(env, algo, settings, config)
     errand = Errand(recipe.settings)
     pool = Pool(recipe.source, recipe.envs, recipe.workers, 0, errand.supervision)
@@ -99,11 +105,16 @@ class Trial:
         env_share = self._collector.seconds["env"] / sum(self._collector.seconds.values())
         sample = self._collector.cut()[self._behaviour]
         learning = self._time(self._learn(sample))
-        costs = forecast.Costs(collecting, learning, *self._time_both(sample))
+        affordable = int(2 * _SAMPLE_SECONDS / max(collecting, learning))
+        if affordable >= _FEWEST_SEGMENTS * max(cadence.segment_steps, recipe.envs):
+            per_step = self._time_loop(affordable, learning)
+        else:
+            costs = forecast.Costs(collecting, learning, *self._time_both(sample))
+            per_step = costs.per_step(settings.pace)
 
         seconds = settings.max_time or math.inf
         if settings.steps is not None:
-            training = forecast.seconds_between(0, settings.steps, cadence, costs, settings.pace)
+            training = forecast.seconds_between(0, settings.steps, cadence, collecting, per_step)
             seconds = min(seconds, self._startup + training)
         round_seconds = collecting * env_share * recipe.envs
         workers = self._suggest_workers(round_seconds, busy_cores / env_share)
@@ -127,7 +138,7 @@ class Trial:
             steps=settings.steps,
             warmup_steps=cadence.warmup_steps,
             steps_per_second_in_warmup=1 / collecting,
-            steps_per_second=1 / costs.per_step(settings.pace),
+            steps_per_second=1 / per_step,
             seconds=seconds,
             memory_bytes=self._memory(),
             bottleneck="learner" if is_learner else "env",
@@ -167,15 +178,36 @@ class Trial:
             steps += next(work)
         return elapsed / steps
 
+    def _time_loop(self, steps: int, learning: float) -> float:
+        """Seconds for each step of the real loop, where its segments are short enough to time."""
+        control, cadence, collector = self._errand.control, self._agent.cadence, self._collector
+        settings = self._recipe.settings.model_copy(update={"steps": steps, "report_every": None})
+        self._buffer.steps += cadence.warmup_steps
+        self._buffer.skip_new()
+        with contextlib.closing(Background("learner", control.fail)) as thread:
+            per_update = learning / cadence.updates_per_step
+            learner = Learner(self._agent, self._buffer, thread, control, settings.pace, per_update)
+            loop = Loop(
+                settings,
+                self._behaviour,
+                -collector.steps,
+                collector,
+                learner,
+                control,
+                self._errand.thread,
+            )
+            control.go_ahead()
+            began = time.perf_counter()
+            loop.run()
+            return (time.perf_counter() - began) / loop.steps
+
     def _time_both(self, sample: Segment) -> tuple[float, float]:
-        learner = Background("learner", self._errand.control.fail)
-        try:
-            learning = learner.submit("learning", lambda: self._time(self._learn(sample)))
+        """Seconds for each step of collecting and of learning, while the other is going on."""
+        with contextlib.closing(Background("learner", self._errand.control.fail)) as thread:
+            learning = thread.submit("learning", lambda: self._time(self._learn(sample)))
             collecting = self._time(self._collect())
             self._errand.thread.begin("waiting for the learner")
             return collecting, self._errand.control.result(learning)
-        finally:
-            learner.close()
 
     def _suggest_workers(self, round_seconds: float, busy_cores: float) -> int:
         recipe = self._recipe

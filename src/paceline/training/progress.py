@@ -67,8 +67,10 @@ class Progress:
             else:
                 learning = self._learner.seconds_per_update * self._cadence.updates_per_step
                 costs = forecast.Costs(1 / rate, learning, 1 / rate, learning)
-                pace = self._settings.pace
-                limits.append(forecast.seconds_between(steps, total, self._cadence, costs, pace))
+                later = costs.per_step(self._settings.pace)
+                limits.append(
+                    forecast.seconds_between(steps, total, self._cadence, 1 / rate, later)
+                )
         return max(0.0, min(limits)) if limits else None
 
     def _advise(self) -> None:

@@ -22,7 +22,6 @@ from paceline.training.evaluation import Evaluator, behaviour_for
 from paceline.training.learner import Learner
 from paceline.training.ledger import Ledger
 from paceline.training.loop import Loop
-from paceline.training.pacer import Pacer
 from paceline.training.recipe import Recipe
 from paceline.training.saver import Saver
 from paceline.workers import system
@@ -194,14 +193,18 @@ class Session:
             pool, {behaviour: agent.memory}, seed, threads.acting, in_lockstep=not is_realtime
         )
         self.learner = Learner(
-            agent,
-            buffer,
-            threads.learner,
-            control,
-            seconds_per_update=seconds_per_update,
-            may_skip=is_realtime,
+            agent, buffer, threads.learner, control, settings.pace, seconds_per_update
         )
-        self._pacer = Pacer(settings.pace, settings.policy_lag, self.learner, control)
+        loop = Loop(
+            settings,
+            behaviour,
+            self.ledger.steps,
+            self._collector,
+            self.learner,
+            control,
+            threads.acting,
+        )
+        self._pacer = loop.pacer
         self._bookkeeper = Bookkeeper(
             settings,
             self.learner,
@@ -214,17 +217,7 @@ class Session:
             time_spent=self.time_spent,
         )
         self.learner.after_each = self._bookkeeper.after
-        self.loop = Loop(
-            settings,
-            behaviour,
-            agent.cadence.segment_steps,
-            self.ledger.steps,
-            pool=pool,
-            collector=self._collector,
-            pacer=self._pacer,
-            control=control,
-            thread=threads.acting,
-        )
+        self.loop = loop
 
     def _warn(self, kind: str, message: str) -> None:
         self._journal.event(Event(kind, message))
