@@ -216,8 +216,23 @@ def test_initialize_from_takes_the_weights_and_starts_counting_again(out):
     source = train(toys.Match, out=out).summary
     started = train(toys.Match, initialize_from=out, lr=0, steps=64, seed=9).summary
     assert (started["steps"], started["weights_sha256"]) == (64, source["weights_sha256"])
-    with pytest.raises(pl.InputError, match="does not fit"):
-        train(toys.Match, initialize_from=out, hidden=[5])
+    with pytest.raises(pl.InputError, match="activation is tanh, and this run's is relu"):
+        train(toys.Match, initialize_from=out, activation="relu")
+
+
+def test_without_evaluation_the_best_is_judged_only_on_enough_episodes(out):
+    assert train(toys.Match, out=out).summary["best"] is None
+    with pytest.warns(UserWarning, match="Using the last"):
+        assert pl.load(out, "best").steps == 256
+    best = train(toys.Match, out=out, resume=True, steps=2000).summary["best"]
+    assert pl.load(out, "best", algo="ppo").steps == best["steps"] > 1080
+
+
+def test_evaluation_keeps_the_runs_env_arguments(out):
+    result = train(toys.Constant, env_kwargs={"reward": 7.0}, out=out)
+    in_memory = train(lambda: toys.Constant(reward=7.0))
+    for arguments in ([out], [out, toys.Constant], [result], [in_memory]):
+        assert pl.evaluate(*arguments, episodes=1, workers=0).returns == [35]
 
 
 def test_max_time_saves_and_stops(out):
@@ -255,3 +270,18 @@ def test_a_trainer_whose_folder_is_taken_away_stops_writing(out):
         with pytest.raises(pl.RunError, match="taken over"):
             list(running)
     assert not saved(out)
+
+
+def test_damage_to_the_replay_that_all_checkpoints_share_does_not_cost_the_weights(out):
+    train(toys.Match, "dqn", out=out, checkpoint_every=128)
+    shutil.rmtree(out / "checkpoints" / "replay")
+    assert train(toys.Match, "dqn", out=out, resume=True, steps=512).summary["steps"] == 512
+    assert events(out, "resume")[0]["steps"] == 256
+    assert "left out" in events(out, "damaged_checkpoint")[-1]["message"]
+
+
+def test_a_stop_in_the_last_update_is_not_called_finished(out):
+    summary = train(
+        toys.Match, out=out, steps=64, epochs=50_000, hidden=[512, 512], max_time=8
+    ).summary
+    assert summary["status"] == "interrupted"

@@ -61,7 +61,7 @@ def test_a_fault_is_named_and_the_env_replaced(tmp_path, call, how, kind, words)
     assert f"line {toys.line_of(how)}, in misbehave" in fault.stack
     assert Status.TERMINATED not in rows["status"]
     assert (Status.LOST in rows["status"]) or call == "constructor"
-    assert rows["status"][-10:].tolist().count(Status.TRUNCATED) <= 1 <= rows["obs"][-3:, 0].max()
+    assert Status.TRUNCATED in rows["status"][-12:]  # The replacement plays whole episodes.
 
 
 def test_training_survives_a_hang_and_records_it(tmp_path, out, capfd):

@@ -135,13 +135,24 @@ def test_nothing_outlives_a_killed_trainer(tmp_path, out, how):
     wait_until(lambda: not any(map(helpers.is_running, family)), 10)
 
 
-def test_a_crashed_workers_own_processes_end_with_it(tmp_path):
-    kwargs = {"folder": str(tmp_path), "how": "segfault", "marker": str(tmp_path / "marker")}
+@pytest.mark.parametrize("how", ["segfault", "raise"])
+@pytest.mark.parametrize("disowns", [False, True])
+def test_a_failed_envs_own_processes_end_with_it(tmp_path, how, disowns):
+    kwargs = {"folder": tmp_path, "how": how, "marker": tmp_path / "marker", "disowns": disowns}
     with helpers.trainer(toys.Parent, env_kwargs=kwargs, envs=1) as trainer:
         first = helpers.noted_pids(tmp_path)
         next(iter(trainer))
         assert len(first) == 2
         assert not any(map(helpers.is_running, first))
+    assert not any(map(helpers.is_running, helpers.noted_pids(tmp_path)))
+
+
+def test_a_trainer_dropped_inside_a_cycle_gives_up_its_folder(out):
+    cycle = [helpers.trainer(toys.Match, out=out)]
+    cycle.append(cycle)
+    next(iter(cycle[0]))
+    del cycle
+    assert helpers.train(toys.Match, out=out, resume=True).summary["status"] == "finished"
 
 
 def test_a_script_that_ends_in_mid_run_saves(out):

@@ -21,7 +21,7 @@ from paceline.nets.distributions import (
     to_normal,
     uniform_noise,
 )
-from paceline.nets.normalizers import Moments
+from paceline.nets.normalizers import Moments, without_blow_ups
 
 
 def column(*values):
@@ -193,3 +193,10 @@ def test_a_constant_has_a_usable_scale(value):
     moments = Moments.empty((1,)).including(np.full((30, 1), value, np.float32))
     assert moments.deviation() == max(1, abs(value))
     assert moments.root_mean_square() == pytest.approx(abs(value) or 1)
+
+
+def test_a_blow_up_is_kept_out_of_the_statistics_but_a_rare_signal_is_not():
+    batch = np.zeros((100, 2), np.float32)
+    batch[:, 0], batch[-3:] = np.arange(100) % 3, [[1e4, 5], [1e12, 0], [1e30, 0]]
+    tamed = without_blow_ups(batch, Moments.empty((2,)), 100)
+    assert tamed.max(axis=0).tolist() == [2, 5]

@@ -160,3 +160,39 @@ def test_schedules_resolve_to_absolute_steps():
     assert resolved.resolved(10) == resolved
     with pytest.raises(pl.InputError, match="no step limit"):
         dqn.resolved(None)
+
+
+def test_env_arguments_keep_their_types_through_a_config_file(tmp_path):
+    kwargs = text.read_pairs(["shape=(3, 3)", "map={a:1,b:2}", "uniform=true"], "--env-arg")
+    assert kwargs == {"shape": (3, 3), "map": {"a": 1, "b": 2}, "uniform": True}
+    kwargs["file"] = tmp_path
+    stored = text.to_yaml(resolve("X", None, {"env_kwargs": kwargs}).to_config())
+    assert from_file(tmp_path, stored).source.kwargs == kwargs
+
+
+@pytest.mark.parametrize(
+    ("attempt", "message"),
+    [
+        (lambda: text.read_pairs(["slippery=no"], "--env-arg"), "write true or false"),
+        (lambda: RunSettings(steps="100.000"), "without dots"),
+        (lambda: pl.DQN(n_steps=3), "Did you mean 'n_step'"),
+        (lambda: pl.PPO(learning_rat=1), "Did you mean 'lr'"),
+        (lambda: pl.PPO(seed=1), "Pass it to train"),
+        (lambda: pl.SAC(target_entropy=1), "less than 0.69"),
+        (lambda: pl.PPO().edited({"gamma": 0.5}, 0), "These can: lr, clip"),
+    ],
+)
+def test_more_mistakes_get_their_fix(attempt, message):
+    with pytest.raises(pl.InputError, match=message):
+        attempt()
+
+
+def test_a_schedule_that_is_set_in_mid_run_begins_there():
+    edited = pl.PPO().resolved(10).edited({"lr": {"start": 1, "end": 0, "steps": 100}}, step=500)
+    assert edited.live_values(525)["lr"] == 0.75
+
+
+def test_a_longer_rerun_is_told_that_its_schedule_is_not(tmp_path):
+    stored = text.to_yaml(resolve("X", None, {"steps": 100}).to_config())
+    assert not from_file(tmp_path, stored).warnings
+    assert "lr keeps its length of 100" in from_file(tmp_path, stored, steps=900).warnings[0]

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import paceline as pl
 from paceline.data.codecs import ActionCodec, ObservationCodec
 from paceline.data.specs import Spec
+from paceline.nets.normalizers import Normalizer
 
 ANY = spaces.Box(-1, 1, (2,))
 ACTION_SPACES = [
@@ -95,3 +96,29 @@ def test_a_mask_must_allow_something_unless_the_episode_is_over():
 def test_unusable_spaces_are_refused_with_the_fix(algo, observations, actions, fix):
     with pytest.raises(pl.InputError, match=fix):
         algo().build(observations, actions)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        {"move": [1, 0, 0], "attack": [0, 1]},
+        {"move": [1, 0, 0], "aim": None, "attack": [0, 1]},
+        (None, [0, 1], [1, 0, 0]),
+        [0, 1, 1, 0, 0],
+    ],
+    ids=str,
+)
+def test_a_mask_follows_the_action_spaces_keys(mask):
+    actions = spaces.Dict({"move": spaces.Discrete(3), "attack": spaces.Discrete(2), "aim": ANY})
+    agent = pl.PPO(hidden=[4]).build(ANY, actions)
+    chosen = [agent.act([0, 0], mask) for _ in range(20)]
+    assert {(action["move"], action["attack"]) for action in chosen} == {(0, 1)}
+
+
+@pytest.mark.parametrize("brightest", [1, 255])
+def test_images_are_standardised_whatever_their_range(brightest):
+    spec = Spec.from_spaces(spaces.Box(0, brightest, (32, 32), np.uint8), ANY)
+    frames = {"obs": (np.indices((2, 32, 32))[2] % 2 * brightest).astype(np.uint8)}
+    normalizer = Normalizer(spec, observations=True, rewards=False)
+    normalizer.observe(frames, np.zeros((2, 1)))
+    assert np.unique(normalizer.features(frames)) == pytest.approx([-1, 1])

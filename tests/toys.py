@@ -213,9 +213,9 @@ def line_of(how):
 class Parent(Faulty):
     """Starts a simulator of its own, in a new session, and notes both process ids in `folder`."""
 
-    def __init__(self, folder, **options):
+    def __init__(self, folder, disowns=False, **options):
         command = [sys.executable, "-c", "import time; time.sleep(1000)"]
-        child = subprocess.Popen(command, start_new_session=True)
+        child = subprocess.Popen(command, start_new_session=True, env={} if disowns else None)
         for pid in (child.pid, os.getpid()):
             Path(folder, f"{pid}.pid").touch()
         super().__init__(**options)

@@ -9,8 +9,11 @@ CLASS_NAMES = {"ppo": "PPO", "dqn": "DQN", "sac": "SAC"}
 """By module, which is also the name on the command line."""
 
 
-def find(name: str) -> type[Algorithm]:
-    """The built-in algorithm called `name`. This imports JAX."""
+def find(name: object) -> type[Algorithm]:
+    """An algorithm's class, from an instance, the class itself, or a built-in's name."""
+    kind = name if isinstance(name, type) else type(name)
+    if issubclass(kind, Algorithm):
+        return kind
     module = str(name).strip().lower()
     if module not in CLASS_NAMES:
         raise InputError(f"There is no algorithm {name!r}. {suggestion(module, CLASS_NAMES)}")

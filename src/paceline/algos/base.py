@@ -28,6 +28,8 @@ Weights = TypeVar("Weights")
 class NetworkAlgorithm(Algorithm):
     """The settings that mean the same in every algorithm. Each gives its own defaults."""
 
+    structural_keys = "hidden", "activation", "dueling", "normalize", "normalize_rewards"
+
     hidden: Widths
     """The widths of the hidden layers."""
     activation: Activation
@@ -145,7 +147,7 @@ class NetworkAgent(Agent, Generic[Weights]):
         """From the settings alone, since it decides which rows are sampled together."""
         operations = 6 * self.state.optimizer.mu.size * self.algorithm.batch_size
         most = max(1, min(int(_OPERATIONS_PER_CALL / operations), _MOST_UPDATES_PER_CALL))
-        usual = math.ceil(self.cadence.segment_steps * self.cadence.updates_per_step - 1e-9)
+        usual = math.ceil(self.cadence.segment_steps * self.cadence.updates_per_step * (1 - 1e-9))
         return math.ceil(usual / math.ceil(usual / most))
 
 

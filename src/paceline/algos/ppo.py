@@ -238,7 +238,7 @@ class PPOAgent(NetworkAgent[Networks]):
         block_size = min(ppo.rollout_steps, max(ppo.batch_size, 512))
         seen = in_blocks(assess_block, block_size, len(continues), steps)
         advantages = generalized_advantages(
-            steps.reward / normalizer.reward_scale,
+            normalizer.rewards(steps.reward),
             seen.value,
             seen.next_value,
             steps.terminated,

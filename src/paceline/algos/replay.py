@@ -112,7 +112,7 @@ class ReplayAgent(NetworkAgent[Weights]):
         """`ids` is [updates_per_call, batch_size], and so is the start of every array's shape."""
         chains = buffer.follow(ids.ravel(), self.algorithm.n_step)
         steps = buffer.transitions(ids, last_ids=chains.max(axis=1).reshape(ids.shape))
-        rewards = buffer.rewards(chains) / self.normalizer.reward_scale
+        rewards = self.normalizer.rewards(buffer.rewards(chains))
         reward, discount = n_step_returns(
             rewards, chains != NO_ROW, steps.terminated.ravel(), self.algorithm.gamma
         )

@@ -1,11 +1,12 @@
 """Soft actor-critic (arXiv:1812.05905), for continuous actions, with a learned temperature."""
 
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from pydantic import Field
 
 from paceline.algos.base import Context, State
 from paceline.algos.replay import Batch, ReplayAgent, ReplayAlgorithm, polyak
@@ -37,7 +38,7 @@ class SAC(ReplayAlgorithm):
     tau: LiveShare = 0.005
     initial_temperature: Positive = 0.2
     """The first weight of entropy against normalised reward."""
-    target_entropy: Real = -1.0
+    target_entropy: Annotated[Real, Field(lt=0.69)] = -1.0  # Uniform noise has ln 2.
     """For each element of the action. The temperature is tuned to hold the policy there."""
 
     def create(self, spec: Spec, seed: int) -> "SACAgent":

@@ -122,9 +122,18 @@ def check(
     steps: Annotated[str | None, typer.Option(metavar="N", help="The most to play.")] = None,
     max_time: Annotated[str | None, typer.Option(metavar="TIME", help="20 s by default.")] = None,
     step_timeout: options.StepTimeout = None,
+    startup_timeout: Annotated[
+        str | None,
+        typer.Option(metavar="SECONDS", help="The same, for the constructor and first reset."),
+    ] = None,
 ) -> None:
     """Play an env at random, and report what would spoil training. Exits with 1 if anything."""
-    limits = {"steps": steps, "max_time": max_time, "step_timeout": step_timeout}
+    limits = {
+        "steps": steps,
+        "max_time": max_time,
+        "step_timeout": step_timeout,
+        "startup_timeout": startup_timeout,
+    }
     findings = paceline.check(env, **options.settings(None, env_args, False, **limits))
     _print(str(findings))
     raise typer.Exit(0 if findings.ok else 1)

@@ -74,6 +74,8 @@ class Algorithm(Settings, ABC):
 
     name: ClassVar[str]
     default_envs: ClassVar[int] = 1
+    structural_keys: ClassVar[tuple[str, ...]] = ()
+    """The settings that give the weights their meaning."""
 
     @abstractmethod
     def create(self, spec: Spec, seed: int) -> "Agent":
@@ -113,16 +115,18 @@ class Algorithm(Settings, ABC):
         fields = cls.model_fields.items()
         return [key for key, field in fields if any(isinstance(m, Live) for m in field.metadata)]
 
-    def edited(self, changes: Mapping[str, Any]) -> Self:
-        """With new values for some live settings."""
-        edited = type(self)(**(dict(self) | dict(changes)))
+    def edited(self, changes: Mapping[str, Any], step: int) -> Self:
+        """With new values for some live settings. A new schedule begins at `step`."""
+        values = dict(type(self)(**(dict(self) | dict(changes))))
         for key in changes:
             if key not in self.live_keys():
                 live = ", ".join(self.live_keys())
                 raise SettingError(f"{key} cannot change during a run. These can: {live}.", key)
-            if isinstance(value := getattr(edited, key), Schedule) and not value.steps:
-                raise SettingError(f"Give the schedule for {key} its last step, as steps=N.", key)
-        return edited
+            if isinstance(value := values[key], Schedule) and not value.steps:
+                raise SettingError(f"Give the schedule for {key} its length, as steps=N.", key)
+            if isinstance(value, Schedule) and value.after is None:
+                values[key] = value.model_copy(update={"after": step})
+        return type(self)(**values)
 
     def live_values(self, step: int) -> dict[str, float]:
         values = {key: getattr(self, key) for key in self.live_keys()}
@@ -187,7 +191,7 @@ class Agent(ABC):
 
     def set(self, **settings: Any) -> None:
         """Change settings from the next update on. A number replaces any schedule on its key."""
-        self.algorithm = self.algorithm.edited(settings)
+        self.algorithm = self.algorithm.edited(settings, self.steps)
 
     def to_archive(self) -> archive.Archive:
         header = {

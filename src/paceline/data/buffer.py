@@ -194,7 +194,9 @@ class Buffer:
         self.steps = counters["steps"]
         self._taken_end, self._taken_steps = counters["taken_end"], counters["taken_steps"]
         if priorities is not None:
-            self.prioritize(np.arange(self.capacity), priorities)
+            self.prioritize(
+                np.arange(len(priorities))[: self.capacity], priorities[: self.capacity]
+            )
 
     @property
     def _start(self) -> int:

@@ -17,6 +17,7 @@ class ObservationCodec:
 
     def __init__(self, spec: Spec) -> None:
         self._readers = [_reader(path, leaf) for path, leaf in spec.observations.leaves()]
+        self._actions = spec.actions
         self._branch_starts = np.cumsum([0, *spec.branches])[:-1]
         self._all_allowed = np.ones(sum(spec.branches), np.bool_)
 
@@ -30,7 +31,7 @@ class ObservationCodec:
             given = obs.get("action_mask")
         if given is None or not self._all_allowed.size:
             return self._all_allowed
-        mask = _flatten(given).astype(np.bool_)
+        mask = _flatten(given, self._actions).astype(np.bool_)
         if mask.shape != self._all_allowed.shape:
             raise InputError(
                 f"action_mask has {mask.size} entries, but the action space has "
@@ -97,12 +98,22 @@ class ActionCodec:
         return [self._space.assemble(iter(leaves)) for leaves in zip(*batches, strict=True)]
 
 
-def _flatten(mask: Any) -> Array:
+def _flatten(mask: Any, space: Space) -> Array:
+    """A mask is flat, or else shaped like the action space. A dict is followed by key."""
+    if space.kind == "Box":
+        return np.zeros(0)
+    if mask is None:
+        return np.ones(sum(n for _, x in space.leaves() if x.kind != "Box" for n in x.choices))
     if isinstance(mask, Mapping):
-        mask = list(mask.values())
-    if isinstance(mask, list | tuple) and mask and not np.isscalar(mask[0]):
-        return np.concatenate([_flatten(part) for part in mask])
-    return np.ravel(mask)
+        children = dict(space.children)
+        for key in mask.keys() - children.keys():
+            raise InputError(f"action_mask has the key {key!r}, which {space} has not. Remove it.")
+        return np.concatenate([_flatten(mask.get(key), child) for key, child in children.items()])
+    if not isinstance(mask, list | tuple) or not mask or np.isscalar(mask[0]):
+        return np.ravel(mask)
+    if len(mask) == len(space.children):
+        return _flatten(dict(zip(dict(space.children), mask, strict=True)), space)
+    return np.concatenate([_flatten(part, space) for part in mask])
 
 
 def _reader(path: Path, leaf: Space) -> Callable[[Any], Array]:

@@ -44,6 +44,8 @@ class GymEnv:
         status = (
             Status.TERMINATED if terminated else Status.TRUNCATED if truncated else Status.MIDDLE
         )
+        if reward is None:  # NumPy would make it NaN.
+            raise InputError("The reward is None. Return a number.")
         mask = None
         if info and isinstance(info, Mapping):
             mask = info.get("action_mask")

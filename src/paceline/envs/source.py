@@ -32,11 +32,16 @@ class Source:
 
     @classmethod
     def of(cls, env: Any, kwargs: Mapping[str, Any]) -> "Source":
-        for value in (env, *kwargs.values()):
-            if isinstance(value, str | list | dict) and UNSTORED in str(value):
+        if isinstance(env, str) and UNSTORED in env:
+            raise InputError(
+                f"This run's env was {env}, which its folder could not store. Name the env again: "
+                "as path/file.py:callable, or with env= in Python."
+            )
+        for key, value in kwargs.items():
+            if isinstance(value, str | list | tuple | dict) and UNSTORED in str(value):
                 raise InputError(
-                    f"This run's env was given as {value}, which its folder could not store. Name "
-                    "the env again: as path/file.py:callable, or with env= in Python."
+                    f"The env's argument {key} was {value}, which the run's folder could not "
+                    "store. Give it again, in env_kwargs."
                 )
         if isinstance(env, str) or (callable(env) and (inspect.isclass(env) or not _is_env(env))):
             return cls(env, kwargs)
@@ -79,6 +84,12 @@ class Source:
             raise InputError(f"Cannot call {self.name}: {mismatch}. {fix}") from None
         except ValueError:
             return  # It has no signature to check.
+
+
+def is_same_env(name: str, other: str) -> bool:
+    """Whether two `Source.name`s are of one class or function, wherever its file has gone."""
+    first, second = (text.rpartition(":")[2].strip(" >") for text in (name, other))
+    return first == second and first not in ("lambda", "env")
 
 
 def _is_env(value: Any) -> bool:

@@ -54,6 +54,23 @@ class Moments(NamedTuple):
         return np.where(size > 1e-30, size, 1.0)
 
 
+def without_blow_ups(batch: Array, known: Moments, factor: float) -> Array:
+    """`batch`, [N, D], with its median in place of values `factor` times further out than most.
+
+    A simulation that diverges gives huge finite values before its first infinity, and just one
+    of them would set the scale for good. A column that is mostly one value is left alone.
+    """
+    if batch.dtype.kind != "f":
+        return batch
+    is_unusual = np.abs(batch - known.mean) > CLIP * np.sqrt(known.variance)
+    if not is_unusual.any():
+        return batch
+    median = np.median(batch, axis=0)
+    distance = np.abs(batch - median.astype(np.float64))
+    usual = np.quantile(distance, 0.75, axis=0)
+    return np.where(is_unusual & (usual > 0) & (distance > factor * usual), median, batch)
+
+
 class Features(eqx.Module):
     """Turns observations into one vector: numbers are standardised, categories made one-hot."""
 
@@ -87,9 +104,9 @@ class Normalizer:
     def __init__(self, spec: Spec, observations: bool, rewards: bool) -> None:
         self._inputs = tuple(spec.inputs.items())
         self._obs = {
-            name: Moments.empty((leaf.size,))
+            name: Moments.empty((1 if _is_image(leaf) else leaf.size,))
             for name, leaf in self._inputs
-            if observations and leaf.kind == "Box" and not _is_image(leaf)
+            if observations and leaf.kind == "Box"
         }
         self._reward, self._scales_rewards = Moments.empty((spec.streams,)), rewards
         self._publish()
@@ -97,10 +114,15 @@ class Normalizer:
     def observe(self, obs: Observations, rewards: Array) -> None:
         """`rewards`, [N, streams], is whatever should come out with a root mean square of 1."""
         for name, moments in self._obs.items():
-            self._obs[name] = moments.including(obs[name].reshape(-1, moments.mean.size))
+            batch = obs[name].reshape(-1, moments.mean.size)
+            self._obs[name] = moments.including(without_blow_ups(batch, moments, 1e2))
         if self._scales_rewards:
-            self._reward = self._reward.including(rewards)
+            self._reward = self._reward.including(without_blow_ups(rewards, self._reward, 1e6))
         self._publish()
+
+    def rewards(self, rewards: Array) -> Array:
+        """Scaled, and kept to a size whose square is finite."""
+        return np.clip(rewards / self.reward_scale, -1e6, 1e6)
 
     def arrays(self) -> dict[str, Array]:
         groups = self._obs | {"reward": self._reward}
@@ -126,5 +148,5 @@ def _is_categorical(leaf: Space) -> bool:
 
 
 def _is_image(leaf: Space) -> bool:
-    """Pixels have a known scale, and most of them are too steady for a deviation to mean much."""
+    """Pixels share one mean and deviation, since most are too steady to have their own."""
     return leaf.dtype == "uint8" and len(leaf.shape) >= 2 and leaf.size >= 1024

@@ -83,11 +83,13 @@ class Checkpoints:
                 warn(f"{error} Falling back to the previous checkpoint.")
         return None
 
-    def restore_buffer(self, state: Archive, buffer: Buffer, blank: Segment) -> None:
+    def restore_buffer(
+        self, state: Archive, buffer: Buffer, blank: Segment, on_block: Callable[[], None]
+    ) -> None:
         """`blank` gives the layout of the rows. Blocks are read one at a time."""
         replay = state.header.get("replay")
         if replay is not None:
-            blocks = (self._read_block(name, blank) for name in replay["blocks"])
+            blocks = (self._read_block(name, blank, on_block) for name in replay["blocks"])
             buffer.restore(replay, blocks, state.arrays.get("replay/priorities"))
             self._written = {_id_range(name): name for name in replay["blocks"]}
 
@@ -108,7 +110,8 @@ class Checkpoints:
             self._written[block.start, block.stop] = name
         return name
 
-    def _read_block(self, name: str, blank: Segment) -> Segment:
+    def _read_block(self, name: str, blank: Segment, on_block: Callable[[], None]) -> Segment:
+        on_block()
         arrays = archive.read(self._replay / Path(name).name).arrays
         block = Segment(*(np.zeros(len(arrays["rows/env"]), part.dtype) for part in blank))
         for key, column in _columns(block):

@@ -85,7 +85,6 @@ class Claim:
 
     def undo(self) -> None:
         """After bad input: leave the disk as it was, so that the corrected command can run."""
-        self.lock.release()
         if not self._was_empty:
             return
         folder = self.folder

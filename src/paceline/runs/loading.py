@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from paceline import algos
 from paceline.data import archive
@@ -12,15 +13,25 @@ from paceline.data.specs import Spec
 from paceline.errors import InputError
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder, StrPath
+from paceline.settings.schedule import Schedule
 
 
-def load(path: StrPath, checkpoint: str | int = "last", algo: Algorithm | None = None) -> Agent:
+def load(path: StrPath, checkpoint: str | int = "last", algo: Any = None) -> Agent:
     """The agent in a file from `Agent.save`, or in a run folder.
 
     `checkpoint` chooses within a run: "last", "best" or a step. `algo` is needed only for an
-    algorithm that is not built in.
+    algorithm that is not built in. Numbers that it gives for live settings are applied.
     """
-    return rebuild(find(path, checkpoint, lambda text: warnings.warn(text, stacklevel=4)), algo)
+    state = find(path, checkpoint, lambda text: warnings.warn(text, stacklevel=4))
+    agent = rebuild(state, None if algo is None else algos.find(algo))
+    for key, value in algo.chosen().items() if isinstance(algo, Algorithm) else ():
+        if key not in algo.live_keys() and value != getattr(agent.algorithm, key):
+            raise InputError(
+                f"The saved agent has {key}={getattr(agent.algorithm, key)}. Leave it out."
+            )
+        if key in algo.live_keys() and not isinstance(value, Schedule):
+            agent.set(**{key: value})
+    return agent
 
 
 def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> Archive:
@@ -29,6 +40,9 @@ def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> A
             raise InputError(f"{path} is a single saved agent, so it has no checkpoints to choose.")
         return archive.read(Path(path).expanduser())
     store = Checkpoints(RunFolder.existing(path).checkpoints)
+    if checkpoint == "best" and not store.best.exists() and store.steps():
+        warn(f"{path} has too few episodes, and no evaluation, to tell the best. Using the last.")
+        checkpoint = "last"
     if checkpoint == "last" and (newest := store.newest_sound(lambda state: state, warn)):
         return newest
     if checkpoint == "best" and store.best.exists():
@@ -44,18 +58,43 @@ def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> A
     )
 
 
-def rebuild(state: Archive, algo: Algorithm | None = None) -> Agent:
+def rebuild(state: Archive, kind: type[Algorithm] | None = None) -> Agent:
     saved = state.header.get("agent")
     if saved is None:
         raise InputError("This file holds no agent. Give a run folder, or a file from agent.save.")
-    if algo is None and saved["algo"] not in algos.CLASS_NAMES:
+    if kind is None and saved["algo"] not in algos.CLASS_NAMES:
         raise InputError(
             f"This agent's algorithm, {saved['algo']!r}, is not built in. Load it with algo=..."
         )
-    if algo is not None and algo.name != saved["algo"]:
-        raise InputError(f"This is a {saved['algo']} agent, not a {algo.name} one. Leave out algo.")
-    kind = algos.find(saved["algo"]) if algo is None else type(algo)
+    kind = kind or algos.find(saved["algo"])
+    if kind.name != saved["algo"]:
+        raise InputError(f"This is a {saved['algo']} agent, not a {kind.name} one. Leave out algo.")
     agent = kind(**saved["settings"]).create(Spec.from_json(saved["spec"]), saved["seed"])
     agent.restore(state.arrays)
     agent.steps, agent.updates = saved["steps"], saved["updates"]
     return agent
+
+
+def initialize(agent: Agent, state: Archive) -> None:
+    """Give a new agent a saved one's weights, if they would mean the same to it."""
+    saved = (
+        rebuild(state, type(agent.algorithm)) if _algo_of(state) == agent.algorithm.name else None
+    )
+    theirs = _identity(saved) if saved else {"algo": _algo_of(state)}
+    for key, own in _identity(agent).items():
+        if theirs[key] != own:
+            raise InputError(
+                f"--initialize-from does not fit: that agent's {key} is {theirs[key]}, and this "
+                f"run's is {own}. Use the same."
+            )
+    agent.restore(state.arrays)
+
+
+def _algo_of(state: Archive) -> str:
+    return str(state.header.get("agent", {}).get("algo"))
+
+
+def _identity(agent: Agent) -> dict[str, Any]:
+    algorithm = agent.algorithm
+    shape = {key: value for key, value in algorithm if key in algorithm.structural_keys}
+    return {"algo": algorithm.name, "env": agent.spec, **shape}

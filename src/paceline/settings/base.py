@@ -6,13 +6,15 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from paceline.errors import InputError, suggestion
+from paceline.errors import InputError, nearest, suggestion
 
 _SEARCH_WORDS = {"grid_search", "choice", "uniform", "loguniform", "randint"}
+_RUN_WIDE = {"steps", "seed", "envs", "workers", "pace"}
 
 # What other libraries call our settings, where the spelling alone would not lead here.
 _NAMES_ELSEWHERE = {
     "algo": "algorithm trainer_type",
+    "clip": "clip_range clip_param",
     "envs": "n_envs num_envs",
     "epochs": "n_epochs num_epoch num_sgd_iter",
     "gae_lambda": "lambda lambd lambda_",
@@ -46,12 +48,7 @@ class Settings(BaseModel):
         for key, value in values.items():
             if key not in known:
                 raise unknown_key(owner, key, known)
-            if _is_search_range(value):
-                raise SettingError(
-                    f"{key} is a search range, which only a sweep over many runs can use. "
-                    "Give this run a single value.",
-                    key,
-                )
+            refuse_search_range(key, value)
         try:
             super().__init__(**values)
         except ValidationError as error:
@@ -69,13 +66,28 @@ class Settings(BaseModel):
 
 
 def unknown_key(owner: str, key: str, known: Collection[str]) -> SettingError:
-    ours = next((ours for ours, theirs in _NAMES_ELSEWHERE.items() if key in theirs.split()), key)
-    return SettingError(f"{owner} has no setting {key!r}. {suggestion(ours, known)}", key)
+    aliases = {name: ours for ours, names in _NAMES_ELSEWHERE.items() for name in names.split()}
+    match = nearest(key, [*known, *(name for name, ours in aliases.items() if ours in known)])
+    if match is None or (key in _RUN_WIDE and key not in known):
+        hint = "Pass it to train." if key in _RUN_WIDE else suggestion("", known)
+    else:
+        hint = f"Did you mean {match if match in known else aliases[match]!r}?"
+    return SettingError(f"{owner} has no setting {key!r}. {hint}", key)
+
+
+def refuse_search_range(key: str, value: Any) -> None:
+    if _is_search_range(value):
+        raise SettingError(
+            f"{key} is a search range, which only a sweep over many runs can use. "
+            "Give this run a single value.",
+            key,
+        )
 
 
 def _is_search_range(value: Any) -> bool:
     if isinstance(value, Mapping):
-        return not _SEARCH_WORDS.isdisjoint(value) or any(
+        ranges = (v for k, v in value.items() if k in _SEARCH_WORDS and isinstance(v, list | tuple))
+        return (len(value) == 1 and any(ranges)) or any(
             isinstance(item, Mapping) and "grid_search" in item for item in value.values()
         )
     if isinstance(value, str):

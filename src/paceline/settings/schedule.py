@@ -8,7 +8,7 @@ from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError, model_v
 from pydantic_core import core_schema
 
 from paceline.settings.base import SettingError, Settings
-from paceline.settings.values import Count, NonNegative, PositiveShare, Real, Share
+from paceline.settings.values import Count, NonNegative, PositiveShare, Real, Share, Whole
 
 
 class Schedule(Settings):
@@ -21,6 +21,8 @@ class Schedule(Settings):
     end: Real
     steps: Count | None = None
     fraction: PositiveShare | None = None
+    after: Whole | None = None
+    """The step at which the line begins: 0, or for a live edit the step of the edit."""
 
     @model_validator(mode="after")
     def _has_one_length(self) -> Self:
@@ -30,12 +32,14 @@ class Schedule(Settings):
 
     def over(self, run_steps: int) -> "Schedule":
         """This schedule with its length in absolute steps."""
-        steps = self.steps or max(1, round((self.fraction or 1.0) * run_steps))
-        return Schedule(start=self.start, end=self.end, steps=steps)
+        steps = self.steps or max(
+            1, round((self.fraction or 1.0) * (run_steps - (self.after or 0)))
+        )
+        return Schedule(start=self.start, end=self.end, steps=steps, after=self.after)
 
     def at(self, step: int) -> float:
         assert self.steps is not None, "resolve the schedule with over() first"
-        done = min(step / self.steps, 1.0)
+        done = min(max(0, step - (self.after or 0)) / self.steps, 1.0)
         return (1 - done) * self.start + done * self.end
 
 

@@ -1,6 +1,8 @@
 """Settings as text: YAML files as editors really save them, and KEY=VALUE pairs."""
 
+import ast
 import codecs
+import contextlib
 import io
 import re
 from collections.abc import Iterable, Mapping
@@ -85,13 +87,26 @@ def _yaml() -> YAML:
     yaml.constructor.yaml_constructors = {
         **yaml.constructor.yaml_constructors,
         "tag:yaml.org,2002:timestamp": lambda constructor, node: node.value,
+        # An env's arguments must come back as the types that they were.
+        "!tuple": lambda constructor, node: tuple(constructor.construct_sequence(node, deep=True)),
+        "!path": lambda constructor, node: Path(constructor.construct_scalar(node)),
+    }
+    yaml.representer.yaml_representers = {
+        **yaml.representer.yaml_representers,
+        tuple: lambda representer, value: representer.represent_sequence("!tuple", value),
+        type(Path()): lambda representer, value: representer.represent_scalar("!path", str(value)),
     }
     return yaml
 
 
 def _read_value(text: str, place: str) -> Any:
-    if text == "None":
-        return None
+    if text == "None" or text.startswith("("):
+        with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
+            return ast.literal_eval(text)
+    if text.lower() in ("yes", "no", "on", "off"):  # As text, "no" would count as true.
+        raise InputError(f"{place}: write true or false, or \"'{text}'\" if you mean the word.")
+    if text.startswith("{"):
+        text = re.sub(r"([{,]\s*\w+:)(?=\S)", r"\1 ", text)  # YAML insists on this space.
     is_structured = text.startswith(("[", "{", "'", '"'))
     if not is_structured and not re.fullmatch(r"[\w.+-]+", text):
         return text  # Free text, in which "#" or ": " must not be taken for YAML.

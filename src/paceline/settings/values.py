@@ -35,6 +35,8 @@ def _real(value: Any) -> float:
 
 
 def _whole(value: Any) -> int:
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}(\.\d{3})+", value.strip()):
+        raise ValueError("should be a whole number without dots, such as 100_000")
     number = _decimal(value)
     if number != number.to_integral_value():
         raise ValueError("should be a whole number")

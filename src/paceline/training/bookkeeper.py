@@ -1,6 +1,7 @@
 """What follows each update: episode counts, reports, checkpoints and evaluations."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 
 from paceline.data import seeds
 from paceline.data.events import Event
@@ -11,6 +12,7 @@ from paceline.runs.background import Background
 from paceline.runs.journal import Journal
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits, Report
+from paceline.training.episodes import RECENT
 from paceline.training.evaluation import Evaluator
 from paceline.training.learner import Job, Learner
 from paceline.training.ledger import Ledger
@@ -40,6 +42,12 @@ class Bookkeeper:
         self._time_spent = time_spent
         self._info, self._has_warned_of_keys = Tally(), False
         self._reported = self._counters()
+        self._last_evaluation: Future[None] | None = None
+
+    @property
+    def owes_evaluation(self) -> bool:
+        last = self._last_evaluation
+        return last is not None and (not last.done() or last.exception() is not None)
 
     def after(self, job: Job) -> None:
         self._ledger.steps = job.stop
@@ -88,7 +96,11 @@ class Bookkeeper:
         }
         self._journal.metrics(ledger.steps, metrics)
         score = episodes.return_mean
-        if self._saver and not self._settings.eval_every and self._saver.is_best(score):
+        # The first episodes to end are the shortest, which is no fair sample.
+        is_judge = not self._settings.eval_every and episodes.count > RECENT + (
+            self._settings.envs or 1
+        )
+        if self._saver and is_judge and self._saver.is_best(score):
             self._saver.save_best(agent.to_archive(), score, ledger.steps, "training")
         self._control.publish(
             Report(ledger.steps, agent.updates, episodes.count, score, now["seconds"], metrics)
@@ -120,7 +132,7 @@ class Bookkeeper:
             if self._saver is not None and self._saver.is_best(score):
                 self._saver.save_best(state, score, steps, "evaluation")
 
-        self._evaluation_thread.submit("evaluating", evaluate)
+        self._last_evaluation = self._evaluation_thread.submit("evaluating", evaluate)
 
     def _counters(self) -> dict[str, float]:
         spent = {f"time/{key}_s": seconds for key, seconds in self._time_spent().items()}

@@ -67,11 +67,18 @@ def check(
     steps: int = 10_000,
     max_time: float = 20,
     step_timeout: float = 60,
+    startup_timeout: float | None = None,
 ) -> Findings:
-    """Play for up to `steps` or `max_time` seconds; less, once some episodes have ended."""
+    """Play for up to `steps` or `max_time` seconds; less, once some episodes have ended.
+
+    `startup_timeout` is by default the same as `step_timeout`, but at least 10 seconds.
+    """
     budget = Budget(steps=steps, max_time=max_time)
     source = Source.of(env, dict(env_kwargs or {}))
-    errand, findings = Errand(RunSettings(step_timeout=step_timeout, retry_time=0.001)), Findings()
+    step_timeout = RunSettings(step_timeout=step_timeout).step_timeout
+    startup_timeout = startup_timeout or max(step_timeout, 10)
+    errand = Errand(RunSettings(step_timeout=step_timeout, startup_timeout=startup_timeout))
+    findings = Findings()
     examination = Examination(source, errand, findings)
     try:
         errand.run(lambda: examination.run(budget), close=examination.pool.close)
@@ -142,8 +149,7 @@ class Examination:
         if episodes.count:
             findings.facts.append(
                 f"Random play ended {episodes.count:,} episodes in {steps:,} steps, with mean "
-                "length "
-                f"{units.number(episodes.length_mean)} and return "
+                f"length {units.number(episodes.length_mean)} and return "
                 f"{units.number(episodes.return_mean)}."
             )
         elif limit is None:
@@ -155,8 +161,7 @@ class Examination:
         if not has_reward:
             findings.notes.append(
                 f"Every reward in {steps:,} random steps was zero, so there may be nothing to "
-                "learn "
-                "from. Consider a reward for partial progress."
+                "learn from. Consider a reward for partial progress."
             )
 
     def _play(self, steps: int, ends_at: float) -> Iterator[dict[str, Records]]:

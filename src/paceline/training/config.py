@@ -100,5 +100,6 @@ CHANGEABLE_ON_RESUME = (
     "checkpoint_every",
     "checkpoint_time",
     "keep_checkpoints",
+    "save_replay",
 )
 """The length of the run, and what depends on the machine. None of them changes what is learned."""

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.data.agent import Agent
-from paceline.envs.source import Source
+from paceline.envs.source import Source, is_same_env
 from paceline.errors import InputError
 from paceline.runs import console, loading
 from paceline.runs.folder import RunFolder, StrPath
@@ -50,6 +50,8 @@ def evaluate(
     """
     request = Request(episodes=episodes, seed=seed, max_steps=max_steps)
     if isinstance(run, Result):
+        if env is None:
+            env, env_kwargs = run._source.target, {**run._source.kwargs, **(env_kwargs or {})}
         run = run.agent if run.out is None else run.out
     if isinstance(run, Agent):
         if checkpoint != "last":
@@ -63,8 +65,7 @@ def evaluate(
         raise InputError(
             "This agent does not know its env. Name one with --env, or env= in Python."
         )
-    kwargs = (config["env_kwargs"] if env is None else {}) | dict(env_kwargs or {})
-    source = Source.of(config["env"] if env is None else env, kwargs)
+    source = _source(env, dict(env_kwargs or {}), config)
 
     inherited = {k: config[k] for k in ("workers", "stall_timeout", *vars(Limits())) if k in config}
     given: dict[str, Any] = {"workers": workers, "step_timeout": step_timeout}
@@ -78,3 +79,15 @@ def evaluate(
         ),
         close=evaluator.close,
     )
+
+
+def _source(env: Any, kwargs: dict[str, Any], config: Mapping[str, Any]) -> Source:
+    """The run's env arguments still apply when its env is only being named again."""
+    stored = config.get("env_kwargs") or {}
+    if env is None or (stored and is_same_env(Source.of(env, {}).name, config["env"])):
+        return Source.of(config["env"] if env is None else env, stored | kwargs)
+    if stored and not kwargs:
+        console.warn(
+            f"Warning: This is another env, so the run's own {stored} is not passed to it."
+        )
+    return Source.of(env, kwargs)

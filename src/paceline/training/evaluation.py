@@ -106,10 +106,10 @@ class Evaluator:
             self._notify(Event("capped", message, facts={"capped": capped}))
         return Evaluation([e.total for e, _ in played], [e.length for e, _ in played], capped)
 
-    def close(self) -> None:
+    def close(self, is_hurried: bool = False) -> None:
         pool, self.pool = self.pool, None
         if pool is not None:
-            pool.close()
+            pool.close(is_hurried)
 
     def _play_one(
         self, collector: Collector, policies: Mapping[str, Policy], max_steps: int

@@ -56,7 +56,7 @@ class Learner:
         self.seconds_per_update = seconds_per_update
         self.latest = Version(agent.policy(), 0)
         self.metrics = Tally()
-        self.seconds = 0.0
+        self.seconds, self.was_cut_short = 0.0, False
         self._newest: Job | None = None
         self.after_each: Callable[[Job], None] = lambda job: None
         self._thread, self._control, self._may_skip = thread, control, pace == "realtime"
@@ -83,6 +83,8 @@ class Learner:
                 self.agent.steps += self.buffer.skip_new()
             elif job.is_complete and not self._is_out_of_time():
                 self._learn(job, began)
+            else:
+                self.was_cut_short = True
         finally:
             self.seconds += time.monotonic() - began
             self.after_each(job)
@@ -96,7 +98,8 @@ class Learner:
             job.ready_at = time.monotonic() + progress.remaining * self.seconds_per_update
             for key, value in progress.metrics.items():
                 self.metrics.add(key, value, progress.updates)
-            if self._is_out_of_time():
+            if progress.remaining and self._is_out_of_time():
+                self.was_cut_short = True
                 break
         if done:
             self.seconds_per_update = (time.monotonic() - began) / done

@@ -89,7 +89,7 @@ class Trial:
         pool.wait()
         errand.thread.begin("compiling")
         self._behaviour, self._agent = preparation.new_agent(recipe, pool)
-        self._buffer = preparation.buffer_for(self._agent, recipe.envs)
+        self._buffer = preparation.buffer_for(self._agent, recipe)
         preparation.rehearse_learning(self._agent)
         preparation.rehearse_acting(self._agent, recipe.envs, deterministic=False)
         self._startup = time.monotonic() - began
@@ -135,7 +135,7 @@ class Trial:
                 "of the result."
             )
         return Plan(
-            steps=settings.steps,
+            steps=settings.steps if seconds != settings.max_time else int(seconds / per_step),
             warmup_steps=cadence.warmup_steps,
             steps_per_second_in_warmup=1 / collecting,
             steps_per_second=1 / per_step,
@@ -226,8 +226,6 @@ class Trial:
         return sum(sum(process.cpu_times()[:2]) for process in family)
 
     def _memory(self) -> int:
-        agent, steps = self._agent, self._recipe.settings.steps or math.inf
-        filled = min(1, steps / (agent.cadence.replay_size or 1))
         processes = {psutil.Process(), *self._processes()}
         resident = sum(process.memory_info().rss for process in processes)
-        return int(resident + filled * preparation.buffer_bytes(agent, self._recipe.envs))
+        return resident + preparation.buffer_bytes(self._agent, self._recipe)

@@ -27,6 +27,8 @@ class Progress:
         self._samples = collections.deque([(time.monotonic(), session.steps)])
         self._line_at, self._line_tenth = time.monotonic(), self._tenth()
         self._learning_since: dict[str, float] | None = None
+        # One more segment is collected before the first update can slow anything.
+        self._slows_at = self._cadence.warmup_steps + self._cadence.segment_steps
         self._has_advised = False
 
     def figures(self) -> dict[str, Any]:
@@ -42,7 +44,7 @@ class Progress:
 
     def refresh(self) -> None:
         now, steps = time.monotonic(), self._session.steps
-        if self._learning_since is None and steps >= self._cadence.warmup_steps + self._lead():
+        if self._learning_since is None and steps >= self._slows_at:
             self._learning_since = self._counters()
             self._samples.clear()  # The speed during warm-up says nothing about what follows.
         self._samples.append((now, steps))
@@ -103,10 +105,6 @@ class Progress:
     def _counters(self) -> dict[str, float]:
         counts = {"steps": self._session.steps, "updates": self._learner.agent.updates}
         return {"clock": time.monotonic(), **counts, **self._session.time_spent()}
-
-    def _lead(self) -> int:
-        """The steps that are collected before the first update can slow anything."""
-        return self._cadence.segment_steps
 
     def _tenth(self) -> int:
         total = self._settings.steps

@@ -4,8 +4,8 @@ All settings share one flat namespace. In rising order of strength they come fro
 a preset, a config file, the algorithm object, and keyword arguments or flags.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,12 @@ import numpy as np
 
 from paceline import algos
 from paceline.data.agent import Algorithm
-from paceline.envs.source import UNSTORED, Source
+from paceline.envs.source import UNSTORED, Source, is_same_env
 from paceline.errors import InputError
 from paceline.runs.folder import StrPath, check_version
 from paceline.settings import text
-from paceline.settings.base import SettingError, unknown_key
+from paceline.settings.base import SettingError, refuse_search_range, unknown_key
+from paceline.settings.schedule import Schedule
 from paceline.training.config import CHANGEABLE_ON_RESUME, DEFAULT_STEPS, RunSettings
 from paceline.workers import system
 
@@ -32,6 +33,7 @@ class Recipe:
     settings: RunSettings
     from_preset: tuple[str, ...] = ()
     """The keys whose values a preset supplied."""
+    warnings: tuple[str, ...] = ()
 
     @property
     def envs(self) -> int:
@@ -67,27 +69,39 @@ def resolve(
         overrides["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
     try:
         asked = values | overrides
-        return _fresh(asked) if stored is None else _resumed(asked, stored)
+        recipe = _fresh(asked) if stored is None else _resumed(asked, stored)
     except SettingError as error:
         if error.key in places and error.key not in overrides:
             raise SettingError(f"{places[error.key]}: {error}", error.key) from None
         raise
+    return replace(
+        recipe, warnings=(*recipe.warnings, *_outgrown_schedules(recipe, stored or values))
+    )
+
+
+def _outgrown_schedules(recipe: Recipe, earlier: Mapping[str, Any]) -> Iterator[str]:
+    """Schedules are stored in absolute steps, which may surprise whoever changes the length."""
+    for key, value in recipe.algorithm:
+        if isinstance(value, Schedule) and recipe.settings.steps != value.steps == earlier.get(
+            "steps"
+        ):
+            yield f"The schedule for {key} keeps its length of {value.steps:,} steps."
 
 
 def _fresh(asked: dict[str, Any]) -> Recipe:
     if asked.get("env") is None:
         raise InputError("Name the env to train on, such as CartPole-v1.")
+    refuse_search_range("env", asked["env"])
     kind = _algorithm_class(asked.get("algo", "ppo"))
     settings, algorithm = _split(asked, kind)
     source = Source.of(asked["env"], settings.env_kwargs)
     preset = _preset(source.name, kind.name) if settings.preset else {}
     chosen = {key for key, value in asked.items() if value is not None}
+    chosen |= {"steps"} if settings.max_time else set()
     preset = {key: value for key, value in preset.items() if key not in chosen}
 
     run = dict(settings) | {key: value for key, value in preset.items() if key in _RUN_KEYS}
-    if settings.steps is None and settings.max_time is not None:
-        run["steps"] = None
-    else:
+    if settings.max_time is None:
         run["steps"] = run["steps"] or DEFAULT_STEPS
     if settings.envs is None:
         instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
@@ -114,12 +128,22 @@ def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     source = Source.of(asked.get("env", stored["env"]), wanted.env_kwargs)
     before = Recipe(source, algorithm, settings).to_config()
     after = Recipe(source, wanted_algorithm, wanted).to_config()
-    if not _may_be_same_env(source.name, stored["env"]):
+    # Python objects have no lasting name. The spaces are checked later.
+    are_named = UNSTORED not in source.name and UNSTORED not in stored["env"]
+    if are_named and not is_same_env(source.name, stored["env"]):
         raise _cannot_change("env", stored["env"], source.name)
+    warnings = [f"The env was {stored['env']}, and is now {source.name}."] * (
+        are_named and source.name != stored["env"]
+    )
     for key, value in after.items():
-        if key not in CHANGEABLE_ON_RESUME and not _agrees(value, before[key]):
+        old, new = getattr(algorithm, key, None), getattr(wanted_algorithm, key, None)
+        if isinstance(old, Schedule) and isinstance(new, Schedule) and not new.steps:
+            if new.fraction and new.over(stored["steps"] or 1).steps != old.steps:
+                warnings.append(f"The schedule for {key} keeps its length of {old.steps:,} steps.")
+            value = {k: v for k, v in value.items() if k != "fraction"} | {"steps": old.steps}
+        if key not in CHANGEABLE_ON_RESUME and value is not None and value != before[key]:
             raise _cannot_change(key, before[key], value)
-    return Recipe(source, algorithm, settings)
+    return Recipe(source, algorithm, settings, warnings=tuple(warnings))
 
 
 def _split(values: Mapping[str, Any], kind: type[Algorithm]) -> tuple[RunSettings, Algorithm]:
@@ -138,10 +162,7 @@ def _split(values: Mapping[str, Any], kind: type[Algorithm]) -> tuple[RunSetting
 
 
 def _algorithm_class(algo: Any) -> type[Algorithm]:
-    if isinstance(algo, Algorithm):
-        return type(algo)
-    if isinstance(algo, type) and issubclass(algo, Algorithm):
-        return algo
+    refuse_search_range("algo", algo)
     try:
         return algos.find(algo)
     except InputError as error:
@@ -151,19 +172,6 @@ def _algorithm_class(algo: Any) -> type[Algorithm]:
 def _preset(env_name: str, algo: str) -> dict[str, Any]:
     path = _PRESETS / f"{algo}.yaml"
     return dict(text.read_file(path).values.get(env_name, {})) if path.exists() else {}
-
-
-def _may_be_same_env(name: str, stored: str) -> bool:
-    """Files move, and Python objects have no lasting name. The spaces are checked later."""
-    is_object = UNSTORED in name or UNSTORED in stored
-    return is_object or name.rpartition(":")[2] == stored.rpartition(":")[2]
-
-
-def _agrees(wanted: Any, stored: Any) -> bool:
-    """None leaves a setting open, and so does a schedule without a length of its own."""
-    if isinstance(wanted, dict) and isinstance(stored, dict) and "start" in wanted:
-        return all(value == stored.get(key) for key, value in wanted.items() if key != "fraction")
-    return wanted is None or bool(wanted == stored)
 
 
 def _cannot_change(key: str, stored: Any, wanted: Any) -> SettingError:
@@ -180,8 +188,8 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key if isinstance(key, int) else str(key): _plain(v) for key, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return (list if isinstance(value, list) else tuple)(map(_plain, value))
     value = value.item() if isinstance(value, np.generic) else value
-    if type(value) in (str, int, float, bool, type(None)):
+    if type(value) in (str, int, float, bool, type(None), type(Path())):
         return value
     return f"{UNSTORED}{type(value).__name__}>"

@@ -25,6 +25,7 @@ from paceline.training.progress import Progress
 from paceline.training.recipe import Recipe
 from paceline.training.session import Session, Threads
 from paceline.training.watchdog import Watchdog
+from paceline.workers import stacks
 
 OUT_OF_TIME = "max_time"
 
@@ -48,6 +49,7 @@ class Run:
         self._progress: Progress | None = None
         self._beat: futures.Future[None] | None = None
         self._beat_at = 0.0
+        self._earlier_summary: dict[str, Any] = {}
         self._supervisor = threading.Thread(
             target=self._supervise, name="paceline-run", daemon=True
         )
@@ -76,8 +78,10 @@ class Run:
         except BaseException as error:
             self.control.fail(error)
         finally:
+            self._beat_at = math.inf
             if self._claim is not None:
-                self._claim.lock.release()
+                disk = self._journal.thread
+                self._wait(disk, disk.submit("releasing the folder", self._leave_folder), math.inf)
             for thread in (*threads, self._journal.thread):
                 thread.close()
             session.release()
@@ -90,6 +94,8 @@ class Run:
         recipe, journal, claim = self._recipe, self._journal, self._claim
         if claim is not None and not claim.folder.config.exists():
             claim.folder.write_config(recipe.to_config())  # Early, so that `status` works.
+        if claim is not None:
+            self._earlier_summary = claim.folder.read_json(claim.folder.summary) or {}
         self._session.set_up()
         if self._session.loop is None:
             return
@@ -100,17 +106,18 @@ class Run:
             if claim.moved_aside:
                 journal.say(f"The old run is now in {claim.moved_aside}.")
         journal.begin_at(steps)
+        for warning in recipe.warnings:
+            journal.event(Event("settings", warning))
         if recipe.from_preset:
             message = (
                 f"Using the tuned {recipe.algorithm.name} preset for {recipe.source.name} "
                 f"({', '.join(recipe.from_preset)}). --no-preset or preset=False turns it off."
             )
             journal.event(Event("preset", message, "info"))
-        place = f", into {claim.folder.path}" if claim else ""
+        verb = f"Resuming from step {steps:,}:" if steps else "Training"
         message = (
-            f"{f'Resuming from step {steps:,}:' if steps else 'Training'} {recipe.algorithm.name} "
-            "on "
-            f"{recipe.source.name} with envs={recipe.envs}, workers={recipe.workers}{place}"
+            f"{verb} {recipe.algorithm.name} on {recipe.source.name} with envs={recipe.envs}, "
+            f"workers={recipe.workers}" + (f", into {claim.folder.path}" if claim else "")
         )
         journal.event(Event("resume" if steps else "start", message, "info"))
 
@@ -132,31 +139,41 @@ class Run:
         self._conclude()
 
     def _conclude(self) -> None:
-        journal, claim, error = self._journal, self._claim, self.control.error
-        self.summary = self._summarize()
-        is_bad_input = isinstance(error, InputError) and not self._session.steps
-        if self._session.loop is None and self._session.is_complete and claim is not None:
-            earlier = claim.folder.read_json(claim.folder.summary) or {}
-            if earlier.get("steps") == self.summary["steps"]:
+        session, journal, claim = self._session, self._journal, self._claim
+        self.summary, earlier = self._summarize(), self._earlier_summary
+        if session.loop is None and session.is_complete and earlier.get("steps") == session.steps:
+            if earlier["status"] == "failed":  # At its very last step.
+                self.control.fail(RunError(earlier["reason"]))
+                self.summary = earlier
+            else:
                 self.summary = earlier | {"status": "finished", "reason": None}
-        if not is_bad_input:
-            message = _last_words(self.summary, can_resume=claim is not None)
-            journal.event(Event(self.summary["status"], message, "record" if error else "info"))
-            if error is not None:
-                journal.log(f"{message}\n{error}")
-            if claim is not None:
-                journal.replace(claim.folder.summary, self.summary, durable=True)
-        self._beat_at = math.inf
-        self._wait(journal.thread, journal.thread.drained(), patience=math.inf)
-        if is_bad_input and claim is not None:
-            claim.undo()
+        if self._is_bad_input or (earlier and session.agent is None):
+            return  # Nothing has happened to the run that the folder holds.
+        error, message = self.control.error, _last_words(self.summary, claim is not None)
+        journal.event(Event(self.summary["status"], message, "record" if error else "info"))
+        if error is not None:
+            journal.log(f"{message}\n{error}")
+        if claim is not None:
+            journal.replace(claim.folder.summary, self.summary, durable=True)
+
+    @property
+    def _is_bad_input(self) -> bool:
+        return isinstance(self.control.error, InputError) and not self._session.steps
+
+    def _leave_folder(self) -> None:
+        assert self._claim is not None
+        self._claim.lock.release()
+        if self._is_bad_input:
+            self._claim.undo()
 
     def _summarize(self) -> dict[str, Any]:
         session, ledger, control = self._session, self._session.ledger, self.control
         has_no_target = self._recipe.settings.steps is None
         if control.error is not None:
             status, reason = "failed", str(control.error) or repr(control.error)
-        elif session.is_complete or (control.reason == OUT_OF_TIME and has_no_target):
+        elif (session.is_complete and not session.was_cut_short) or (
+            control.reason == OUT_OF_TIME and has_no_target
+        ):
             status, reason = "finished", None
         else:
             status, reason = "interrupted", control.reason
@@ -214,6 +231,11 @@ class Run:
             }
             for t in self._threads[:4]
         ]
+        if (owner := self.control.owner) is not None:
+            stack = stacks.of_thread(owner)
+            processes.append(
+                {"name": "your thread", "doing": "looping over reports", "stack": stack}
+            )
         for role, pool in (
             ("worker", session.ledger.pool),
             ("evaluation worker", session.evaluator.pool),
@@ -231,7 +253,7 @@ def _last_words(summary: dict[str, Any], can_resume: bool) -> str:
         f"{summary['steps']:,} steps in {units.duration(summary['seconds'])}, "
         f"return {units.number(summary['return_mean'])}, "
         f"{units.number(summary['steps_per_second'])} steps/s"
-    )
+    ) + f", {summary['restarts']:,} env restarts" * bool(summary["restarts"])
     if summary["status"] != "interrupted":
         return f"{summary['status'].capitalize()}: {figures}"
     return (

@@ -61,10 +61,9 @@ class Saver:
 
     def save_best(self, state: Archive, score: float, steps: int, judged_by: str) -> None:
         self.best = {"score": score, "steps": steps, "judged_by": judged_by}
-        is_queued = bool(self._unwritten_best)
+        # Only the newest of several that are waiting gets written.
         self._unwritten_best[:] = [Archive(state.header | {"best": self.best}, state.arrays)]
-        if not is_queued or not self._thread.backlog:
-            self._thread.submit("writing the best agent", lambda: self._attempt(self._write_best))
+        self._thread.submit("writing the best agent", lambda: self._attempt(self._write_best))
 
     def _write_best(self) -> None:
         if self._unwritten_best:

@@ -9,12 +9,13 @@ from paceline.data.agent import Agent
 from paceline.data.archive import Archive
 from paceline.data.buffer import Buffer
 from paceline.data.events import Event
+from paceline.errors import InputError
 from paceline.nets import runtime
 from paceline.runs import loading
 from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.journal import Journal
-from paceline.training import interpreter, preparation
+from paceline.training import preparation
 from paceline.training.bookkeeper import Bookkeeper
 from paceline.training.collector import Collector
 from paceline.training.control import Control
@@ -69,23 +70,29 @@ class Session:
     def is_complete(self) -> bool:
         return self._settings.steps is not None and self.ledger.steps >= self._settings.steps
 
+    @property
+    def was_cut_short(self) -> bool:
+        """Whether a stop left updates or evaluations undone."""
+        return self.learner is not None and (
+            self.learner.was_cut_short or self._bookkeeper.owes_evaluation
+        )
+
     def set_up(self) -> None:
         if not runtime.start(self._settings.threads):
             self._warn(
                 "threads",
                 f"JAX was already running, so threads={self._settings.threads} cannot apply and "
-                "the "
-                "result may depend on this machine's cores. Train before any other use of JAX, or "
-                f"set PJRT_NPROC={self._settings.threads} before Python starts.",
+                "the result may depend on this machine's cores. Train before any other use of JAX, "
+                f"or set PJRT_NPROC={self._settings.threads} before Python starts.",
             )
-        buffer = self._store and self._store.newest_sound(self._resume, self._warn_of_damage)
+        buffer = self._resume()
         if self.is_complete:
             return
         pool = self._start_envs()
         if self.agent is None:
             self.agent = self._new_agent(pool)
         behaviour = behaviour_for(self.agent, pool)
-        buffer = buffer or preparation.buffer_for(self.agent, self.recipe.envs)
+        buffer = buffer or preparation.buffer_for(self.agent, self.recipe)
         seconds_per_update = self._compile(self.agent)
         self._assemble(self.agent, buffer, pool, behaviour, seconds_per_update)
 
@@ -108,28 +115,49 @@ class Session:
 
     def close_envs(self) -> None:
         self._threads.closer.begin("closing the envs", is_timed=False)
+        is_hurried = self._control.signals > 0
         try:
             if self.ledger.pool is not None:
-                self.ledger.pool.close()
+                self.ledger.pool.close(is_hurried)
         finally:
-            self.evaluator.close()
+            self.evaluator.close(is_hurried)
 
     def release(self) -> None:
         """Free the buffer now, rather than whenever the garbage collector finds this cycle."""
         if self.learner is not None:
             self.learner.buffer = Buffer(1)
 
-    def _resume(self, state: Archive) -> Buffer | None:
+    def _resume(self) -> Buffer | None:
+        if self._store is None:
+            return None
+        try:
+            return self._store.newest_sound(self._restore, self._warn_of_damage)
+        except InputError:
+            # Checkpoints share their replay blocks, so one bad block can spoil them all.
+            state = self._store.newest_sound(lambda state: state, lambda text: None)
+            if state is None or not state.header.pop("replay", None):
+                raise
+        buffer = self._restore(state)
+        self._warn_of_damage("The saved replay is damaged. It is left out, and will fill again.")
+        return buffer
+
+    def _restore(self, state: Archive) -> Buffer | None:
         assert self._store is not None
-        agent, buffer = loading.rebuild(state, self.recipe.algorithm), None
+        agent, buffer = loading.rebuild(state, type(self.recipe.algorithm)), None
         steps = state.header["run"]["steps"]
         if self._settings.steps is None or steps < self._settings.steps:
-            buffer = preparation.buffer_for(agent, self.recipe.envs)
-            self._store.restore_buffer(state, buffer, preparation.blank_segment(agent))
+            buffer = preparation.buffer_for(agent, self.recipe)
+            blank = preparation.blank_segment(agent)
+            self._store.restore_buffer(state, buffer, blank, self._sign_of_life)
             self._store.set_aside_after(steps)
         self.agent = agent
         self.ledger.restore(state.header["run"])
         return buffer
+
+    def _sign_of_life(self) -> None:
+        self._threads.acting.begin("loading the replay")
+        if self._control.halt.is_set():
+            raise Halted
 
     def _start_envs(self) -> Pool:
         recipe, asked = self.recipe, self._settings.workers or 0
@@ -151,7 +179,6 @@ class Session:
         self.ledger.pool = pool
         self._threads.acting.begin("starting the envs", is_timed=False)
         pool.start()
-        interpreter.collect_earlier_runs()
         pool.wait()
         self._threads.acting.begin("building the agent")
         return pool
@@ -160,7 +187,7 @@ class Session:
         _, agent = preparation.new_agent(self.recipe, pool)
         if self._settings.initialize_from is not None:
             state = loading.find(self._settings.initialize_from, "last", self._warn_of_damage)
-            agent.restore(state.arrays)
+            loading.initialize(agent, state)
         return agent
 
     def _compile(self, agent: Agent) -> float:

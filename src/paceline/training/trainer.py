@@ -5,14 +5,15 @@ import queue
 import threading
 import weakref
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
 from paceline.data.agent import Agent, Algorithm
+from paceline.envs.source import Source
 from paceline.errors import InputError, RunError
 from paceline.runs.folder import Claim, RunFolder, StrPath
-from paceline.training import signals
+from paceline.training import interpreter, signals
 from paceline.training.control import POLL_SECONDS, Report
 from paceline.training.recipe import resolve
 from paceline.training.run import Run
@@ -26,6 +27,8 @@ class Result:
     summary: dict[str, Any]
     """The same as summary.json."""
     out: Path | None
+    _source: Source = field(repr=False)
+    """For `evaluate`."""
 
 
 class Trainer:
@@ -61,10 +64,11 @@ class Trainer:
             raise InputError("--resume continues a run and --force replaces it. Give only one.")
         if (resume or force) and out is None:
             raise InputError(f"--{'resume' if resume else 'force'} needs --out, the run's folder.")
+        interpreter.collect_earlier_runs()
         folder = None if out is None else RunFolder(out)
         stored = folder.read_config() if folder and resume and folder.config.exists() else None
         recipe = resolve(env, algo, settings, config, stored)
-        self.out = folder.path if folder else None
+        self.out, self._source = folder.path if folder else None, recipe.source
         self._run = Run(recipe, Claim(folder, resume, force) if folder else None, not progress)
         self._owes_go_ahead, self._is_exhausted = True, False
         self._finalizer = weakref.finalize(self, _abandon, self._run)
@@ -91,7 +95,7 @@ class Trainer:
         """Change live settings, such as `lr`, from the next report's step count on."""
         if self._is_exhausted:
             raise InputError("This run has ended, so its settings can no longer change.")
-        self.agent.algorithm.edited(settings)
+        self.agent.algorithm.edited(settings, 0)  # Refused here, if at all, not on another thread.
         self._run.control.edits |= settings
 
     def __iter__(self) -> Iterator[Report]:
@@ -161,7 +165,7 @@ def train(env: Any = None, algo: Algorithm | str | None = None, **options: Any) 
     with Trainer(env, algo, **options) as trainer:
         for _ in trainer:
             pass
-    return Result(trainer.agent, trainer.summary, trainer.out)
+    return Result(trainer.agent, trainer.summary, trainer.out, trainer._source)
 
 
 def _abandon(run: Run) -> None:

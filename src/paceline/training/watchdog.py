@@ -21,7 +21,7 @@ class Watchdog:
         self._settings, self._control, self._notify = settings, control, notify
         self._watched: dict[Background, tuple[Doing, float]] = {t: (t.doing, 0.0) for t in threads}
         self._checked_at = time.monotonic()
-        self._has_warned_owner = False
+        self._owners_allowance = settings.warn_after  # Grows, so a slow loop is not nagged.
         self.stalled: set[Background] = set()
         """The threads that nobody should wait for any more."""
 
@@ -33,7 +33,7 @@ class Watchdog:
             waited = before + elapsed if doing is seen else 0.0
             self._watched[thread] = doing, waited
             is_newly_slow = before < self._settings.warn_after <= waited
-            if doing.label == AWAITING_OWNER and is_newly_slow:
+            if doing.label == AWAITING_OWNER and waited >= self._owners_allowance:
                 self._warn_owner(waited)
             elif doing.is_timed and before < self._settings.stall_timeout <= waited:
                 self._give_up(thread)
@@ -56,8 +56,8 @@ class Watchdog:
         self._control.fail(RunError(f"{message}\n{stack}"))
 
     def _warn_owner(self, waited: float) -> None:
-        if not self._has_warned_owner and self._control.owner is not None:
-            self._has_warned_owner = True
+        if self._control.owner is not None:
+            self._owners_allowance *= 4
             message = (
                 f"Training has been paused for {waited:.0f} s, until your loop asks for the next "
                 "report. Call close() if you are done with this trainer."

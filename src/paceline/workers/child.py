@@ -46,8 +46,8 @@ def main(connection: int, vitals_handle: int, rows_handle: int) -> None:
     signal.signal(system.STOP_SIGNAL, stop)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_worker_role)
-    Host(functools.cache(parcel.open), rows_file, vitals, len(envs)).serve(channel)
-    code = STOPPED_EXIT_CODE if was_stopped.is_set() else 0
+    has_closed = Host(functools.cache(parcel.open), rows_file, vitals, len(envs)).serve(channel)
+    code = STOPPED_EXIT_CODE if was_stopped.is_set() else int(not has_closed)
     was_stopped.set()
     # Exit handlers get their turn, but a thread that an env left running cannot hold the process.
     last_resort = threading.Timer(1, _exit, [code])

@@ -1,7 +1,8 @@
 """Ending a worker together with every process that it started, even after the trainer's death.
 
 Each worker carries a random mark in its environment, which its descendants inherit. The mark
-finds them even when they have left its process group and their parent has died.
+finds them even when they have left its process group and their parent has died. Those that were
+given an environment of their own are found by having been seen as descendants.
 """
 
 import contextlib
@@ -12,6 +13,7 @@ import signal
 import socket
 import subprocess
 import time
+from collections.abc import Iterable
 from typing import Any
 
 from paceline.workers import system
@@ -20,22 +22,30 @@ MARK_VARIABLE = "PACELINE_WORKER"
 _JANITOR_VARIABLE = "PACELINE_JANITOR"
 
 
-def kill(mark: str, leader: int | None = None) -> None:
-    """Kill every process whose mark starts with `mark`, and the process group of `leader`."""
+def descendants(pid: int) -> list[Any]:
     import psutil
 
+    with contextlib.suppress(psutil.Error):
+        return psutil.Process(pid).children(recursive=True)
+    return []
+
+
+def kill(mark: str, known: Iterable[Any], leader: int | None = None) -> None:
+    """Kill the processes that bear `mark`, the `known` ones, and the process group of `leader`."""
+    import psutil
+
+    members = [*known, *_members(mark)]
+    if leader is not None:
+        system.kill_group(leader)
     for _ in range(3):  # Again, in case one of them was starting another just then.
-        members = _members(mark)
-        if leader is not None:
-            system.kill_group(leader)
         for process in members:
             with contextlib.suppress(psutil.Error):
-                if process.is_running():
+                if process.is_running():  # Which also tells it from a newer one with its id.
                     system.kill_group(process.pid)
-                process.kill()
-        if not members:
-            return
-        time.sleep(0.005)
+                    process.kill()
+        if members:
+            time.sleep(0.005)
+            members = _members(mark)
 
 
 class Janitor:
@@ -67,10 +77,11 @@ def main(connection: int) -> None:
     # A child that the trainer forked may hold the lifeline open, so the parent is watched too.
     while not lifeline.select(0.25) and os.getppid() == parent:
         pass
-    for process in _members(mark):
+    members = _members(mark)
+    for process in members:
         system.interrupt(process.pid)
     time.sleep(0.5)  # For envs to close, and give back their licences.
-    kill(mark)
+    kill(mark, members)
 
 
 def _members(mark: str) -> list[Any]:

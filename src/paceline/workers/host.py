@@ -43,13 +43,14 @@ class Host:
         self._source, self._rows_file, self._vitals, self._size = source, rows_file, vitals, size
         self._open: dict[int, Env] = {}
         self._playing: dict[int, int] = {}  # The length of each running episode.
+        self._broken: set[int] = set()
         self._faults: list[Fault] = []
         self._description: Description | None = None
         self._out: SharedOutbox
         self._codecs: dict[str, ActionCodec] = {}
 
-    def serve(self, channel: Channel) -> None:
-        """Answer requests until the trainer hangs up, then close every env."""
+    def serve(self, channel: Channel) -> bool:
+        """Answer requests until the trainer hangs up. Returns whether every env then closed."""
         try:
             while True:
                 reply = self._answer(*channel.receive())
@@ -58,9 +59,8 @@ class Host:
         except (OSError, Stop):
             pass
         finally:
-            for index in list(self._open):
-                self._close(index)
-            self._vitals.begin(Call.IDLE)
+            closed = [self._close(index) or index in self._broken for index in list(self._open)]
+        return all(closed)
 
     def _answer(self, request: str, payload: dict[Any, Any]) -> tuple[Any, ...]:
         was_described, self._faults = self._description is not None, []
@@ -86,6 +86,9 @@ class Host:
     def _start(self, seeds: dict[int, int]) -> list[int]:
         for index, seed in seeds.items():
             try:
+                if index in self._broken and index in self._open:
+                    self._close(index)
+                self._broken.discard(index)
                 call = Call.RESET if index in self._open else Call.FIRST_RESET
                 env = self._open.get(index) or self._construct(index)
                 self._vitals.begin(call, index)
@@ -144,8 +147,7 @@ class Host:
         if self._description is not None:
             self._out.withdraw(index, only_waiting=True)
         self._playing.pop(index, None)
-        if index in self._open:
-            self._close(index)
+        self._broken.add(index)  # Closed only once the fault is reported, in case that hangs.
 
     def _cut_non_finite(self, call: int) -> None:
         """Such an env is sound enough to be reset rather than rebuilt."""
@@ -155,13 +157,15 @@ class Host:
                 detail = f"{what} after {self._playing.pop(index)} steps of the episode"
                 self._faults.append(Fault("non_finite", index, call, detail))
 
-    def _close(self, index: int) -> None:
+    def _close(self, index: int) -> bool:
         self._vitals.begin(Call.CLOSE, index)
         try:
             self._open.pop(index).close()
         except Exception as error:
             fault = _describe(error, index, Call.CLOSE)
             print(fault.message, file=sys.stderr)
+            return False
+        return True
 
 
 def _describe(error: BaseException, index: int, call: int) -> Fault:

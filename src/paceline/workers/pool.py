@@ -70,6 +70,8 @@ class Pool:
 
     def start(self) -> None:
         """Launch the workers, without waiting for them."""
+        if self._supervision.halt.is_set():
+            raise Halted  # Whoever would have closed them may have gone.
         self._janitor = family.Janitor() if self._processes else None
         count = max(1, self._processes)
         for start, stop in itertools.pairwise(self.envs * n // count for n in range(count + 1)):
@@ -146,16 +148,17 @@ class Pool:
             report.append(entry)
         return report
 
-    def close(self) -> None:
-        """Give each env `step_timeout` to close, or two seconds once halted, then kill."""
+    def close(self, is_hurried: bool = False) -> None:
+        """An env's `close` gets `step_timeout`, unless in a hurry. All else gets two seconds."""
         try:
             for worker in self._workers:
                 worker.hang_up()
-            since_halt = elapsed = 0.0
-            while since_halt < 2 and any([w.is_closing(elapsed) for w in self._workers]):  # noqa: C419
+            waited = elapsed = 0.0
+            while closing := [worker for worker in self._workers if worker.is_closing(elapsed)]:
+                if waited > 2 and (is_hurried or not any(w.is_in_close for w in closing)):
+                    break
                 time.sleep(0.005)
-                elapsed = self._tick()
-                since_halt += elapsed * self._supervision.halt.is_set()
+                waited += (elapsed := self._tick())
         finally:
             for worker in self._workers:
                 worker.release()

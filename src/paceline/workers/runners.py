@@ -9,6 +9,7 @@ import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from typing import Any
 
 from paceline.envs.source import Source
 from paceline.workers import child, family, stacks, system
@@ -47,6 +48,10 @@ class Runner(ABC):
     def autopsy(self) -> tuple[int | None, stacks.Stack]:
         """The exit code, and the stack at the moment of death where that is known."""
 
+    def note_children(self) -> bool:
+        """Whether the envs have started processes, which `release` will then be sure to end."""
+        return False
+
     def release(self) -> None:
         """End the host, if that can be done, and free what it held."""
         self.channel.close()
@@ -73,6 +78,7 @@ class ProcessRunner(Runner):
                 child.__name__, theirs.fileno(), files, environment, subprocess.PIPE
             )
         self.pid = self._process.pid
+        self._children: set[Any] = set()
         self._drain = threading.Thread(
             target=self._forward_output, args=[show], name="paceline-output", daemon=True
         )
@@ -96,12 +102,17 @@ class ProcessRunner(Runner):
         _, mark, last_words = self.vitals.dump().rpartition(child.DEATH_MARK)
         return self._process.returncode, stacks.from_dump(last_words) if mark else []
 
+    def note_children(self) -> bool:
+        self._children = {c for c in self._children if c.is_running()}
+        self._children.update(family.descendants(self.pid) if self.is_alive() else ())
+        return bool(self._children)
+
     def release(self) -> None:
-        family.kill(self._mark, self.pid)
+        family.kill(self._mark, self._children, self.pid)
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        self._drain.join(1)
+        self._drain.join(0.05)
         super().release()
 
     def _forward_output(self, show: Callable[[str], None]) -> None:

@@ -28,6 +28,7 @@ from paceline.workers.runners import Runner
 from paceline.workers.vitals import NO_ENV, Call, Pulse
 
 _CLOSING_TIME = 0.5
+_STOPPED = STOPPED_EXIT_CODE, -system.STOP_SIGNAL
 
 
 @dataclass
@@ -65,6 +66,10 @@ class Worker:
     def is_ready(self) -> bool:
         """Whether every env has answered, and waits for actions."""
         return not self._is_asked and not self._down
+
+    @property
+    def is_in_close(self) -> bool:
+        return self.runner is not None and self.runner.vitals.pulse().call == Call.CLOSE
 
     def take_rows(self) -> dict[str, list[bytes]]:
         answer, self._answer = self._answer, {}
@@ -109,13 +114,21 @@ class Worker:
         """Begin to close."""
         if self.runner is not None:
             self._stop_listening()
+            self.runner.note_children()
             self.runner.channel.close()
             if self._is_asked:
                 self.runner.interrupt()
 
     def is_closing(self, elapsed: float) -> bool:
         """After `hang_up`: whether it is worth waiting for."""
-        if self.runner is None or not self.runner.is_alive():
+        if self.runner is None:
+            return False
+        if not self.runner.is_alive():
+            pulse, (code, stack) = self.runner.vitals.pulse(), self.runner.autopsy()
+            if pulse.call == Call.CLOSE and code and code not in _STOPPED:
+                detail = f"the process {system.describe_exit(code)}"
+                self._notify(Fault("crash", pulse.env, pulse.call, detail, stack).event())
+            self.release()
             return False
         if hang := self._watch(elapsed):
             self._notify(hang.event("It is left unclosed."))
@@ -160,11 +173,15 @@ class Worker:
             self._shared.description = reply.description
             self._rows = map_rows(self.runner.rows_file, reply.description.specs, len(self.envs))
             self._retries.forgive(NO_ENV)
+            self.runner.note_children()
         for behaviour, count in reply.counts.items():
             self._answer.setdefault(behaviour, []).append(self._rows[behaviour][:count].tobytes())
         if reply.info:
             self._shared.info.merge(reply.info)
         for fault in reply.faults:
+            if fault.kind != "non_finite" and self.runner.note_children():
+                self._replace(fault)  # Only this is sure to end the simulator that it had started.
+                return
             action = "reset" if fault.kind == "non_finite" else "replaced"
             self._on_fault(fault, [fault.env], f"The episode is cut and the env is {action}.")
 
@@ -197,7 +214,13 @@ class Worker:
             advice = "With workers=0 it cannot be replaced: use workers, or raise the limit."
             self._notify(fault.event(advice))
             raise RunError(f"{fault.message}. {advice}\n{fault.evidence}")
+        self._replace(fault)
+
+    def _replace(self, fault: Fault) -> None:
+        """Ask the worker to close. `supervise` kills it a moment later."""
+        assert self.runner is not None
         self._stop_listening()
+        self.runner.note_children()
         self.runner.interrupt()
         self._kill_at, self._answer = time.monotonic() + _CLOSING_TIME, {}
         self._on_fault(fault, self.envs, "Its worker is replaced.")
@@ -206,7 +229,7 @@ class Worker:
         assert self.runner is not None
         pulse = self.runner.vitals.pulse()
         code, stack = self.runner.autopsy()
-        if code in (STOPPED_EXIT_CODE, -system.STOP_SIGNAL) and self._halt.wait(0.3):
+        if code in _STOPPED and self._halt.wait(0.3):
             raise Halted  # The signal went to the whole run, so this is no fault of the env.
         how = "hung up" if code is None else system.describe_exit(code)
         fault = Fault("crash", pulse.env, pulse.call, f"the process {how}", stack)
