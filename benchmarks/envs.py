@@ -31,7 +31,7 @@ class Synthetic(gym.Env):
     """
 
     def __init__(self, size=24, discrete=False, sleep=0.0, jitter=0.0, waits=None):
-        self.observation_space = gym.spaces.Box(-np.inf, np.inf, (size,), np.float32)
+        self.observation_space = gym.spaces.Box(-np.inf, np.inf, tuple(np.ravel(size)), np.float32)
         self.action_space = gym.spaces.Discrete(4) if discrete else gym.spaces.Box(-1, 1, (2,))
         self.sleep, self.jitter, self.waits = sleep, jitter, waits
         self.longest, self.left_at, self.seeded_resets = 0.0, None, 0
@@ -48,7 +48,7 @@ class Synthetic(gym.Env):
         if self.sleep or self.jitter:
             time.sleep(self.sleep + random.random() * self.jitter)
         self.time += 1
-        reward = float(np.sum(action) * self.obs[0])
+        reward = float(np.sum(action) * self.obs.flat[0])
         result = self.observe(), reward, False, self.time == 200, {}
         self.left_at = time.perf_counter()
         return result
@@ -106,3 +106,16 @@ class Unreliable(gym.Wrapper):
         except FileExistsError:
             return None
         return kind
+
+
+def without_velocities() -> gym.Env:
+    """CartPole that shows only the cart's position and the pole's angle."""
+    space = gym.spaces.Box(-np.inf, np.inf, (2,), np.float32)
+    return TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[[0, 2]], space)
+
+
+def breakout() -> gym.Env:
+    """From the minatar package: 10x10 pictures with four channels, and sticky actions."""
+    from minatar.gym import BaseEnv
+
+    return BaseEnv("breakout", use_minimal_action_set=True)

@@ -18,6 +18,13 @@ SIZES = {
     "sac small": {"steps": 400, "warmup_steps": 200},
     "ppo large": {"steps": 6144, "rollout_steps": 2048, "epochs": 1, **LARGE},
     "dqn large": {"steps": 300, "warmup_steps": 200, "updates_per_step": 0.04, **LARGE},
+    "ppo cnn": {"steps": 768, "rollout_steps": 256, "epochs": 1},
+    "dqn cnn": {"steps": 300, "warmup_steps": 200, "updates_per_step": 0.04},
+    "ppo memory": {"steps": 768, "rollout_steps": 256, "memory": 32},
+    "sac memory": {"steps": 300, "warmup_steps": 200, "memory": 32},
+    "a2c small": {"steps": 768},
+    "impala small": {"steps": 768},
+    "simpleq small": {"steps": 600, "warmup_steps": 200},
     "sac large": {"steps": 300, "warmup_steps": 200, "updates_per_step": 0.04, **LARGE},
 }
 
@@ -28,7 +35,8 @@ def print_hashes(cores: int, size: str) -> None:
     import paceline as pl
 
     algo = size.split()[0]
-    kwargs = {"discrete": algo == "dqn", "jitter": 0.0005}
+    kwargs = {"discrete": algo in ("dqn", "simpleq"), "jitter": 0.0005}
+    kwargs |= {"size": (36, 36, 3)} if "cnn" in size else {}
     for pace, workers in itertools.product(("exact", "serial"), WORKERS):
         options = {"envs": 6, "workers": workers, "pace": pace, "env_kwargs": kwargs, **SIZES[size]}
         summary = pl.train(envs.Synthetic, algo, progress=False, **options).summary

@@ -1,6 +1,8 @@
 """Does it learn? The median over three seeds of `paceline evaluate --episodes 20`.
 
 python benchmarks/scores.py [WORD...]    # only the cases whose names contain a WORD
+
+The Breakout case needs the minatar package.
 """
 
 import statistics
@@ -17,6 +19,18 @@ TASKS = [  # Algorithm, env, steps, and the return to reach.
     ("sac", "Pendulum-v1", 20_000, -200),
     ("ppo", "Pendulum-v1", 200_000, -250),
 ]
+BLIND, BREAKOUT = common.env("without_velocities"), common.env("breakout")
+PIXELS = {"envs": 8, "hidden": "[]", "batch_size": 64, "updates_per_step": 0.125, "n_step": 3}
+PIXELS |= {"target_update_steps": 1000, "replay_size": 100_000}
+OTHERS = {  # Env, algorithm, steps, settings, and the return to reach.
+    "family a2c": ("CartPole-v1", "a2c", 200_000, {}, 475),
+    "family impala": ("CartPole-v1", "impala", 200_000, {}, 475),
+    "family simpleq": ("CartPole-v1", "simpleq", 50_000, {}, 200),
+    "family discrete sac": ("CartPole-v1", "sac", 20_000, {}, 475),
+    "no velocities, memory": (BLIND, "ppo", 200_000, {"memory": 32}, 400),
+    "no velocities, no memory (must fail)": (BLIND, "ppo", 500_000, {}, 400),
+    "pixels, MinAtar Breakout": (BREAKOUT, "dqn", 400_000, PIXELS, 8),
+}
 
 
 def cases() -> dict:
@@ -28,6 +42,9 @@ def cases() -> dict:
             env_args = common.flags("--env-arg", {"id": env_id, "reward_scale": scale})
             arguments = [common.env("rescaled"), *env_args, "--no-preset", *run]
             found[f"rescaled {algo} {env_id}, rewards x{scale}"] = arguments, scale, goal
+    for name, (env, algo, steps, settings, goal) in OTHERS.items():
+        arguments = [env, "--algo", algo, "--steps", steps, *common.flags("--set", settings)]
+        found[name] = arguments, 1, goal
     return found
 
 
@@ -40,7 +57,10 @@ def main() -> None:
                 common.train(Path(folder), *arguments, "--seed", seed)
                 scores.append(round(common.evaluate(Path(folder)) / scale, 1))
         median = statistics.median(scores)
-        verdicts.add(median >= goal, f"{name}: {median} (goal {goal}, seeds {scores})")
+        verdicts.add(
+            (median >= goal) != ("must fail" in name),
+            f"{name}: {median} (goal {goal}, seeds {scores})",
+        )
     verdicts.exit()
 
 

@@ -4,9 +4,10 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from paceline.data import buffer as buffer_module
-from paceline.data.buffer import NO_ROW, Buffer
+from paceline.data import ring
+from paceline.data.buffer import Buffer
 from paceline.data.priorities import SumTree
+from paceline.data.ring import NO_ROW
 from paceline.data.rows import Segment, Status
 from paceline.data.specs import Spec
 from paceline.errors import InputError
@@ -52,6 +53,17 @@ def test_sequences_stop_at_the_end_of_an_episode():
     assert buffer.follow(np.array([2, 3]), 3).tolist() == [[2, 4, NO_ROW], [3, 6, NO_ROW]]
 
 
+def test_sampled_sequences_run_on_into_the_seats_next_episode():
+    episode = [(0, F), (1, F), (0, M), (1, M), (0, END), (1, LOST)]
+    buffer = filled(1000, *episode * 100)
+    ids, restarts = buffer.sample_sequences(np.random.default_rng(0), 2000, 4)
+    first = ids[:, 0].tolist().index(2)
+    assert (ids[first].tolist(), restarts[first].tolist()) == ([2, 4, 8, 10], [1, 0, 1, 0])
+    assert np.bincount(ids.ravel() % 6) / ids.size == pytest.approx(
+        [0, 0, 1 / 3, 1 / 3, 1 / 3], abs=0.03
+    )
+
+
 @given(
     st.lists(st.tuples(st.integers(0, 2), st.sampled_from([M, M, END, LOST])), max_size=60),
     st.integers(4, 30),
@@ -67,7 +79,8 @@ def test_a_ring_samples_exactly_the_steps_that_it_still_holds(moves, capacity, c
     buffer = Buffer(capacity)
     for at in range(0, len(rows), chunk):
         buffer.extend(segment(*rows[at : at + chunk], first=at))
-    held = {step for step in steps if step[0] >= len(rows) - capacity}
+    held = set(sorted(steps)[-capacity:])
+    assert len(buffer) == len(held)
     if not held:
         with pytest.raises(InputError, match="no whole step"):
             buffer.sample(np.random.default_rng(0), 1)
@@ -93,7 +106,8 @@ def test_the_sum_tree_never_draws_a_zero():
 
 def test_a_snapshot_copies_only_what_is_about_to_be_overwritten(monkeypatch):
     row_bytes = SPEC.row_dtype.itemsize + SPEC.decision_dtype(0).itemsize
-    monkeypatch.setattr(buffer_module, "BLOCK_BYTES", 4 * row_bytes)
+    monkeypatch.setattr(ring, "BLOCK_BYTES", 4 * row_bytes)
+    monkeypatch.setattr(ring, "slots_for", lambda capacity, row_bytes: capacity)
     buffer = filled(12, (0, F), *[(0, M)] * 11)
     snapshot = buffer.snapshot()
     buffer.extend(segment((0, M), (0, M), first=12))

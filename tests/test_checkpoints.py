@@ -13,7 +13,7 @@ import toys
 from helpers import events, train, trainer
 
 import paceline as pl
-from paceline.data import archive, buffer
+from paceline.data import archive, ring
 from paceline.runs import lock
 from paceline.runs.checkpoints import Checkpoints
 
@@ -33,8 +33,8 @@ def test_a_used_folder_is_refused_and_force_deletes_nothing(out):
     first = train(toys.Match, out=out).summary
     with pytest.raises(pl.InputError, match=r"--resume .* --force"):
         train(toys.Match, out=out)
-    with pytest.raises(pl.InputError, match="SAC needs"):
-        train(toys.Match, "sac", out=out, force=True)
+    with pytest.raises(pl.InputError, match="DQN needs"):
+        train(toys.Everything, "dqn", out=out, force=True)
     assert helpers.summary(out) == first  # Bad input has put it back.
 
     train(toys.Match, out=out, force=True, seed=1)
@@ -113,7 +113,7 @@ def test_resume_brings_back_everything(out, algo, more):
 
 
 def test_checkpoints_share_their_replay_blocks_and_old_ones_go(out, monkeypatch):
-    monkeypatch.setattr(buffer, "BLOCK_BYTES", 2000)
+    monkeypatch.setattr(ring, "BLOCK_BYTES", 2000)
     train(
         toys.Timed,
         "dqn",

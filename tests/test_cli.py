@@ -87,7 +87,7 @@ def test_nothing_on_disk_is_a_pickle(finished):
         ("train nowhere:Env", "no module 'nowhere'"),
         ("train missing.py:Env", "There is no file"),
         ("train CartPole-v1 --env-arg colour=red", "takes no argument 'colour'"),
-        ("train CartPole-v1 --algo sac", "Use dqn or ppo"),
+        ("train Pendulum-v1 --algo dqn", "Use sac or ppo"),
         ("train CartPole-v1 --set gama=0.9", "Did you mean 'gamma'"),
         ("train CartPole-v1 --steps 10.5", "whole number"),
         ("train CartPole-v1 --set lr", "KEY=VALUE"),

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 import toys
 
-from paceline.data.agent import Decision
 from paceline.data.buffer import Buffer
+from paceline.data.policy import Decision
 from paceline.data.rows import Status
 from paceline.runs.background import Background
 from paceline.training.collector import Collector

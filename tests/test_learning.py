@@ -31,6 +31,13 @@ QUICK = {
     },
 }
 ALGOS = list(QUICK)
+QUICK["simpleq"] = QUICK["dqn"]
+QUICK["a2c"] = QUICK["impala"] = {
+    "hidden": [32],
+    "steps": 12_000,
+    "rollout_steps": 32,
+    "lr": {"start": 1e-2, "end": 5e-4},
+}
 
 
 def learn(algo, env, env_kwargs, **settings):
@@ -60,6 +67,11 @@ def probe(algo, env, obs, **env_kwargs):
         ("ppo", "mixed"),
         ("dqn", "discrete"),
         ("sac", "box"),
+        ("sac", "discrete"),
+        ("sac", "mixed"),
+        ("a2c", "mixed"),
+        ("impala", "mixed"),
+        ("simpleq", "discrete"),
     ],
 )
 def test_learns_inside_the_action_space(algo, actions):
@@ -91,12 +103,32 @@ def test_learns_at_the_other_paces(pace):
     )
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn"])
+@pytest.mark.parametrize("algo", ALGOS)
 def test_learns_among_allowed_actions_from_a_tree_of_observations(algo):
     assert score(learn(algo, toys.Masked, {}), toys.Masked, {}) == 1
 
 
 @pytest.mark.parametrize("algo", ALGOS)
+def test_memory_carries_a_cue_across_steps(algo):
+    kwargs, settings = {"continuous": algo == "sac"}, {"memory": 8, "sequence_length": 8}
+    assert score(learn(algo, toys.Recall, kwargs, **settings), toys.Recall, kwargs) == 1
+
+
+def test_the_cue_is_lost_without_memory():
+    assert score(learn("ppo", toys.Recall, {}), toys.Recall, {}) < 0.8
+
+
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
+def test_pictures_trees_mixed_actions_masks_and_memory_work_together(algo):
+    agent = learn(algo, toys.Everything, {}, memory=8, sequence_length=4, lr=3e-3)
+    assert score(agent, toys.Everything, {}) == 1
+
+
+def test_impala_learns_from_weights_that_are_far_behind():
+    assert score(learn("impala", toys.Match, {}, gamma=0.5, policy_lag=8), toys.Match, {}) > 9
+
+
+@pytest.mark.parametrize("algo", [*ALGOS, "a2c", "impala"])
 def test_a_time_limit_bootstraps(algo):
     assert probe(algo, toys.Constant, [[1.0]]) == pytest.approx([10], rel=0.03)
 
@@ -106,7 +138,7 @@ def test_the_bootstrap_uses_the_final_observation_not_the_next_episodes_first(al
     assert probe(algo, toys.Corridor, [0, 1, 2], cut=True) == pytest.approx([8.1, 9, 10], rel=0.04)
 
 
-@pytest.mark.parametrize("algo", ALGOS)
+@pytest.mark.parametrize("algo", list(QUICK))
 def test_values_are_discounted_and_end_at_termination(algo):
     assert probe(algo, toys.Corridor, [0, 1, 2]) == pytest.approx([0.81, 0.9, 1], abs=0.02)
 

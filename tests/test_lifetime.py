@@ -172,7 +172,7 @@ def test_runs_in_a_loop_leak_nothing_even_if_never_closed(tmp_path):
         for _ in helpers.trainer(toys.Match, steps=10**6, report_every=64):
             break
         with pytest.raises(pl.InputError):
-            helpers.train(toys.Match, "sac")
+            helpers.train(toys.Everything, "dqn")
 
     several(0)
     gc.collect()

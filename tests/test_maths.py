@@ -6,14 +6,22 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from paceline.algos import dqn, ppo, sac
+from paceline.algos import a2c, dqn, impala, ppo, sac
 from paceline.algos.replay import polyak
-from paceline.algos.returns import discounted_sums, generalized_advantages, n_step_returns
-from paceline.nets import compiled
+from paceline.algos.returns import (
+    discounted_sums,
+    generalized_advantages,
+    importance_weights,
+    n_step_returns,
+)
+from paceline.algos.rollout import Rollout, Targets
+from paceline.data.specs import Spec
+from paceline.nets import descent
 from paceline.nets.distributions import (
     Branches,
     ClippedNormal,
@@ -21,7 +29,10 @@ from paceline.nets.distributions import (
     to_normal,
     uniform_noise,
 )
+from paceline.nets.images import Convolution
+from paceline.nets.layers import Dense
 from paceline.nets.normalizers import Moments, without_blow_ups
+from paceline.nets.trunk import Trunk
 
 
 def column(*values):
@@ -81,12 +92,50 @@ def test_the_surrogate_caps_gains_but_not_losses():
 
 def test_importance_weights_are_truncated():
     now, then = np.log([0.2, 0.5, 0.9]), np.log([0.4, 0.5, 0.1])
-    assert_allclose(ppo.importance_weights(now, then), [0.5, 1, 2], 1e-6)
+    assert_allclose(importance_weights(now, then, 2), [0.5, 1, 2], 1e-6)
 
 
-@pytest.mark.parametrize(("given", "expected"), [([1, 3], [-1, 1]), ([7], [0]), ([2, 2], [0, 0])])
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [([1, 3], [-1, 1]), ([7], [0]), ([2, 2], [0, 0]), ([0, 0.1], [-0.1, 0.1])],
+)
 def test_standardized(given, expected):
-    assert_allclose(ppo.standardized(np.array(given, float)), expected, 1e-6)
+    assert_allclose(ppo.standardized(np.array(given, float), np.full(2, 5.0)), expected, 1e-6)
+
+
+def rollout_of_three():
+    """Two steps that end in termination, then one that is cut where the value is 10."""
+    ends = flags(0, 1, 0), flags(1, 0, 0)
+    return Rollout(column(1, 2, 3), *ends, None, None, column(4, 1, 2), column(1, 99, 10))
+
+
+def test_vtrace_scales_each_error_and_what_flows_back():
+    # Errors: 1 + 0.5 * 1 - 4 = -2.5;  2 - 1 = 1;  3 + 0.5 * 10 - 2 = 6.
+    rho, trace = np.array([0.8, 0.5, 1]), np.array([0.4, 1, 1])
+    values, advantages = impala.vtrace(rollout_of_three(), rho, trace, 0.5)
+    assert_allclose(values, column(4 + 0.8 * -2.5 + 0.5 * 0.4 * 0.5, 1.5, 8), 1e-6)
+    assert_allclose(advantages, column(1 + 0.5 * 1.5 - 4, 1, 6), 1e-6)
+
+
+def test_vtrace_on_policy_gives_plain_returns():
+    values, _ = impala.vtrace(rollout_of_three(), np.ones(3), np.ones(3), 0.5)
+    assert_allclose(values, column(2, 2, 8))
+
+
+def test_the_policy_gradient_is_the_weighted_advantage():
+    targets = Targets(None, np.array([1.0, 0.5]), np.array([2.0, -8.0]), None)
+    slope = jax.grad(lambda x: a2c.policy_loss(x, targets, {})["policy_loss"])(jnp.zeros(2))
+    assert_allclose(slope, [-1, 2])
+
+
+def test_the_entropy_of_epsilon_greedy():
+    assert_allclose(dqn.greedy_entropy(0.5, jnp.array([2, 1])), [0.562335, 0], atol=1e-6)
+
+
+def test_a_critic_averages_its_discrete_terms_over_the_odds():
+    terms = jnp.array([[10.0, 1, 3, 100, 200]])  # A base, and two branches of two choices.
+    critics, odds = sac.Critics((lambda x: terms, lambda x: -terms)), jnp.array([[0.5, 0.5, 0, 1]])
+    assert_allclose(critics(jnp.zeros((1, 1)), jnp.zeros((1, 0)), odds), [[[212]], [[-212]]])
 
 
 def test_double_q_prices_the_live_networks_allowed_choice():
@@ -105,13 +154,13 @@ def test_replay_weights_favour_the_rarely_drawn():
 
 def test_soft_targets_take_the_lower_twin_and_add_entropy():
     twins = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
-    targets = sac.soft_targets(column(1, 1), column(0.5, 0), twins, jnp.array([-2.0, -2.0]), 0.1)
+    targets = sac.soft_targets(column(1, 1), column(0.5, 0), twins, jnp.array([0.2, 0.2]))
     assert_allclose(targets, column(1 + 0.5 * (4 + 0.2), 1), 1e-6)
 
 
 def test_actor_loss_trades_value_against_entropy():
     twins = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
-    assert_allclose(sac.actor_loss(twins, jnp.array([1.0, 3.0]), 0.5), (0.5 - 4 + 1.5 - 7) / 2)
+    assert_allclose(sac.actor_loss(twins, jnp.array([-0.5, -1.5])), (0.5 - 4 + 1.5 - 7) / 2)
 
 
 def test_the_temperature_rises_while_entropy_is_short():
@@ -124,17 +173,17 @@ def test_polyak():
 
 def test_adams_first_step_moves_each_weight_by_the_learning_rate():
     weights, gradients = {"w": jnp.array([1.0, 1.0])}, {"w": jnp.array([30.0, -40.0])}
-    moved, state = compiled.adam_step(weights, compiled.adam_init(weights), gradients, 0.1, 5.0)
+    moved, state = descent.adam_step(weights, descent.adam_init(weights), gradients, 0.1, 5.0)
     assert_allclose(moved["w"], [0.9, 1.1], 1e-5)
     assert_allclose(state.mu, [0.3, -0.4], 1e-5)  # A tenth of the gradient clipped to length 5.
 
 
-def test_repeat_takes_only_the_steps_asked_for():
+def test_descend_takes_only_the_steps_asked_for():
     def step(total, batch, factor):
         return total + factor * batch, {"seen": batch}
 
-    total, outputs, is_finite = compiled.repeat(step, np.float32(0), np.arange(1.0, 5), 10.0, 3)
-    assert (total, outputs["seen"].tolist(), is_finite) == (60, [1, 2, 3, 0], True)
+    total, outputs = descent.descend(step, np.float32(0), np.arange(1.0, 4), 10.0, most=5)
+    assert (total, outputs["seen"].tolist()) == (60, [1, 2, 3])
 
 
 def test_clipped_normal_gives_a_bound_the_whole_tail():
@@ -200,3 +249,35 @@ def test_a_blow_up_is_kept_out_of_the_statistics_but_a_rare_signal_is_not():
     batch[:, 0], batch[-3:] = np.arange(100) % 3, [[1e4, 5], [1e12, 0], [1e30, 0]]
     tamed = without_blow_ups(batch, Moments.empty((2,)), 100)
     assert tamed.max(axis=0).tolist() == [2, 5]
+
+
+@pytest.mark.parametrize(("size", "stride"), [(3, 1), (4, 2)])
+def test_convolution_equals_xlas(size, stride):
+    rng, span = np.random.default_rng(0), size // stride
+    dense, x = Dense(rng, size * size * 3, 5, 1.0), rng.normal(size=(2, 9, 12, 3)).astype("f")
+    kernel = dense.weight.reshape(span, span, stride, stride, 3, 5).swapaxes(1, 2)
+    expected = jax.lax.conv_general_dilated(
+        x,
+        kernel.reshape(size, size, 3, 5),
+        (stride, stride),
+        "VALID",
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+    )
+    assert_allclose(
+        Convolution(dense, size, stride)(jnp.array(x)), expected + dense.bias, atol=1e-5
+    )
+
+
+def test_unrolling_equals_stepping_and_restarts_from_stored_memory():
+    rng, spec = (
+        np.random.default_rng(0),
+        Spec.from_spaces(spaces.Box(0, 1, (2,)), spaces.Discrete(2)),
+    )
+    trunk = Trunk(rng, spec, lambda inputs: inputs["obs"], memory=3, sequence_length=3)
+    obs, stored = rng.normal(size=(6, 2)).astype("f"), rng.normal(size=(6, 3)).astype("f")
+    _, unrolled = trunk.unroll({"obs": obs}, stored, flags(0, 0, 1, 0, 0, 0))
+    state = None
+    for row in range(6):
+        state = stored[[row]] if row in (0, 2, 3) else state
+        _, state = trunk({"obs": obs[[row]]}, state)
+        assert_allclose(unrolled[row], state[0], atol=1e-6)

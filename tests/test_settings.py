@@ -73,7 +73,7 @@ def test_a_file_as_editors_save_it_reads_the_same(tmp_path, content):
         ("seed: 2", r"yaml:3: duplicate key 'seed', first set on line 2"),
         ("gama: 0.9", r"yaml:3: PPO has no setting 'gama'. Did you mean 'gamma'"),
         ("learning_rate: 0.1", r"yaml:3: .*Did you mean 'lr'"),
-        ("tau: 0.1", r"yaml:3: 'tau' belongs to DQN and SAC. PPO has no setting"),
+        ("tau: 0.1", r"yaml:3: 'tau' belongs to DQN, SimpleQ, SAC. PPO has no setting"),
         ("steps: 1000.5", r"yaml:3: steps should be a whole number, not 1000.5"),
         ("steps: true", r"yaml:3: steps should be a number"),
         ("gamma: 1.5", r"yaml:3: gamma should be less than or equal to 1, not 1.5"),
@@ -156,7 +156,8 @@ def test_schedules_resolve_to_absolute_steps():
     dqn = pl.DQN(lr={"start": 1, "end": 0}, epsilon=pl.Schedule(start=1, end=0.2, fraction=0.5))
     resolved = dqn.resolved(2**34)
     assert resolved.epsilon.steps == 2**33
-    assert resolved.live_values(2**32) == pytest.approx({"lr": 0.75, "epsilon": 0.6, "tau": 1})
+    assert resolved.live_values(2**32)["lr"] == pytest.approx(0.75)
+    assert resolved.live_values(2**32)["epsilon"] == pytest.approx(0.6)
     assert resolved.resolved(10) == resolved
     with pytest.raises(pl.InputError, match="no step limit"):
         dqn.resolved(None)
@@ -179,7 +180,7 @@ def test_env_arguments_keep_their_types_through_a_config_file(tmp_path):
         (lambda: pl.PPO(learning_rat=1), "Did you mean 'lr'"),
         (lambda: pl.PPO(seed=1), "Pass it to train"),
         (lambda: pl.SAC(target_entropy=1), "less than 0.69"),
-        (lambda: pl.PPO().edited({"gamma": 0.5}, 0), "These can: lr, clip"),
+        (lambda: pl.PPO().edited({"epochs": 2}, 0, None), "These can: lr, gamma"),
     ],
 )
 def test_more_mistakes_get_their_fix(attempt, message):
@@ -188,7 +189,7 @@ def test_more_mistakes_get_their_fix(attempt, message):
 
 
 def test_a_schedule_that_is_set_in_mid_run_begins_there():
-    edited = pl.PPO().resolved(10).edited({"lr": {"start": 1, "end": 0, "steps": 100}}, step=500)
+    edited = pl.PPO().resolved(10).edited({"lr": {"start": 1, "end": 0, "steps": 100}}, 500, None)
     assert edited.live_values(525)["lr"] == 0.75
 
 

@@ -66,7 +66,7 @@ def test_float32_accepts_whatever_converts(obs):
         (spaces.Discrete(3), 3, "holds 3"),
         (ANY, 0.5, r"shape \(\)"),
         (ANY, np.zeros(3), r"shape \(3,\)"),
-        (ANY, None, "Return numbers"),
+        (ANY, None, "Use numbers"),
         (spaces.Dict(speed=ANY), {"sped": [0, 0]}, "obs.speed"),
     ],
 )
@@ -87,8 +87,7 @@ def test_a_mask_must_allow_something_unless_the_episode_is_over():
     ("algo", "observations", "actions", "fix"),
     [
         (pl.DQN, ANY, ANY, "Use sac or ppo"),
-        (pl.DQN, ANY, spaces.MultiDiscrete([2, 2]), "Use ppo"),
-        (pl.SAC, ANY, spaces.Discrete(2), "Use dqn or ppo"),
+        (pl.DQN, ANY, spaces.MultiDiscrete([2, 2]), "Use sac or ppo"),
         (pl.SAC, ANY, spaces.Box(0, np.inf, (1,)), "finite bounds"),
         (pl.PPO, spaces.Text(5), ANY, "Use Box, Discrete"),
     ],
@@ -121,4 +120,4 @@ def test_images_are_standardised_whatever_their_range(brightest):
     frames = {"obs": (np.indices((2, 32, 32))[2] % 2 * brightest).astype(np.uint8)}
     normalizer = Normalizer(spec, observations=True, rewards=False)
     normalizer.observe(frames, np.zeros((2, 1)))
-    assert np.unique(normalizer.features(frames)) == pytest.approx([-1, 1])
+    assert np.unique(normalizer.features(frames)["obs"]) == pytest.approx([-1, 1])

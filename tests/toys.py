@@ -305,3 +305,55 @@ class Crowd:
 
     def close(self):
         pass
+
+
+class Recall(gym.Env):
+    """Shows a sign, then nothing for three steps, and pays 1 if the last action matches it."""
+
+    observation_space = UNBOUNDED
+
+    def __init__(self, continuous=False):
+        self.action_space = spaces.Box(-1, 1, (1,)) if continuous else spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.sign = 0, self.np_random.choice([-1, 1])
+        return np.array([self.sign, 0], np.float32), {}
+
+    def step(self, action):
+        self.time += 1
+        is_right = (np.ravel(action)[0] > 0) == (self.sign > 0)
+        obs = np.array([0, self.time], np.float32)
+        return obs, float(is_right and self.time == 4), self.time == 4, False, {}
+
+
+class Everything(gym.Env):
+    """A picture shows a side and goes dark. Then each part of the action must match the side.
+
+    The best return is 1. Choice 2 of the first branch is always forbidden.
+    """
+
+    observation_space = spaces.Dict(
+        camera=spaces.Box(0, 255, (3, 6, 6), np.uint8),
+        other=spaces.Tuple([spaces.Discrete(2, start=5), spaces.MultiBinary(2)]),
+    )
+    action_space = spaces.Tuple(
+        [spaces.MultiDiscrete([3, 2]), spaces.MultiBinary(1), spaces.Box(0, 4, (1,))]
+    )
+    INFO = {"action_mask": [1, 1, 0, 1, 1, 1, 1]}  # noqa: RUF012
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.side = 0, int(self.np_random.integers(2))
+        picture = np.zeros((3, 6, 6), np.uint8)
+        picture[1, :, 3 * self.side : 3 * self.side + 3] = 200
+        return {"camera": picture, "other": (5, np.int8([0, 1]))}, self.INFO
+
+    def step(self, action):
+        if action not in self.action_space or action[0][0] == 2:
+            os._exit(99)
+        self.time += 1
+        choices = [*action[0], action[1][0], action[2][0] > 2]
+        reward = np.mean(np.equal(choices, self.side)) * (self.time == 2)
+        obs = {"camera": np.zeros((3, 6, 6), np.uint8), "other": (6, np.int8([0, 1]))}
+        return obs, reward, self.time == 2, False, self.INFO

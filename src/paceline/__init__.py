@@ -7,39 +7,65 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline.algos.a2c import A2C as A2C
     from paceline.algos.dqn import DQN as DQN
+    from paceline.algos.impala import IMPALA as IMPALA
     from paceline.algos.ppo import PPO as PPO
     from paceline.algos.sac import SAC as SAC
+    from paceline.algos.simpleq import SimpleQ as SimpleQ
+    from paceline.data.agent import Agent as Agent
+    from paceline.data.agent import Cadence as Cadence
+    from paceline.data.agent import Progress as Progress
+    from paceline.data.algorithm import Algorithm as Algorithm
+    from paceline.data.buffer import Buffer as Buffer
+    from paceline.data.policy import Decision as Decision
     from paceline.errors import InputError as InputError
     from paceline.errors import RunError as RunError
+    from paceline.runs.edits import set as set
     from paceline.runs.loading import load as load
+    from paceline.runs.log import RunLog as RunLog
     from paceline.runs.status import status as status
+    from paceline.settings.schedule import Live as Live
     from paceline.settings.schedule import Schedule as Schedule
     from paceline.training.check import check as check
     from paceline.training.evaluate import evaluate as evaluate
     from paceline.training.plan import plan as plan
     from paceline.training.trainer import Trainer as Trainer
     from paceline.training.trainer import train as train
+    from paceline.training.vector import VectorEnv as VectorEnv
 
 __version__ = "0.1.0"
 
 _HOMES = {
+    "A2C": "algos.a2c",
+    "Agent": "data.agent",
+    "Algorithm": "data.algorithm",
+    "Buffer": "data.buffer",
+    "Cadence": "data.agent",
     "DQN": "algos.dqn",
-    "PPO": "algos.ppo",
-    "SAC": "algos.sac",
+    "Decision": "data.policy",
+    "IMPALA": "algos.impala",
     "InputError": "errors",
+    "Live": "settings.schedule",
+    "PPO": "algos.ppo",
+    "Progress": "data.agent",
     "RunError": "errors",
+    "RunLog": "runs.log",
+    "SAC": "algos.sac",
     "Schedule": "settings.schedule",
+    "SimpleQ": "algos.simpleq",
     "Trainer": "training.trainer",
+    "VectorEnv": "training.vector",
     "check": "training.check",
     "evaluate": "training.evaluate",
     "load": "runs.loading",
     "plan": "training.plan",
+    "set": "runs.edits",
     "status": "runs.status",
     "train": "training.trainer",
 }
 
-__all__ = list(_HOMES)
+__all__ = [name for name in _HOMES if name != "set"]  # A star must not hide the built-in.
 
 
 def __getattr__(name: str) -> Any:
@@ -49,4 +75,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "__version__"]
+    return [*_HOMES, "__version__"]

@@ -1,23 +1,36 @@
 """One file for each algorithm, and the little that they share."""
 
 import importlib
+import inspect
 
-from paceline.data.agent import Algorithm
+from paceline.data.algorithm import Algorithm
 from paceline.errors import InputError, suggestion
+from paceline.settings import names
+from paceline.settings.parts import Part
 
-CLASS_NAMES = {"ppo": "PPO", "dqn": "DQN", "sac": "SAC"}
+CLASS_NAMES = {name.lower(): name for name in ("PPO", "A2C", "IMPALA", "DQN", "SimpleQ", "SAC")}
 """By module, which is also the name on the command line."""
 
 
-def find(name: object) -> type[Algorithm]:
-    """An algorithm's class, from an instance, the class itself, or a built-in's name."""
-    kind = name if isinstance(name, type) else type(name)
-    if issubclass(kind, Algorithm):
-        return kind
-    module = str(name).strip().lower()
-    if module not in CLASS_NAMES:
-        raise InputError(f"There is no algorithm {name!r}. {suggestion(module, CLASS_NAMES)}")
-    found: type[Algorithm] = getattr(
-        importlib.import_module(f"{__name__}.{module}"), CLASS_NAMES[module]
-    )
-    return found
+def find(algo: object) -> type[Algorithm]:
+    """An algorithm's class, from an instance, the class, a built-in's name, or module:Class."""
+    if isinstance(algo, str) and ":" not in algo:
+        module = algo.strip().lower()
+        if module not in CLASS_NAMES:
+            hint = "impala takes its place." if module == "a3c" else suggestion(module, CLASS_NAMES)
+            raise InputError(f"There is no algorithm {algo!r}. {hint}")
+        algo = getattr(importlib.import_module(f"{__name__}.{module}"), CLASS_NAMES[module])
+    elif isinstance(algo, str):
+        algo = Part.of(algo).get("algorithm")
+    kind = algo if isinstance(algo, type) else type(algo)
+    if not issubclass(kind, Algorithm) or inspect.isabstract(kind):
+        raise InputError(
+            f"{algo!r} is not an algorithm. Give one such as paceline.PPO(), or a subclass of "
+            "paceline.Algorithm that has a create method."
+        )
+    return kind
+
+
+def name_of(kind: type[Algorithm]) -> str:
+    """For config.yaml: what `find` takes."""
+    return kind.name if kind.is_built_in() else names.name_of(kind)

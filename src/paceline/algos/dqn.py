@@ -10,32 +10,32 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.special import entr
 from pydantic import model_validator
 
 from paceline.algos.base import Context, State
 from paceline.algos.replay import Batch, ReplayAgent, ReplayAlgorithm, polyak
 from paceline.data import seeds
-from paceline.data.agent import Decision, Policy
 from paceline.data.buffer import Buffer
+from paceline.data.policy import Decision
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.errors import InputError
-from paceline.nets.compiled import CompiledPolicy, Outputs, adam_step
+from paceline.nets.descent import Outputs, adam_step
 from paceline.nets.distributions import pick, uniform_noise
 from paceline.nets.layers import MLP, Activation
-from paceline.nets.normalizers import Features, feature_count
-from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
-from paceline.settings.values import Count, Positive, Share, Widths
+from paceline.nets.trunk import Trunk
+from paceline.settings.base import SettingError
+from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare, Schedule
+from paceline.settings.values import Count, Share, Widths
 
 
 class DQN(ReplayAlgorithm):
-    name = "dqn"
-
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
     lr: LiveNonNegative = Schedule(start=1e-3, end=2e-5)
     batch_size: Count = 128
-    updates_per_step: Positive = 0.5
+    updates_per_step: LivePositive = 0.5
     n_step: Count = 5
     tau: LiveShare = 1.0
     target_update_steps: Count = 100
@@ -44,24 +44,26 @@ class DQN(ReplayAlgorithm):
     """The chance of a random action."""
     double: bool = True
     dueling: bool = True
-    max_grad_norm: Positive = 10.0
+    max_grad_norm: LivePositive = 10.0
     prioritized: bool = False
     """Replay steps in proportion to their last error, to the power of `priority_alpha`."""
     priority_alpha: Share = 0.6
-    priority_beta: Share = 0.5
+    priority_beta: LiveShare = 0.5
     """How much of the bias that priorities bring is undone."""
 
     @model_validator(mode="after")
     def _priorities_are_in_use(self) -> Self:
         if not self.prioritized:
             self._refuse_changes("unless prioritized is true", "priority_alpha", "priority_beta")
+        elif self.memory:
+            raise SettingError("prioritized draws single steps, so it cannot go with memory.")
         return self
 
     def create(self, spec: Spec, seed: int) -> "DQNAgent":
         if spec.continuous or len(spec.branches) != 1:
-            other = "ppo" if spec.branches else "sac or ppo"
             raise InputError(
-                f"DQN needs a Discrete action space, and this env has {spec.actions}. Use {other}."
+                f"{type(self).__name__} needs a Discrete action space, and this env has "
+                f"{spec.actions}. Use sac or ppo."
             )
         return DQNAgent(self, spec, seed)
 
@@ -69,14 +71,14 @@ class DQN(ReplayAlgorithm):
 # Network
 
 
-class QNetwork(eqx.Module):
+class QHead(eqx.Module):
     body: MLP
     dueling: bool = eqx.field(static=True)
     double: bool = eqx.field(static=True)
 
-    def __call__(self, features: jax.Array) -> jax.Array:
-        """[N, features] -> [N, choices]"""
-        outputs = self.body(features)
+    def __call__(self, x: jax.Array) -> jax.Array:
+        """[N, width] -> [N, choices]"""
+        outputs = self.body(x)
         return dueling_values(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
 
 
@@ -85,21 +87,25 @@ def dueling_values(state_value: jax.Array, advantages: jax.Array) -> jax.Array:
     return state_value + advantages - jnp.mean(advantages, axis=-1, keepdims=True)
 
 
-def decide(
-    parts: tuple[QNetwork, Features, Any],
-    obs: Any,
-    mask: Any,
-    memory: Any,
-    keys: Any,
-    deterministic: bool,
-) -> Decision:
-    network, features, epsilon = parts
-    scores = network(features(obs))
-    if not deterministic:
-        noise = uniform_noise(keys, 1 + scores.shape[1])
-        scores = jnp.where(noise[:, :1] < epsilon, noise[:, 1:], scores)
-    choice = best_allowed(scores, mask)[:, None]
-    return Decision(jnp.zeros((len(mask), 0)), choice, jnp.zeros(len(mask)), memory)
+class QNetwork(NamedTuple):
+    trunk: Trunk
+    head: QHead
+
+
+class EpsilonGreedy(NamedTuple):
+    head: QHead
+    epsilon: Any
+    reward_scale: Any
+
+    def choose(self, x: jax.Array, mask: Any, keys: Any, deterministic: bool) -> Decision:
+        scores = self.head(x)
+        if not deterministic:
+            noise = uniform_noise(keys, 1 + scores.shape[1])
+            scores = jnp.where(noise[:, :1] < self.epsilon, noise[:, 1:], scores)
+        return Decision(discrete=best_allowed(scores, mask)[:, None])
+
+    def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
+        return self.head(x) * self.reward_scale, jnp.zeros(len(x))
 
 
 # Loss
@@ -115,6 +121,12 @@ def q_targets(
 ) -> jax.Array:
     """[B]. `next_scores` chooses the next action and `next_values` prices it: both [B, choices]."""
     return jnp.asarray(reward + discount * pick(next_values, best_allowed(next_scores, next_mask)))
+
+
+def greedy_entropy(epsilon: Any, choices: jax.Array) -> jax.Array:
+    """Of epsilon-greedy acting among this many allowed choices."""
+    other = epsilon / choices
+    return entr(1 - epsilon + other) + (choices - 1) * entr(other)
 
 
 def replay_weights(priorities: Array, beta: float) -> Array:
@@ -133,15 +145,20 @@ class Lesson(NamedTuple):
 def gradient_step(
     state: State[QNetwork], lesson: Lesson, context: Context
 ) -> tuple[State[QNetwork], Outputs]:
-    batch, settings = lesson.batch, context.settings
-    x, next_x = context.features(batch.obs), context.features(batch.next_obs)
-    next_values = state.target(next_x)
-    next_scores = state.weights(next_x) if state.weights.double else next_values
+    batch, (features, settings) = lesson.batch, context
+
+    def values_after(network: QNetwork) -> jax.Array:
+        _, memory = batch.before(network.trunk, features)
+        return network.head(batch.after(network.trunk, features, memory))
+
+    next_values = values_after(state.target)
+    next_scores = values_after(state.weights) if state.weights.head.double else next_values
     reward, discount = jnp.sum(batch.reward, axis=-1), batch.discount[:, 0]
     targets = q_targets(reward, discount, next_values, next_scores, batch.next_mask)
 
     def loss(network: QNetwork) -> tuple[jax.Array, Outputs]:
-        values = pick(network(x), jnp.asarray(batch.discrete[:, 0]))
+        x, _ = batch.before(network.trunk, features)
+        values = pick(network.head(x), jnp.asarray(batch.discrete[:, 0]))
         # Not Huber's loss, which plays down the rare, large errors that mark an episode's end.
         total = jnp.mean(lesson.weight * jnp.square(values - targets)) / 2
         return total, {"loss": total, "value_mean": jnp.mean(values), "error": values - targets}
@@ -151,6 +168,7 @@ def gradient_step(
         state.weights, state.optimizer, gradients, settings["lr"], settings["max_grad_norm"]
     )
     target = polyak(state.target, weights, settings["tau"] * lesson.moves_target)
+    outputs["entropy"] = jnp.mean(greedy_entropy(settings["epsilon"], jnp.sum(batch.mask, axis=-1)))
     return State(weights, optimizer, target), outputs
 
 
@@ -161,32 +179,33 @@ class DQNAgent(ReplayAgent[QNetwork]):
     algorithm: DQN
 
     def __init__(self, dqn: DQN, spec: Spec, seed: int) -> None:
-        widths = (feature_count(spec), *dqn.hidden, spec.branches[0] + dqn.dueling)
+        trunk = dqn.new_trunk(spec, seed)
+        widths = (trunk.width, *dqn.hidden, spec.branches[0] + dqn.dueling)
         body = MLP(seeds.generator(seed, "weights"), widths, dqn.activation, output_gain=0.1)
-        network = QNetwork(body, dqn.dueling, dqn.double)
+        network = QNetwork(trunk, QHead(body, dqn.dueling, dqn.double))
         super().__init__(dqn, spec, seed, dqn.cadence(), network, target=network)
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
-        dqn, shape = self.algorithm, (self.updates_per_call, self.algorithm.batch_size)
-        ids = buffer.sample(self._generator(), shape[0] * shape[1], dqn.prioritized).reshape(shape)
-        weight = np.ones(shape, np.float32)
+        dqn = self.algorithm
+        ids, batches = self._sample(buffer, self._generator(), count, dqn.prioritized)
+        weight = np.ones(ids.shape, np.float32)
         if dqn.prioritized:
-            weight = replay_weights(buffer.priorities(ids), dqn.priority_beta)
-        period = max(1, round(dqn.target_update_steps * dqn.updates_per_step))
-        moves_target = (self.updates + 1 + np.arange(shape[0])) % period == 0
+            weight = replay_weights(buffer.priorities(ids), context.settings["priority_beta"])
+        period = max(1, round(dqn.target_update_steps * self.cadence.updates_per_step))
+        moves_target = (self.updates + 1 + np.arange(count)) % period == 0
 
-        lessons = Lesson(self._batches(buffer, ids), weight, moves_target)
-        outputs = self._descend(gradient_step, lessons, context, count)
+        outputs = self._descend(gradient_step, Lesson(batches, weight, moves_target), context)
         if dqn.prioritized:
             priorities = (np.abs(outputs["error"]) + 1e-4) ** dqn.priority_alpha
-            buffer.prioritize(ids[:count].ravel(), priorities.ravel())
+            buffer.prioritize(ids.ravel(), priorities.ravel())
         return outputs
 
-    def _make_policy(self) -> Policy:
-        epsilon = 1.0 if self._is_untrained else self.algorithm.live_values(self.steps)["epsilon"]
-        parts = self.state.weights, self.normalizer.features, np.array(epsilon, np.float32)
-        return CompiledPolicy(decide, parts, self.spec)
+    def _head(self) -> EpsilonGreedy:
+        epsilon = self.algorithm.live_values(self.steps)["epsilon"]
+        epsilon = 1 if self._is_untrained else 0 if self.algorithm.exploration else epsilon
+        numbers = (np.array(x, np.float32) for x in (epsilon, self.normalizer.reward_scale.mean()))
+        return EpsilonGreedy(self.state.weights.head, *numbers)
 
-    def _values(self, features: jax.Array, mask: Array) -> jax.Array:
-        values = self.state.weights(features)
+    def _values(self, x: jax.Array, mask: Array) -> jax.Array:
+        values = self.state.weights.head(x)
         return pick(values, best_allowed(values, mask))[:, None]

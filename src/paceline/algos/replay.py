@@ -13,20 +13,23 @@ from paceline.algos.base import Context, NetworkAgent, NetworkAlgorithm, Weights
 from paceline.algos.returns import n_step_returns
 from paceline.data import seeds
 from paceline.data.agent import Cadence, Progress
-from paceline.data.buffer import NO_ROW, Buffer
+from paceline.data.buffer import Buffer
+from paceline.data.ring import NO_ROW
 from paceline.data.rows import Array, Observations
+from paceline.nets.normalizers import Features
+from paceline.nets.trunk import Trunk
 from paceline.settings.base import SettingError
-from paceline.settings.schedule import LiveShare
-from paceline.settings.values import Count, Positive, Whole
+from paceline.settings.schedule import LivePositive, LiveShare
+from paceline.settings.values import Count, Whole
 
 
 class ReplayAlgorithm(NetworkAlgorithm):
-    updates_per_step: Positive
+    updates_per_step: LivePositive
     """Gradient steps for each env step. A fraction works."""
     warmup_steps: Whole = 1000
     """Steps of random play before learning starts."""
     replay_size: Count = 1_000_000
-    """Observations kept for replay."""
+    """Steps kept for replay."""
     update_every: Count = 32
     """Steps between rounds of updates. It does not change how many updates there are."""
     n_step: Count = 1
@@ -35,9 +38,10 @@ class ReplayAlgorithm(NetworkAlgorithm):
     """How far the target network moves towards the live one, each time that it does."""
 
     @model_validator(mode="after")
-    def _batch_fits_replay(self) -> Self:
-        both_chosen = {"batch_size", "replay_size"} <= self.model_fields_set
-        if both_chosen and self.batch_size > self.replay_size:
+    def _replay_settings_agree(self) -> Self:
+        if self.memory and self._were_chosen("n_step") and self.n_step > 1:
+            raise SettingError("n_step must be 1 with memory. Leave it out.", "n_step")
+        if self._were_chosen("batch_size", "replay_size") and self.batch_size > self.replay_size:
             raise SettingError(
                 f"replay_size ({self.replay_size}) is smaller than batch_size "
                 f"({self.batch_size}). Raise replay_size.",
@@ -45,22 +49,35 @@ class ReplayAlgorithm(NetworkAlgorithm):
             )
         return self
 
-    def cadence(self) -> Cadence:
-        return Cadence(
-            self.update_every, self.updates_per_step, self.warmup_steps, self.replay_size
-        )
+    def _reconciled(self, values: dict[str, Any]) -> dict[str, Any]:
+        return super()._reconciled(values) | ({"n_step": 1} if values["memory"] else {})
+
+    def cadence(self, step: int = 0) -> Cadence:
+        ratio = self.live_values(step)["updates_per_step"]
+        return Cadence(self.update_every, ratio, self.warmup_steps, self.replay_size)
 
 
 class Batch(NamedTuple):
     """Replayed steps, each spanning up to `n_step` real ones."""
 
     obs: Observations
+    mask: Array
+    memory: Array
+    restarts: Array  # [B], true where a row does not follow from the one before it
     continuous: Array
     discrete: Array
     reward: Array  # [B, streams], discounted, summed and normalised
     discount: Array  # [B, streams], on the value of `next_obs`; zero after termination
     next_obs: Observations
     next_mask: Array
+
+    def before(self, trunk: Trunk, features: Features) -> tuple[jax.Array, Any]:
+        """The trunk's output for `obs`, and the memory afterwards."""
+        return trunk.unroll(features(self.obs), self.memory, self.restarts)
+
+    def after(self, trunk: Trunk, features: Features, memory: Any) -> jax.Array:
+        """Its output for `next_obs`, given that memory."""
+        return trunk(features(self.next_obs), memory)[0]
 
 
 class ReplayAgent(NetworkAgent[Weights]):
@@ -73,22 +90,21 @@ class ReplayAgent(NetworkAgent[Weights]):
         """Sample, and take `count` gradient steps in one compiled call."""
 
     def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
-        new_steps = buffer.new_steps
-        steps = buffer.transitions(buffer.take_new())
-        self.normalizer.observe(steps.obs, steps.reward)
-        self.steps += new_steps
+        self.cadence, new_steps = self.algorithm.cadence(self.steps), buffer.new_steps
+        if len(ids := buffer.take_new()):
+            steps = buffer.transitions(ids)
+            self.normalizer.observe(steps.obs, steps.reward)
         if updates is None:
             self._owed += self.cadence.updates_between(buffer.steps - new_steps, buffer.steps)
         remaining = updates or math.floor(self._owed + 1e-6)
-        context = self._context()
         yield Progress(0, remaining, {})
         while remaining:
             count = min(remaining, self.updates_per_call)
-            outputs = self._replay(buffer, context, count)
+            outputs = self._replay(buffer, self._context(), count)
             outputs["value_mean"] = outputs["value_mean"] * self.normalizer.reward_scale.mean()
             remaining -= count
             self._owed -= count if updates is None else 0
-            yield self._progress(outputs, context, remaining)
+            yield self._progress(outputs, remaining)
 
     def arrays(self) -> dict[str, Array]:
         return super().arrays() | {"updates_owed": np.array(self._owed)}
@@ -108,20 +124,34 @@ class ReplayAgent(NetworkAgent[Weights]):
         """For the next compiled call. It depends on counts alone, so there is no state to save."""
         return seeds.generator(self.seed, "replay", self.updates)
 
-    def _batches(self, buffer: Buffer, ids: Array) -> Batch:
-        """`ids` is [updates_per_call, batch_size], and so is the start of every array's shape."""
-        chains = buffer.follow(ids.ravel(), self.algorithm.n_step)
-        steps = buffer.transitions(ids, last_ids=chains.max(axis=1).reshape(ids.shape))
-        rewards = self.normalizer.rewards(buffer.rewards(chains))
+    def _sample(
+        self, buffer: Buffer, rng: np.random.Generator, count: int, by_priority: bool = False
+    ) -> tuple[Array, Batch]:
+        """Ids, and their steps. Every array's shape starts with [count, batch_size]."""
+        algorithm, shape = self.algorithm, (count, self.algorithm.batch_size)
+        if algorithm.memory:
+            length = algorithm.sequence_length
+            ids, restarts = buffer.sample_sequences(rng, math.prod(shape) // length, length)
+        else:
+            ids = buffer.sample(rng, math.prod(shape), by_priority)
+            restarts = np.ones(shape, np.bool_)
+        chains, ids = buffer.follow(ids.ravel(), algorithm.n_step), ids.reshape(shape)
+        steps = buffer.transitions(ids, last_ids=chains.max(axis=1).reshape(shape))
         reward, discount = n_step_returns(
-            rewards, chains != NO_ROW, steps.terminated.ravel(), self.algorithm.gamma
+            self.normalizer.rewards(buffer.rewards(chains)),
+            chains != NO_ROW,
+            steps.terminated.ravel(),
+            algorithm.live_values(self.steps)["gamma"],
         )
-        return Batch(
+        return ids, Batch(
             obs=steps.obs,
+            mask=steps.mask,
+            memory=steps.memory,
+            restarts=restarts.reshape(shape),
             continuous=steps.continuous,
             discrete=steps.discrete,
-            reward=reward.reshape(*ids.shape, -1),
-            discount=discount.reshape(*ids.shape, -1),
+            reward=reward.reshape(*shape, -1),
+            discount=discount.reshape(*shape, -1),
             next_obs=steps.next_obs,
             next_mask=steps.next_mask,
         )

@@ -49,3 +49,9 @@ def n_step_returns(
     powers = gamma ** np.arange(rewards.shape[1] + 1, dtype=np.float32)[:, None]  # [n + 1, S]
     total = np.einsum("bns,bn,ns->bs", rewards, happened, powers[:-1])
     return total, powers[happened.sum(axis=1)] * ~terminated[:, None]
+
+
+def importance_weights(log_prob_now: Array, log_prob_when_acting: Array, cap: float) -> Array:
+    """How much likelier each action has become. Capped, so that no stale row can dominate."""
+    log_weights = np.minimum(log_prob_now - log_prob_when_acting, np.float32(np.log(cap)))
+    return np.asarray(np.exp(log_weights))

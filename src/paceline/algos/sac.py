@@ -1,4 +1,9 @@
-"""Soft actor-critic (arXiv:1812.05905), for continuous actions, with a learned temperature."""
+"""Soft actor-critic (arXiv:1812.05905), for continuous, discrete and mixed actions.
+
+A critic prices a continuous action, and adds a term for each discrete choice. So the mean over
+the policy's choices is exact, and needs no sampling (arXiv:1910.07207). Each of the two parts of
+an action has its own learned temperature.
+"""
 
 from typing import Annotated, Any, NamedTuple
 
@@ -11,116 +16,155 @@ from pydantic import Field
 from paceline.algos.base import Context, State
 from paceline.algos.replay import Batch, ReplayAgent, ReplayAlgorithm, polyak
 from paceline.data import seeds
-from paceline.data.agent import Decision, Policy
 from paceline.data.buffer import Buffer
 from paceline.data.codecs import ActionCodec
+from paceline.data.policy import Decision
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.errors import InputError
-from paceline.nets.compiled import CompiledPolicy, Outputs, adam_step
-from paceline.nets.distributions import squashed_normal, to_normal, uniform_noise
+from paceline.nets.descent import Outputs, adam_step
+from paceline.nets.distributions import Branches, one_hot, squashed_normal, to_normal, uniform_noise
 from paceline.nets.layers import MLP, Activation
-from paceline.nets.normalizers import Features, feature_count
-from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
+from paceline.nets.trunk import Trunk
+from paceline.settings.schedule import (
+    Changeable,
+    LiveNonNegative,
+    LivePositive,
+    LiveShare,
+    Schedule,
+)
 from paceline.settings.values import Count, Positive, Real, Widths
 
 LOG_STD_RANGE = (-10.0, 2.0)
 
+_ContinuousEntropy = Annotated[Real, Field(lt=0.69)]  # Uniform noise has ln 2.
+_DiscreteEntropy = Annotated[Real, Field(ge=0, lt=1)]
+
 
 class SAC(ReplayAlgorithm):
-    name = "sac"
-
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
     lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
     batch_size: Count = 128
-    updates_per_step: Positive = 1.0
+    updates_per_step: LivePositive = 1.0
     tau: LiveShare = 0.005
     initial_temperature: Positive = 0.2
     """The first weight of entropy against normalised reward."""
-    target_entropy: Annotated[Real, Field(lt=0.69)] = -1.0  # Uniform noise has ln 2.
-    """For each element of the action. The temperature is tuned to hold the policy there."""
+    target_entropy: Annotated[float | Schedule, Changeable(_ContinuousEntropy)] = -1.0
+    """For each continuous element. The temperature is tuned to hold the policy there."""
+    target_entropy_share: Annotated[float | Schedule, Changeable(_DiscreteEntropy)] = 0.2
+    """The same for discrete choices, as a share of a uniform policy's entropy."""
 
     def create(self, spec: Spec, seed: int) -> "SACAgent":
-        if spec.branches:
-            other = "dqn or ppo" if spec.actions.kind == "Discrete" else "ppo"
-            raise InputError(
-                f"SAC needs a Box action space, and this env has {spec.actions}. Use {other}."
-            )
-        codec = ActionCodec(spec)
+        codec = ActionCodec.of(spec)
         if not np.isfinite([codec.low, codec.high]).all():
             raise InputError(
                 f"SAC squashes actions between their bounds, and {spec.actions} has infinite "
                 "ones. Give the action space finite bounds, or use ppo."
             )
+        if not spec.continuous:
+            self._refuse_changes("without continuous actions", "target_entropy")
+        if not spec.branches:
+            self._refuse_changes("without discrete actions", "target_entropy_share")
         return SACAgent(self, spec, seed)
 
 
 # Networks
 
 
+class Draw(NamedTuple):
+    """An action as a critic takes it, and what the policy's randomness is worth."""
+
+    continuous: jax.Array  # [N, continuous]
+    odds: jax.Array  # [N, choices]
+    entropy: jax.Array  # [N, 2]: an estimate for the continuous part, and the discrete part's
+
+
 class Actor(eqx.Module):
     body: MLP
+    spec: Spec = eqx.field(static=True)
 
-    def __call__(self, features: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The Gaussian's mean and log deviation, before the squashing. Both [N, continuous]."""
-        mean, log_std = jnp.split(self.body(features), 2, axis=-1)
-        return mean, jnp.clip(log_std, *LOG_STD_RANGE)
+    def __call__(self, x: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array, Branches]:
+        """The Gaussian's mean and log deviation before the squashing, and the discrete part."""
+        size = self.spec.continuous
+        mean, log_std, logits = jnp.split(self.body(x), [size, 2 * size], axis=-1)
+        return (
+            mean,
+            jnp.clip(log_std, *LOG_STD_RANGE),
+            Branches.of(logits, mask, self.spec.branches),
+        )
+
+    def draw(self, x: jax.Array, mask: Any, noise: Any) -> Draw:
+        mean, log_std, branches = self(x, mask)
+        continuous, log_prob = squashed_normal(mean, log_std, noise)
+        entropy = jnp.stack([-log_prob, branches.entropy()], axis=-1)
+        return Draw(continuous, jnp.exp(branches.joined()), entropy)
 
 
 class Critics(eqx.Module):
     twins: tuple[MLP, MLP]
 
-    def __call__(self, features: jax.Array, action: Any) -> jax.Array:
-        """[2, N, streams]"""
-        x = jnp.concatenate([features, action], axis=-1)
-        return jnp.stack([twin(x) for twin in self.twins])
+    def __call__(self, x: jax.Array, continuous: Any, odds: jax.Array) -> jax.Array:
+        """[2, N, streams]. `odds` is one-hot for an action taken, or else the policy's."""
+        inputs = jnp.concatenate([x, continuous], axis=-1)
+        terms = jnp.stack([twin(inputs) for twin in self.twins])
+        terms = terms.reshape(2, len(x), -1, 1 + odds.shape[1])
+        return terms[..., 0] + jnp.sum(terms[..., 1:] * odds[:, None], axis=-1)
 
 
 class Networks(NamedTuple):
+    trunk: Trunk
     actor: Actor
     critics: Critics
-    log_temperature: Any
+    log_temperature: Any  # [2]
 
 
-def decide(
-    parts: tuple[Actor, Features, Any],
-    obs: Any,
-    mask: Any,
-    memory: Any,
-    keys: Any,
-    deterministic: bool,
-) -> Decision:
-    actor, features, at_random = parts
-    mean, log_std = actor(features(obs))
-    if deterministic:
-        action = jnp.tanh(mean)
-    else:
-        noise = uniform_noise(keys, mean.shape[1])
+class Explorer(NamedTuple):
+    actor: Actor
+    at_random: Any
+
+    def choose(self, x: jax.Array, mask: Any, keys: Any, deterministic: bool) -> Decision:
+        mean, log_std, branches = self.actor(x, mask)
+        if deterministic:
+            return Decision(jnp.tanh(mean), branches.mode())
+        noise = uniform_noise(keys, mean.shape[1] + mask.shape[1])
+        noise, choice_noise = jnp.split(noise, [mean.shape[1]], axis=-1)
         sample, _ = squashed_normal(mean, log_std, to_normal(noise))
-        action = jnp.where(at_random, 2 * noise - 1, sample)
-    return Decision(action, jnp.zeros((len(mean), 0), jnp.int32), jnp.zeros(len(mean)), memory)
+        uniform = Branches.of(jnp.zeros(mask.shape), mask, self.actor.spec.branches)
+        return Decision(
+            jnp.where(self.at_random, 2 * noise - 1, sample),
+            jnp.where(self.at_random, uniform.sample(choice_noise), branches.sample(choice_noise)),
+        )
+
+    def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
+        return self.actor(x, mask)[2].joined(), jnp.zeros(len(x))
 
 
 # Loss
 
 
-def soft_targets(
-    reward: Any, discount: Any, next_values: jax.Array, next_log_prob: jax.Array, temperature: Any
-) -> jax.Array:
-    """[B, streams], from twin `next_values`, [2, B, streams]. The streams share the entropy."""
-    bonus = -temperature * next_log_prob[:, None] / next_values.shape[-1]
-    return jnp.asarray(reward + discount * (jnp.min(next_values, axis=0) + bonus))
+def soft_targets(reward: Any, discount: Any, next_values: jax.Array, bonus: jax.Array) -> jax.Array:
+    """[B, streams], from twin `next_values`, [2, B, streams]. The streams share `bonus`, [B]."""
+    shared = bonus[:, None] / next_values.shape[-1]
+    return jnp.asarray(reward + discount * (jnp.min(next_values, axis=0) + shared))
 
 
-def actor_loss(values: jax.Array, log_prob: jax.Array, temperature: Any) -> jax.Array:
+def actor_loss(values: jax.Array, bonus: jax.Array) -> jax.Array:
     """`values` is [2, B, streams], of actions that the policy has just drawn."""
-    return jnp.mean(temperature * log_prob - jnp.sum(jnp.min(values, axis=0), axis=-1))
+    return -jnp.mean(bonus + jnp.sum(jnp.min(values, axis=0), axis=-1))
 
 
 def temperature_loss(log_temperature: Any, entropy: jax.Array, target: Any) -> jax.Array:
-    """Its gradient raises the temperature while entropy is below `target`."""
-    return jnp.asarray(log_temperature * (entropy - target))
+    """Its gradient raises each temperature while its entropy is below `target`."""
+    return jnp.sum(log_temperature * (entropy - target))
+
+
+def target_entropies(spec: Spec, mask: Any, settings: dict[str, Any]) -> jax.Array:
+    """[2]. Forbidden choices do not count, since no temperature could bring them about."""
+    most = jnp.mean(Branches.of(jnp.zeros(mask.shape), mask, spec.branches).entropy())
+    return jnp.stack(
+        [settings["target_entropy"] * spec.continuous, settings["target_entropy_share"] * most]
+    )
 
 
 class Lesson(NamedTuple):
@@ -133,30 +177,39 @@ class Lesson(NamedTuple):
 def gradient_step(
     state: State[Networks], lesson: Lesson, context: Context
 ) -> tuple[State[Networks], Outputs]:
-    (batch, noise), settings, fixed = lesson, context.settings, state.weights
-    x, next_x = context.features(batch.obs), context.features(batch.next_obs)
-    temperature = jnp.exp(fixed.log_temperature)
-    next_action, next_log_prob = squashed_normal(*fixed.actor(next_x), jnp.asarray(noise[0]))
-    next_values = state.target(next_x, next_action)
-    targets = soft_targets(batch.reward, batch.discount, next_values, next_log_prob, temperature)
+    (batch, noise), (features, settings), fixed = lesson, context, state.weights
+    spec, temperature = fixed.actor.spec, jnp.exp(fixed.log_temperature)
 
     # Each term reaches only its own part of `networks`, so one backward pass serves all three.
+    # The trunk is the critics' part.
     def loss(networks: Networks) -> tuple[jax.Array, Outputs]:
-        values = networks.critics(x, batch.continuous)
-        action, log_prob = squashed_normal(*networks.actor(x), jnp.asarray(noise[1]))
-        entropy = jax.lax.stop_gradient(-jnp.mean(log_prob))
-        target_entropy = settings["target_entropy"] * action.shape[1]
+        x, memory = batch.before(networks.trunk, features)
+        next_x = batch.after(fixed.trunk, features, jax.lax.stop_gradient(memory))
+        then = fixed.actor.draw(next_x, batch.next_mask, noise[0])
+        next_values = state.target(next_x, then.continuous, then.odds)
+        next_bonus = jnp.sum(then.entropy * temperature, axis=-1)
+        targets = soft_targets(batch.reward, batch.discount, next_values, next_bonus)
+        values = networks.critics(x, batch.continuous, one_hot(batch.discrete, spec.branches))
         value_loss = jnp.mean(jnp.square(values - targets))
-        policy_loss = actor_loss(fixed.critics(x, action), log_prob, temperature)
-        tuning_loss = temperature_loss(networks.log_temperature, entropy, target_entropy)
-        total = value_loss + policy_loss + tuning_loss
+
+        x = jax.lax.stop_gradient(x)
+        now = networks.actor.draw(x, batch.mask, noise[1])
+        bonus = jnp.sum(now.entropy * temperature, axis=-1)
+        policy_loss = actor_loss(fixed.critics(x, now.continuous, now.odds), bonus)
+
+        entropy = jax.lax.stop_gradient(jnp.mean(now.entropy, axis=0))
+        wanted = target_entropies(spec, batch.mask, settings)
+        total = (
+            value_loss + policy_loss + temperature_loss(networks.log_temperature, entropy, wanted)
+        )
         return total, {
             "loss": total,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
             "value_mean": jnp.mean(values),
-            "entropy": entropy,
-            "temperature": temperature,
+            "entropy": jnp.sum(entropy),
+            **({"temperature": temperature[0]} if spec.continuous else {}),
+            **({"discrete_temperature": temperature[1]} if spec.branches else {}),
         }
 
     gradients, outputs = jax.grad(loss, has_aux=True)(state.weights)
@@ -172,27 +225,27 @@ class SACAgent(ReplayAgent[Networks]):
     algorithm: SAC
 
     def __init__(self, sac: SAC, spec: Spec, seed: int) -> None:
-        rng, inputs, size = seeds.generator(seed, "weights"), feature_count(spec), spec.continuous
-        actor = Actor(MLP(rng, (inputs, *sac.hidden, 2 * size), sac.activation, output_gain=0.01))
-        widths = (inputs + size, *sac.hidden, spec.streams)
+        rng, trunk = seeds.generator(seed, "weights"), sac.new_trunk(spec, seed)
+        size, choices = spec.continuous, sum(spec.branches)
+        widths = (trunk.width, *sac.hidden, 2 * size + choices)
+        actor = Actor(MLP(rng, widths, sac.activation, output_gain=0.01), spec)
+        widths = (trunk.width + size, *sac.hidden, spec.streams * (1 + choices))
         first, second = (MLP(rng, widths, sac.activation, output_gain=0.1) for _ in range(2))
-        log_temperature = np.array(np.log(sac.initial_temperature), np.float32)
-        networks = Networks(actor, Critics((first, second)), log_temperature)
+        log_temperature = np.full(2, np.log(sac.initial_temperature), np.float32)
+        networks = Networks(trunk, actor, Critics((first, second)), log_temperature)
         super().__init__(sac, spec, seed, sac.cadence(), networks, target=networks.critics)
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
-        rng, calls, rows = self._generator(), self.updates_per_call, self.algorithm.batch_size
-        ids = buffer.sample(rng, calls * rows).reshape(calls, rows)
-        noise = rng.standard_normal((calls, 2, rows, self.spec.continuous), np.float32)
-        return self._descend(
-            gradient_step, Lesson(self._batches(buffer, ids), noise), context, count
-        )
+        rng, rows = self._generator(), self.algorithm.batch_size
+        _, batches = self._sample(buffer, rng, count)
+        noise = rng.standard_normal((count, 2, rows, self.spec.continuous), np.float32)
+        return self._descend(gradient_step, Lesson(batches, noise), context)
 
-    def _make_policy(self) -> Policy:
-        parts = self.state.weights.actor, self.normalizer.features, np.array(self._is_untrained)
-        return CompiledPolicy(decide, parts, self.spec)
+    def _head(self) -> Explorer:
+        return Explorer(self.state.weights.actor, np.array(self._is_untrained))
 
-    def _values(self, features: jax.Array, mask: Array) -> jax.Array:
+    def _values(self, x: jax.Array, mask: Array) -> jax.Array:
         """The soft value, which counts the entropy of later steps as reward."""
         networks = self.state.weights
-        return jnp.min(networks.critics(features, jnp.tanh(networks.actor(features)[0])), axis=0)
+        usual = networks.actor.draw(x, mask, noise=0.0)
+        return jnp.min(networks.critics(x, usual.continuous, usual.odds), axis=0)

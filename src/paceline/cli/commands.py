@@ -49,6 +49,7 @@ def train_or_plan(
     resume: options.Resume = False,
     force: options.Force = False,
     initialize_from: options.InitializeFrom = None,
+    callbacks: options.Callbacks = None,
 ) -> None:
     """One signature, so that any train command can be planned by changing a word."""
     from paceline.runs.folder import unused_path
@@ -69,6 +70,7 @@ def train_or_plan(
         step_timeout=step_timeout,
         eval_every=eval_every,
         initialize_from=initialize_from,
+        callbacks=callbacks or None,
     )
     if context.info_name == "plan":
         if out or resume or force:
@@ -150,6 +152,17 @@ def status(
 
     state = paceline.status(run)
     _print(state if json else describe(state, stacks))
+
+
+@app.command("set")
+def set_settings(
+    run: options.Run,
+    pairs: Annotated[list[str], typer.Argument(metavar="KEY=VALUE...", show_default=False)],
+) -> None:
+    """Change live settings of a run, such as lr=1e-4, from its next update on."""
+    from paceline.settings.text import read_pairs
+
+    _print(paceline.set(run, **read_pairs(pairs, "set")))
 
 
 def _print(result: str | dict[str, Any]) -> None:

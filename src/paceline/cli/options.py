@@ -21,7 +21,9 @@ OptionalEnv = Annotated[
     ),
 ]
 Run = Annotated[str, Argument(help="A run folder.", metavar="RUN", show_default=False)]
-Algo = Annotated[str | None, _text("ppo (the default), dqn or sac.", "NAME")]
+Algo = Annotated[
+    str | None, _text("ppo (the default), a2c, impala, dqn, simpleq, sac, or module:Class.", "NAME")
+]
 Steps = Annotated[str | None, _text("Steps in all, summed over envs, such as 1e6.", "N")]
 MaxTime = Annotated[str | None, _text("Save and stop after this long, such as 23h.", "TIME")]
 Seed = Annotated[str | None, _text("0 by default.", "S")]
@@ -46,11 +48,14 @@ NoPreset = Annotated[bool, Option("--no-preset", help="Ignore tuned settings for
 Out = Annotated[str | None, _text("The run folder. By default a new one under runs/.", "DIR")]
 Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")]
 Force = Annotated[bool, Option("--force", help="Move the run in --out aside, and start again.")]
+Callbacks = Annotated[
+    list[str] | None, _text("Your own, as module:callable. Repeatable.", "NAME", "--callback")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 def settings(
-    sets: list[str] | None, env_args: list[str] | None, no_preset: bool, **flags: str | None
+    sets: list[str] | None, env_args: list[str] | None, no_preset: bool, **flags: object
 ) -> dict[str, Any]:
     """Flags and --set pairs as one dict."""
     from paceline.settings.text import read_pairs

@@ -1,47 +1,29 @@
 """The interface between an algorithm and everything else. NumPy in, NumPy out.
 
-An `Algorithm` is settings. It creates an `Agent`, which learns. The agent hands out a `Policy`,
-which acts and never changes, so one thread can act while another learns.
+An `Algorithm` creates an `Agent`, which learns. The agent hands out a `Policy`, which acts and
+never changes, so one thread can act while another learns.
 """
 
 import os
+import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.data import archive, seeds
+from paceline.data import archive, seeds, trees
+from paceline.data.algorithm import Algorithm
 from paceline.data.buffer import Buffer
 from paceline.data.codecs import ActionCodec, ObservationCodec
+from paceline.data.policy import LARGEST_BLOCK, Decision, Policy, decide
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
+from paceline.data.tally import Tally
 from paceline.errors import InputError
-from paceline.settings.base import SettingError, Settings
-from paceline.settings.schedule import Live, Schedule
-
-# What "a tenth of the run" refers to, in a default schedule, when the run has no step limit.
-_NOMINAL_STEPS = 100_000
-
-
-class Decision(NamedTuple):
-    """A policy's answer for a batch of N agents."""
-
-    continuous: Any  # [N, continuous], on `ActionCodec`'s scale
-    discrete: Any  # [N, len(branches)]
-    log_prob: Any  # [N]; zeros if the algorithm has no use for it
-    memory: Any  # [N, memory]
-
-
-class Policy(Protocol):
-    """A pure function. Each row's answer depends on that row alone."""
-
-    def __call__(
-        self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
-    ) -> Decision:
-        """`keys` is [N, 2] uint32, and is the only source of randomness."""
+from paceline.settings.base import Settings
+from paceline.settings.values import Count
 
 
 class Cadence(NamedTuple):
@@ -69,72 +51,12 @@ class Progress(NamedTuple):
     """Means over those gradient steps."""
 
 
-class Algorithm(Settings, ABC):
-    """An algorithm's settings."""
-
-    name: ClassVar[str]
-    default_envs: ClassVar[int] = 1
-    structural_keys: ClassVar[tuple[str, ...]] = ()
-    """The settings that give the weights their meaning."""
-
-    @abstractmethod
-    def create(self, spec: Spec, seed: int) -> "Agent":
-        """A new agent, or an InputError if this algorithm cannot handle `spec`."""
-
-    def build(
-        self, observation_space: Any, action_space: Any, *, seed: int = 0, steps: int | None = None
-    ) -> "Agent":
-        """A new agent for Gymnasium spaces. `steps` is the length that schedules refer to."""
-        return self.resolved(steps).create(Spec.from_spaces(observation_space, action_space), seed)
-
-    def resolved(self, steps: int | None, preset: Mapping[str, Any] | None = None) -> Self:
-        """These settings, over `preset`, over the defaults, with schedules in absolute steps."""
-        values = dict(type(self)(**(preset or {}))) | self.chosen()
-        for key, value in values.items():
-            if not isinstance(value, Schedule) or value.steps:
-                continue
-            if steps is not None:
-                values[key] = value.over(steps)
-            elif key not in self.model_fields_set:
-                values[key] = value.over(_NOMINAL_STEPS) if value.fraction else value.start
-            else:
-                raise SettingError(
-                    f"The schedule for {key} spans the run, but the run has no step limit. "
-                    "Give steps, to the run or to the schedule.",
-                    key,
-                )
-        return type(self)(**self._reconciled(values))
-
-    def _reconciled(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Override to make defaults give way where they would clash with what the user chose."""
-        return values
-
-    @classmethod
-    def live_keys(cls) -> list[str]:
-        """The settings that can change during a run."""
-        fields = cls.model_fields.items()
-        return [key for key, field in fields if any(isinstance(m, Live) for m in field.metadata)]
-
-    def edited(self, changes: Mapping[str, Any], step: int) -> Self:
-        """With new values for some live settings. A new schedule begins at `step`."""
-        values = dict(type(self)(**(dict(self) | dict(changes))))
-        for key in changes:
-            if key not in self.live_keys():
-                live = ", ".join(self.live_keys())
-                raise SettingError(f"{key} cannot change during a run. These can: {live}.", key)
-            if isinstance(value := values[key], Schedule) and not value.steps:
-                raise SettingError(f"Give the schedule for {key} its length, as steps=N.", key)
-            if isinstance(value, Schedule) and value.after is None:
-                values[key] = value.model_copy(update={"after": step})
-        return type(self)(**values)
-
-    def live_values(self, step: int) -> dict[str, float]:
-        values = {key: getattr(self, key) for key in self.live_keys()}
-        return {key: v.at(step) if isinstance(v, Schedule) else v for key, v in values.items()}
+class _LearnArguments(Settings):
+    updates: Count
 
 
 class Agent(ABC):
-    """A learner's whole state. Subclasses write four methods and inherit the rest."""
+    """A learner's whole state. A subclass sets `cadence` and writes four methods."""
 
     memory = 0
     """The width of the recurrent state."""
@@ -146,63 +68,127 @@ class Agent(ABC):
         """Steps learned from. Schedules are read at this count."""
         self.updates = 0
         """Gradient steps taken."""
-        self._decisions = 0
-        self._state: Array | None = None
+        self.planned_steps: int | None = None
+        """The length of the run, if it is known. A schedule set on the way ends there."""
+        self._codecs = ObservationCodec.of(spec), ActionCodec.of(spec)
+        self._acting_seed, self._decisions = seeds.derive(seed, "act") % 2**32, 0
+        self._states: Array | None = None  # [envs, memory]
+
+    # What each algorithm writes
 
     @abstractmethod
     def policy(self) -> Policy:
-        """The current policy. Later updates do not affect it."""
+        """The current policy. Later updates must not affect it."""
 
     @abstractmethod
     def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
         """Take the buffer's new steps, and make the gradient steps they earn, or `updates`.
 
         Yields every fraction of a second, in a state that is fit to be saved or abandoned.
+        `self.steps` is the count before the new steps; the caller advances it, and `self.updates`.
         """
 
     @abstractmethod
     def arrays(self) -> dict[str, Array]:
-        """All that `update` changes, as arrays that stay as they are. Weights are "weights/..."."""
+        """All that `update` changes, as arrays that stay as they are."""
 
     @abstractmethod
     def restore(self, arrays: Mapping[str, Array]) -> None:
         """The inverse of `arrays`."""
 
+    def retrace(
+        self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
+    ) -> Decision:
+        """What the policy would have noted, had it chosen these actions. For hand-added steps."""
+        if not self.memory:
+            return Decision(continuous, discrete)
+        noted = self.policy()(obs, mask, memory, np.zeros((len(mask), 2), np.uint32), True)
+        return Decision(continuous, discrete, memory=noted.memory)
+
+    def twin(self) -> "Agent":
+        """An agent to rehearse on, which shares this one's compiled code and nothing else."""
+        return self.algorithm.create(self.spec, self.seed)
+
+    # Acting
+
     def act(self, obs: Any, mask: Any = None, deterministic: bool = False) -> Any:
         """An action inside the env's action space. In `mask`, 1 means allowed."""
-        action, self._state = self.step(obs, self._state, mask, deterministic)
-        return action
+        actions, self._states = self._decide([obs], [mask], self._states, deterministic)
+        return actions[0]
 
-    def reset(self) -> None:
-        """Forget the episode so far. Only agents with memory need this."""
-        self._state = None
+    def act_batch(self, obs: Any, mask: Any = None, deterministic: bool = False) -> Any:
+        """`act` for a vector env: every array has a first axis of envs."""
+        actions, self._states = self.step_batch(obs, self._states, mask, deterministic)
+        return actions
+
+    def reset(self, envs: Any = None) -> None:
+        """Forget the episode so far, in all envs or those marked true. Only memory needs this."""
+        if envs is None or self._states is None:
+            self._states = None
+            return
+        is_over = np.array(trees.unbatch(envs, "envs", len(self._states)), np.bool_)
+        self._states = np.where(is_over[:, None], np.float32(0), self._states)
 
     def step(
-        self, obs: Any, state: Array | None = None, mask: Any = None, deterministic: bool = False
+        self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = False
     ) -> tuple[Any, Array]:
         """Like `act`, but the caller keeps the recurrent state: None at an episode's start."""
-        state = np.zeros(self.memory, np.float32) if state is None else state
-        self._decisions += 1
-        keys = np.array([[self._acting_seed, self._decisions % 2**32]], np.uint32)
-        decision = self.policy()(*self._batch_of_one(obs, mask), state[None], keys, deterministic)
-        action = np.empty(1, self.spec.action_dtype)
-        action["continuous"], action["discrete"] = decision.continuous, decision.discrete
-        return self._codecs[1].decode(action)[0], decision.memory[0]
+        states = None if state is None else np.asarray(state)[None]
+        actions, states = self._decide([obs], [mask], states, deterministic)
+        return actions[0], states[0]
+
+    def step_batch(
+        self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = False
+    ) -> tuple[Any, Array]:
+        """`step` for a vector env. An episode starts from a state of zeros."""
+        each = trees.unbatch(obs, "obs")
+        masks = trees.unbatch(mask, "mask", len(each))
+        actions, states = self._decide(each, masks, state, deterministic)
+        return trees.batch(actions), states
+
+    # Learning
+
+    def learn(self, buffer: Buffer, updates: int | None = None) -> dict[str, float]:
+        """Make the gradient steps that the buffer's new steps have earned, or else `updates`.
+
+        Returns their number as "updates", the live settings, and any losses and entropy.
+        """
+        if not isinstance(buffer, Buffer):
+            raise InputError(f"learn takes a paceline.Buffer, not a {type(buffer).__name__}.")
+        updates = None if updates is None else _LearnArguments(updates=updates).updates
+        buffer.open_to(self)
+        if self.cadence.replay_size is None:
+            self._check_rollout(buffer, updates)
+        metrics, before, settings = Tally(), self.updates, self.algorithm.live_values(self.steps)
+        for progress in self.advance(buffer, updates):
+            for key, value in progress.metrics.items():
+                metrics.add(key, value, progress.updates)
+        return {**settings, **metrics.take_means(), "updates": self.updates - before}
+
+    def advance(
+        self, buffer: Buffer, updates: int | None = None
+    ) -> Generator[Progress, None, None]:
+        """`update`, with the counts kept. Both `learn` and `Trainer` learn through this."""
+        if not buffer.new_steps and updates is None:
+            return
+        steps = self.steps + buffer.new_steps
+        try:
+            for progress in self.update(buffer, updates):
+                self.updates += progress.updates
+                yield progress
+        finally:
+            buffer.skip_new()
+            self.steps = steps
 
     def set(self, **settings: Any) -> None:
         """Change settings from the next update on. A number replaces any schedule on its key."""
-        self.algorithm = self.algorithm.edited(settings, self.steps)
+        self.algorithm = self.algorithm.edited(settings, self.steps, self.planned_steps)
 
-    def to_archive(self) -> archive.Archive:
-        header = {
-            "algo": self.algorithm.name,
-            "settings": self.algorithm.model_dump(mode="json"),
-            "spec": self.spec.to_json(),
-            "seed": self.seed,
-            "steps": self.steps,
-            "updates": self.updates,
-        }
-        return archive.Archive({"agent": header}, self.arrays())
+    def check_edit(self, settings: Mapping[str, Any]) -> None:
+        """Raise what `set` would, and change nothing."""
+        self.algorithm.edited(settings, self.steps, self.planned_steps)
+
+    # Saving
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file that `paceline.load` reads."""
@@ -212,21 +198,58 @@ class Agent(ABC):
         path.parent.mkdir(parents=True, exist_ok=True)
         archive.write(path, self.to_archive())
 
+    def to_archive(self) -> archive.Archive:
+        header = {
+            "algo": self.algorithm.name,
+            "settings": self.algorithm.model_dump(mode="json"),
+            "parts": list(self.algorithm.parts()),
+            "spec": self.spec.to_json(),
+            "seed": self.seed,
+            "steps": self.steps,
+            "planned_steps": self.planned_steps,
+            "updates": self.updates,
+        }
+        return archive.Archive({"agent": header}, self.arrays())
+
     def weights_sha256(self) -> str:
-        return archive.digest({k: v for k, v in self.arrays().items() if k.startswith("weights/")})
+        """Of the arrays named "weights/...", or of them all if none is."""
+        arrays = self.arrays()
+        weights = {key: array for key, array in arrays.items() if key.startswith("weights/")}
+        return archive.digest(weights or arrays)
 
-    def _batch_of_one(self, obs: Any, mask: Any) -> tuple[Observations, Array]:
-        codec, batch = self._codecs[0], {}
-        for name, array in zip(self.spec.inputs, codec.encode(obs), strict=True):
-            if not np.isfinite(array).all():
-                raise InputError(f"{name} holds NaN or infinity, so no action fits it.")
-            batch[name] = array.astype(self.spec.row_dtype[name].base)[None]
-        return batch, codec.mask(obs, mask)[None]
+    def _decide(
+        self, obs: Sequence[Any], masks: Sequence[Any], states: Any, deterministic: bool
+    ) -> tuple[list[Any], Array]:
+        count, first = len(obs), self._decisions + 1
+        self._decisions += count
+        keys = [(self._acting_seed, n % 2**32) for n in range(first, first + count)]
+        inputs = *self._inputs(obs, masks, states), np.array(keys, np.uint32)
+        chosen = np.empty(count, self.spec.decision_dtype(self.memory))
+        block = min(1 << (count - 1).bit_length(), LARGEST_BLOCK)  # Few sizes, so few compiles.
+        decide(self.policy(), inputs, deterministic, block, chosen)
+        return self._codecs[1].decode(chosen["action"]), chosen["memory"]
 
-    @cached_property
-    def _codecs(self) -> tuple[ObservationCodec, ActionCodec]:
-        return ObservationCodec(self.spec), ActionCodec(self.spec)
+    def _inputs(
+        self, obs: Sequence[Any], masks: Sequence[Any], states: Any
+    ) -> tuple[Observations, Array, Array]:
+        codec, shape = self._codecs[0], (len(obs), self.memory)
+        states = np.zeros(shape, np.float32) if states is None or not self.memory else states
+        if np.shape(states) != shape:
+            raise InputError(
+                f"The recurrent state has shape {np.shape(states)}, and {shape} is needed. Pass "
+                "back what step returned, or call reset() when the number of envs changes."
+            )
+        flat_masks = np.array(list(map(codec.mask, obs, masks)))
+        return codec.stack(obs), flat_masks, np.asarray(states, np.float32)
 
-    @cached_property
-    def _acting_seed(self) -> int:
-        return seeds.derive(self.seed, "act") % 2**32
+    def _check_rollout(self, buffer: Buffer, updates: int | None) -> None:
+        name = type(self.algorithm).__name__
+        if updates and not buffer.new_steps:
+            raise InputError(f"{name} learns only from new steps, and there are none. Add some.")
+        if buffer.new_steps == 1:
+            problem = f"{name} learns little from a single step. Add a rollout before each learn."
+        elif buffer.new_steps > buffer.capacity:
+            problem = "Some steps left the buffer before they were learned. Raise its capacity."
+        else:
+            return
+        warnings.warn(problem, stacklevel=3)

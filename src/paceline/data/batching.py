@@ -21,7 +21,8 @@ def in_blocks(function: Callable[..., Outputs], size: int, count: int, *inputs: 
     for start in range(0, count, size):
         rows = np.minimum(np.arange(start, start + size), count - 1)  # Pads with the last row.
         blocks.append(function(*(select(tree, rows) for tree in inputs)))
-    joined = (np.concatenate(column)[:count] for column in zip(*blocks, strict=True))
+    columns = zip(*blocks, strict=True)
+    joined = (np.concatenate(x)[:count] if np.ndim(x[0]) else x[0] for x in columns)
     return type(blocks[0])(*joined)
 
 

@@ -1,12 +1,13 @@
 """Conversions between an env's own observations and actions, and Paceline's flat forms."""
 
+import functools
 import reprlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from paceline.data.rows import Array, Records
+from paceline.data.rows import Array, Observations, Records
 from paceline.data.spaces import Path, Space
 from paceline.data.specs import Spec, leaf_name
 from paceline.errors import InputError
@@ -16,14 +17,30 @@ class ObservationCodec:
     """Flattens observations and masks, and refuses those that contradict the declared spaces."""
 
     def __init__(self, spec: Spec) -> None:
-        self._readers = [_reader(path, leaf) for path, leaf in spec.observations.leaves()]
+        paths = spec.observations.leaves()
+        self._readers = [_reader(leaf_name(path), path, leaf) for path, leaf in paths]
+        self._dtypes = {name: spec.row_dtype[name].base for name in spec.inputs}
         self._actions = spec.actions
         self._branch_starts = np.cumsum([0, *spec.branches])[:-1]
         self._all_allowed = np.ones(sum(spec.branches), np.bool_)
 
+    @staticmethod
+    @functools.lru_cache(maxsize=32)
+    def of(spec: Spec) -> "ObservationCodec":
+        return ObservationCodec(spec)
+
     def encode(self, obs: Any) -> list[Array]:
         """The arrays of `obs` in the order of `Spec.inputs`. They may alias `obs`."""
         return [read(obs) for read in self._readers]
+
+    def stack(self, observations: Sequence[Any]) -> Observations:
+        """A batch for a policy. NaN is refused here, since no worker has stood in its way."""
+        batch = {}
+        for (name, dtype), read in zip(self._dtypes.items(), self._readers, strict=True):
+            batch[name] = np.array(list(map(read, observations)), dtype)
+            if dtype == np.float32 and b"\0" in np.isfinite(batch[name]).tobytes():
+                raise InputError(f"{name} holds NaN or infinity. Give finite observations.")
+        return batch
 
     def mask(self, obs: Any, given: Any, is_final: bool = False) -> Array:
         """The `given` mask, else the one inside `obs`, as [sum(branches)] booleans."""
@@ -74,6 +91,29 @@ class ActionCodec:
         self._centre, self._radius = (high + low) / 2, (high - low) / 2
         self.low = np.where(has_low, -1, -np.inf).astype(np.float32)
         self.high = np.where(has_high, 1, np.inf).astype(np.float32)
+        self._readers = [_reader(_action_name(p), p, leaf) for p, leaf in spec.actions.leaves()]
+        self._branch_starts = np.cumsum([0, *spec.branches])[:-1]
+
+    @staticmethod
+    @functools.lru_cache(maxsize=32)
+    def of(spec: Spec) -> "ActionCodec":
+        return ActionCodec(spec)
+
+    def encode(self, action: Any, mask: Array) -> tuple[Array, Array]:
+        """The continuous and discrete parts of an env's action, which `mask` must allow."""
+        boxes, others = [np.zeros(0)], [np.zeros(0, np.int64)]
+        for read, (leaf, _) in zip(self._readers, self._leaves, strict=True):
+            (boxes if leaf.kind == "Box" else others).append(read(action).ravel())
+        continuous, discrete = np.concatenate(boxes), np.concatenate(others) - self._starts
+        if continuous.size:
+            if not np.isfinite(continuous).all():
+                raise InputError("The action holds NaN or infinity. Give a finite one.")
+            scaled = (continuous - self._centre) / np.where(self._radius, self._radius, 1)
+            continuous = np.clip(scaled, self.low, self.high)
+        discrete = discrete.astype(np.int32)
+        if not mask[self._branch_starts + discrete].all():
+            raise InputError(f"The action {reprlib.repr(action)} is one that its mask forbids.")
+        return continuous, discrete
 
     def decode(self, actions: Records) -> list[Any]:
         """One env action for each record. Always inside the space, and never shared."""
@@ -116,10 +156,14 @@ def _flatten(mask: Any, space: Space) -> Array:
     return np.concatenate([_flatten(part, space) for part in mask])
 
 
-def _reader(path: Path, leaf: Space) -> Callable[[Any], Array]:
-    """A function that finds one array in an observation and checks it."""
-    name, shape = leaf_name(path), leaf.shape
-    limits = _whole_number_limits(leaf)
+def _action_name(path: Path) -> str:
+    return "action" + leaf_name(path).removeprefix("obs")
+
+
+def _reader(name: str, path: Path, leaf: Space) -> Callable[[Any], Array]:
+    """A function that finds one array in an observation or an action, and checks it."""
+    shape, limits = leaf.shape, _whole_number_limits(leaf)
+    space = "observation_space" if name.startswith("obs") else "action_space"
 
     def read(obs: Any) -> Array:
         try:
@@ -129,14 +173,14 @@ def _reader(path: Path, leaf: Space) -> Callable[[Any], Array]:
         except (LookupError, TypeError, ValueError):
             raise InputError(
                 f"Cannot read {name} from {reprlib.repr(obs)}. "
-                "Return observations with the structure that observation_space declares."
+                f"Give it the structure that {space} declares."
             ) from None
         if array.dtype.kind not in "fiub":
-            raise InputError(f"{name} is {reprlib.repr(obs)}. Return numbers, as {leaf} declares.")
+            raise InputError(f"{name} is {reprlib.repr(obs)}. Use numbers, as {leaf} declares.")
         if array.shape != shape:
             if array.squeeze().shape != tuple(n for n in shape if n != 1):
                 raise InputError(
-                    f"{name} has shape {array.shape}, but observation_space declares {shape}. "
+                    f"{name} has shape {array.shape}, but {space} declares {shape}. "
                     "Change one to match the other."
                 )
             array = array.reshape(shape)
@@ -145,7 +189,7 @@ def _reader(path: Path, leaf: Space) -> Callable[[Any], Array]:
             if not fits.all():
                 raise InputError(
                     f"{name} holds {array[~fits].flat[0]}, which does not fit the declared "
-                    f"{leaf}. Return whole numbers in that range, or declare a float32 Box."
+                    f"{leaf}. Use whole numbers in that range, or declare a float32 Box."
                 )
         return array
 

@@ -39,6 +39,10 @@ class Status:
     LOST: Final = 4
     """A fault ended the episode. The row is blank, and the one before it bootstraps."""
 
+    @classmethod
+    def after(cls, terminated: Any, truncated: Any) -> int:
+        return cls.TERMINATED if terminated else cls.TRUNCATED if truncated else cls.MIDDLE
+
 
 class Segment(NamedTuple):
     """One behaviour's experience over some rounds, in order of round and then of env."""

@@ -1,7 +1,7 @@
 """What one kind of agent sees and does, and the record layouts that follow from that."""
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -69,8 +69,7 @@ class Spec:
 
     def decision_dtype(self, memory: int) -> np.dtype[np.void]:
         """An action, with what the policy knew when it chose: see `data.rows`."""
-        extras: list[Any] = [("log_prob", np.float32), ("memory", np.float32, (memory,))]
-        return np.dtype([("action", self.action_dtype), *extras])
+        return _decision_dtype(self.action_dtype, memory)
 
     def to_json(self) -> dict[str, Any]:
         spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
@@ -83,6 +82,12 @@ class Spec:
 
     def __str__(self) -> str:
         return f"observations {self.observations} and actions {self.actions}"
+
+
+@cache
+def _decision_dtype(action: np.dtype[np.void], memory: int) -> np.dtype[np.void]:
+    extras: list[Any] = [("log_prob", np.float32), ("memory", np.float32, (memory,))]
+    return np.dtype([("action", action), *extras])
 
 
 def _stored_dtype(leaf: Space) -> type[np.generic]:

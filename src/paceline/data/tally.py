@@ -14,7 +14,7 @@ class Tally:
         """For each key: the weighted total, and the weight."""
 
     def add(self, key: str, value: float, weight: float = 1) -> None:
-        if math.isfinite(value) and (key in self.sums or len(self.sums) < MAX_KEYS):
+        if weight and math.isfinite(value) and (key in self.sums or len(self.sums) < MAX_KEYS):
             total, count = self.sums.get(key, (0.0, 0))
             self.sums[key] = total + value * weight, count + weight
 

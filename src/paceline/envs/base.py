@@ -25,6 +25,9 @@ class Outbox(Protocol):
     def record(self, info: Mapping[Any, Any]) -> None:
         """Offer values for the run's metrics. Whatever is not a number is passed over."""
 
+    def post(self, letter: Any) -> None:
+        """Send the pool's owner anything that can be pickled. It gets this round's last."""
+
 
 class Env(Protocol):
     """A simulator with any number of agents, which may come, go and decide at different times."""
@@ -41,5 +44,8 @@ class Env(Protocol):
 
         Returns whether every agent has ended, so that `reset` must come next.
         """
+
+    def receive(self, letter: Any) -> None:
+        """Take a message from the pool's owner, just before a `step`."""
 
     def close(self) -> None: ...

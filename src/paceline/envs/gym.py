@@ -31,41 +31,49 @@ class GymEnv:
         )
 
     def reset(self, seed: int | None, out: Outbox) -> None:
-        result = self.wrapped.reset() if seed is None else self._seeded_reset(seed)
-        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        obs, mask = (result[0], result[1].get("action_mask")) if has_info else (result, None)
-        out.add(BEHAVIOUR, 0, Status.FIRST, 0.0, obs, mask)
+        obs, info = self.plain_reset(seed, None)
+        out.add(BEHAVIOUR, 0, Status.FIRST, 0.0, obs, info.get("action_mask"))
 
     def step(self, actions: Mapping[str, Sequence[Any]], out: Outbox) -> bool:
-        result = self.wrapped.step(actions[BEHAVIOUR][0])
+        obs, reward, terminated, truncated, info = self.plain_step(actions[BEHAVIOUR][0])
+        status = Status.after(terminated, truncated)
+        if info:
+            out.record(info)
+        out.add(BEHAVIOUR, 0, status, reward, obs, info.get("action_mask"))
+        return status != Status.MIDDLE
+
+    def plain_reset(self, seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
+        """As Gymnasium has it, whichever API the env follows. So is `plain_step`."""
+        extra = {} if options is None else {"options": options}
+        result = self.wrapped.reset(**extra) if seed is None else self._seeded_reset(seed, extra)
+        has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
+        return result if has_info else (result, {})
+
+    def plain_step(self, action: Any) -> tuple[Any, ...]:
+        result = self.wrapped.step(action)
         if type(result) is not tuple or len(result) != 5:
             result = _from_old_api(result)
-        obs, reward, terminated, truncated, info = result
-        status = (
-            Status.TERMINATED if terminated else Status.TRUNCATED if truncated else Status.MIDDLE
-        )
-        if reward is None:  # NumPy would make it NaN.
+        if result[1] is None:  # NumPy would make it NaN.
             raise InputError("The reward is None. Return a number.")
-        mask = None
-        if info and isinstance(info, Mapping):
-            mask = info.get("action_mask")
-            out.record(info)
-        out.add(BEHAVIOUR, 0, status, reward, obs, mask)
-        return status != Status.MIDDLE
+        has_info = type(result[4]) is dict or isinstance(result[4], Mapping)
+        return result if has_info else (*result[:4], {})
+
+    def receive(self, letter: Any) -> None:
+        """It expects none."""
 
     def close(self) -> None:
         if hasattr(self.wrapped, "close"):
             self.wrapped.close()
 
-    def _seeded_reset(self, seed: int) -> Any:
+    def _seeded_reset(self, seed: int, extra: dict[str, Any]) -> Any:
         try:
-            return self.wrapped.reset(seed=seed)
+            return self.wrapped.reset(seed=seed, **extra)
         except TypeError as error:
             if "'seed'" not in str(error):
                 raise
         if hasattr(self.wrapped, "seed"):
             self.wrapped.seed(seed)
-        return self.wrapped.reset()
+        return self.wrapped.reset(**extra)
 
 
 def _is_vector(env: Any) -> bool:

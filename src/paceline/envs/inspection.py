@@ -37,6 +37,9 @@ class Inspected:
         out.record({STEP_SECONDS: time.perf_counter() - began - self._own_seconds})
         return has_ended
 
+    def receive(self, letter: Any) -> None:
+        self._env.receive(letter)
+
     def close(self) -> None:
         self._env.close()
 
@@ -56,6 +59,9 @@ class Inspected:
 
     def record(self, info: Mapping[Any, Any]) -> None:
         """The env's own values are left out."""
+
+    def post(self, letter: Any) -> None:
+        self._out.post(letter)
 
     def _inspect(self, name: str, space: Any, value: Any) -> None:
         if value.dtype != space.dtype:

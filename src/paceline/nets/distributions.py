@@ -63,6 +63,10 @@ class Branches(NamedTuple):
         terms = (pick(p, choices[:, branch]) for branch, p in enumerate(self.log_probs))
         return sum(terms, jnp.zeros(self.rows, jnp.float32))
 
+    def joined(self) -> jax.Array:
+        """The log-probability of every choice. [N, sum(sizes)]"""
+        return jnp.concatenate([jnp.zeros((self.rows, 0)), *self.log_probs], axis=-1)
+
     def entropy(self) -> jax.Array:
         terms = (-jnp.sum(jnp.exp(p) * p, axis=-1) for p in self.log_probs)
         return sum(terms, jnp.zeros(self.rows, jnp.float32))
@@ -115,6 +119,12 @@ def squashed_normal(
 def pick(values: jax.Array, index: jax.Array) -> jax.Array:
     """values[n, index[n]]. As a masked sum, whose gradient is faster than a scatter."""
     return jnp.sum(jnp.where(index[:, None] == jnp.arange(values.shape[1]), values, 0), axis=-1)
+
+
+def one_hot(choices: Any, sizes: Sequence[int]) -> jax.Array:
+    """[N, branches] -> [N, sum(sizes)]"""
+    parts = (jax.nn.one_hot(choices[:, branch], size) for branch, size in enumerate(sizes))
+    return jnp.concatenate([jnp.zeros((len(choices), 0)), *parts], axis=-1)
 
 
 def _split(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:

@@ -11,6 +11,8 @@ import numpy as np
 from paceline.data.rows import Array, Observations
 from paceline.data.spaces import Space
 from paceline.data.specs import Spec
+from paceline.nets.distributions import one_hot
+from paceline.nets.images import picture_axes
 
 CLIP = 10.0
 """Normalised observations stay within this many deviations of the mean."""
@@ -72,30 +74,30 @@ def without_blow_ups(batch: Array, known: Moments, factor: float) -> Array:
 
 
 class Features(eqx.Module):
-    """Turns observations into one vector: numbers are standardised, categories made one-hot."""
+    """Turns observations into floats: numbers are standardised, and categories made one-hot."""
 
     mean: dict[str, Any]
     deviation: dict[str, Any]
     inputs: tuple[tuple[str, Space], ...] = eqx.field(static=True)
 
-    def __call__(self, obs: Mapping[str, Any]) -> jax.Array:
-        """{name: [N, ...]} -> [N, feature_count]"""
-        parts = []
+    def __call__(self, obs: Mapping[str, Any]) -> dict[str, jax.Array]:
+        """{name: [N, ...]} -> {name: [N, *feature_shape]}"""
+        features = {}
         for name, leaf in self.inputs:
             x = jnp.reshape(obs[name], (-1, leaf.size))
             if _is_categorical(leaf):
-                ranges = enumerate(zip(leaf.low, leaf.choices, strict=True))
-                parts += [jax.nn.one_hot(x[:, at] - int(low), n) for at, (low, n) in ranges]
+                x = one_hot(x - np.array(leaf.low, np.int32), leaf.choices)
             elif name in self.mean:
-                parts.append(jnp.clip((x - self.mean[name]) / self.deviation[name], -CLIP, CLIP))
+                x = jnp.clip((x - self.mean[name]) / self.deviation[name], -CLIP, CLIP)
             else:
-                parts.append(x.astype(jnp.float32) / (255 if _is_image(leaf) else 1))
-        return jnp.concatenate(parts, axis=-1)
+                is_photo = leaf.dtype == "uint8" and picture_axes(leaf)
+                x = x.astype(jnp.float32) / (255 if is_photo else 1)
+            features[name] = x.reshape(-1, *feature_shape(leaf))
+        return features
 
 
-def feature_count(spec: Spec) -> int:
-    leaves = spec.inputs.values()
-    return sum(sum(leaf.choices) if _is_categorical(leaf) else leaf.size for leaf in leaves)
+def feature_shape(leaf: Space) -> tuple[int, ...]:
+    return (sum(leaf.choices),) if _is_categorical(leaf) else leaf.shape
 
 
 class Normalizer:
@@ -104,9 +106,9 @@ class Normalizer:
     def __init__(self, spec: Spec, observations: bool, rewards: bool) -> None:
         self._inputs = tuple(spec.inputs.items())
         self._obs = {
-            name: Moments.empty((1 if _is_image(leaf) else leaf.size,))
+            name: Moments.empty((_statistics(leaf),))
             for name, leaf in self._inputs
-            if observations and leaf.kind == "Box"
+            if observations and leaf.kind == "Box" and leaf.dtype != "bool"
         }
         self._reward, self._scales_rewards = Moments.empty((spec.streams,)), rewards
         self._publish()
@@ -147,6 +149,6 @@ def _is_categorical(leaf: Space) -> bool:
     return leaf.kind in ("Discrete", "MultiDiscrete")
 
 
-def _is_image(leaf: Space) -> bool:
+def _statistics(leaf: Space) -> int:
     """Pixels share one mean and deviation, since most are too steady to have their own."""
-    return leaf.dtype == "uint8" and len(leaf.shape) >= 2 and leaf.size >= 1024
+    return 1 if picture_axes(leaf) else leaf.size

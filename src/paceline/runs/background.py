@@ -67,3 +67,12 @@ class Background:
                 future.set_exception(error)
             del item, job, future  # An idle thread must not keep a segment or a snapshot alive.
             self.begin("idle", is_timed=False)
+
+
+class Inline:
+    """In place of a `Background`, for a caller who wants no thread: each job is done at once."""
+
+    backlog = 0
+
+    def submit(self, label: str, job: Callable[[], object]) -> None:
+        job()

@@ -16,7 +16,8 @@ import numpy as np
 
 from paceline.data import archive
 from paceline.data.archive import Archive, DamagedError
-from paceline.data.buffer import Block, Buffer, Snapshot
+from paceline.data.buffer import Buffer
+from paceline.data.ring import Block, Snapshot
 from paceline.data.rows import Segment, columns
 from paceline.errors import InputError
 
@@ -83,6 +84,12 @@ class Checkpoints:
                 warn(f"{error} Falling back to the previous checkpoint.")
         return None
 
+    def newest_header(self) -> dict[str, Any]:
+        """Empty if there is none to be read."""
+        with contextlib.suppress(DamagedError, IndexError):
+            return archive.read_header(self.path(self.steps()[-1]))
+        return {}
+
     def restore_buffer(
         self, state: Archive, buffer: Buffer, blank: Segment, on_block: Callable[[], None]
     ) -> None:
@@ -93,7 +100,7 @@ class Checkpoints:
             buffer.restore(replay, blocks, state.arrays.get("replay/priorities"))
             self._written = {_id_range(name): name for name in replay["blocks"]}
 
-    def set_aside_after(self, step: int) -> None:
+    def set_aside_after(self, step: float) -> None:
         """Keep the damaged checkpoints that a resume passed over from displacing new ones."""
         for later in self.steps():
             if later > step:

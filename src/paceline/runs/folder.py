@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shutil
+import uuid
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,10 @@ from paceline.runs import lock
 from paceline.settings import text
 
 FORMAT_VERSION = 1
-"""Of the folder's text files. It stands in config.yaml, summary.json and status.json."""
+"""Of the folder's text files. It stands in config.yaml and in each .json file."""
+
+HAND_WRITTEN = "hand_written"
+"""The key in config.yaml that marks the folder of a `RunLog`."""
 
 StrPath = str | os.PathLike[str]
 
@@ -29,6 +33,7 @@ class RunFolder:
         self.config, self.summary = root / "config.yaml", root / "summary.json"
         self.metrics, self.events = root / "metrics.jsonl", root / "events.jsonl"
         self.status, self.log = root / "status.json", root / "output.log"
+        self.identity, self.edits = root / "run.json", root / "edits"
 
     @classmethod
     def existing(cls, path: StrPath) -> "RunFolder":
@@ -48,6 +53,16 @@ class RunFolder:
     def write_config(self, values: Mapping[str, Any]) -> None:
         write_atomically(self.config, text.to_yaml({"version": FORMAT_VERSION, **values}).encode())
 
+    def run_id(self) -> str:
+        """Made on first use, by the holder of the folder's lock."""
+        found = (self.read_json(self.identity) or {}).get("id")
+        if not isinstance(found, str):
+            found = uuid.uuid4().hex
+            write_atomically(
+                self.identity, to_json({"version": FORMAT_VERSION, "id": found}).encode()
+            )
+        return found
+
     def read_json(self, path: Path) -> dict[str, Any] | None:
         try:
             values = json.loads(path.read_bytes())
@@ -62,6 +77,8 @@ class Claim:
     def __init__(self, folder: RunFolder, resume: bool, force: bool) -> None:
         self.folder = folder
         self.moved_aside: Path | None = None
+        if resume and force:
+            raise InputError("--resume continues a run and --force replaces it. Give only one.")
         try:
             if folder.root.exists() and not folder.root.is_dir():
                 raise InputError(f"{folder.path} is a file. Give a folder as --out.")
@@ -96,6 +113,7 @@ class Claim:
             folder.events,
             folder.status,
             folder.log,
+            folder.identity,
         )
         for path in (*own, *folder.root.glob("events.out.tfevents.*")):
             path.unlink(missing_ok=True)

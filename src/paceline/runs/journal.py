@@ -13,7 +13,7 @@ from typing import Any
 from paceline.data.archive import write_atomically
 from paceline.data.events import Event
 from paceline.runs import console, tensorboard
-from paceline.runs.background import Background
+from paceline.runs.background import Background, Inline
 from paceline.runs.folder import RunFolder, to_json
 
 MOST_ENV_OUTPUT = 64 * 2**20
@@ -27,10 +27,9 @@ class Journal:
     """Files are written on `thread`, so a slow or full disk never holds up training."""
 
     def __init__(
-        self, folder: RunFolder | None, is_quiet: bool, on_error: Callable[[BaseException], None]
+        self, folder: RunFolder | None, is_quiet: bool, thread: Background | Inline
     ) -> None:
-        self.folder, self._is_quiet = folder, is_quiet
-        self.thread = Background("journal", on_error)
+        self.folder, self._is_quiet, self._thread = folder, is_quiet, thread
         self.steps: Callable[[], int] = lambda: 0
         """Where the run stands, for the events' records."""
         self._tensorboard: tensorboard.EventFile | None = None
@@ -41,7 +40,7 @@ class Journal:
         self._held_back = 0
         self._failing: set[Path] = set()
         if folder is not None:
-            self.thread.submit("loading TensorBoard's format", tensorboard.load_library)
+            thread.submit("loading TensorBoard's format", tensorboard.load_library)
 
     def begin_at(self, step: int) -> None:
         """Drop what an earlier attempt logged after `step`, which is about to happen again."""
@@ -78,7 +77,7 @@ class Journal:
 
     def env_output(self, text: str) -> None:
         console.out.write(text)
-        if self.folder is None or self.thread.backlog > _LONGEST_BACKLOG:
+        if self.folder is None or self._thread.backlog > _LONGEST_BACKLOG:
             return
         if self._env_output < MOST_ENV_OUTPUT:
             self._env_output += len(text)
@@ -123,7 +122,7 @@ class Journal:
                     self._failing.add(path)
                     console.warn(f"Warning: Cannot write {path}: {error.strerror}. Going on.")
 
-        self.thread.submit(f"writing {path.name}", attempt)
+        self._thread.submit(f"writing {path.name}", attempt)
 
 
 def _append(path: Path, data: bytes) -> None:

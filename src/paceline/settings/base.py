@@ -15,12 +15,14 @@ _RUN_WIDE = {"steps", "seed", "envs", "workers", "pace"}
 _NAMES_ELSEWHERE = {
     "algo": "algorithm trainer_type",
     "clip": "clip_range clip_param",
+    "entropy_coef": "ent_coef entropy_coeff beta",
     "envs": "n_envs num_envs",
     "epochs": "n_epochs num_epoch num_sgd_iter",
     "gae_lambda": "lambda lambd lambda_",
     "gamma": "discount",
     "hidden": "net_arch hidden_units fcnet_hiddens layers",
     "lr": "learning_rate",
+    "memory": "use_lstm lstm_cell_size memory_size",
     "replay_size": "buffer_size",
     "rollout_steps": "n_steps train_batch_size",
     "steps": "total_timesteps timesteps max_steps total_steps",
@@ -58,6 +60,9 @@ class Settings(BaseModel):
         """The values that were given, without the defaults."""
         return {key: value for key, value in self if key in self.model_fields_set}
 
+    def _were_chosen(self, *keys: str) -> bool:
+        return self.model_fields_set.issuperset(keys)
+
     def _refuse_changes(self, condition: str, *keys: str) -> None:
         """For settings that would have no effect, as things stand."""
         for key in keys:
@@ -65,13 +70,19 @@ class Settings(BaseModel):
                 raise SettingError(f"{key} has no effect {condition}.", key)
 
 
-def unknown_key(owner: str, key: str, known: Collection[str]) -> SettingError:
+def setting_meant(key: str, known: Collection[str]) -> str | None:
+    """The one of `known` that `key` misspells, or is another library's name for."""
     aliases = {name: ours for ours, names in _NAMES_ELSEWHERE.items() for name in names.split()}
     match = nearest(key, [*known, *(name for name, ours in aliases.items() if ours in known)])
+    return match if match is None or match in known else aliases[match]
+
+
+def unknown_key(owner: str, key: str, known: Collection[str]) -> SettingError:
+    match = setting_meant(key, known)
     if match is None or (key in _RUN_WIDE and key not in known):
         hint = "Pass it to train." if key in _RUN_WIDE else suggestion("", known)
     else:
-        hint = f"Did you mean {match if match in known else aliases[match]!r}?"
+        hint = f"Did you mean {match!r}?"
     return SettingError(f"{owner} has no setting {key!r}. {hint}", key)
 
 

@@ -8,7 +8,7 @@ from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError, model_v
 from pydantic_core import core_schema
 
 from paceline.settings.base import SettingError, Settings
-from paceline.settings.values import Count, NonNegative, PositiveShare, Real, Share, Whole
+from paceline.settings.values import Count, NonNegative, Positive, PositiveShare, Real, Share, Whole
 
 
 class Schedule(Settings):
@@ -44,7 +44,7 @@ class Schedule(Settings):
 
 
 @dataclass(frozen=True)
-class Live:
+class Changeable:
     """Marks a setting that can change mid-run: a number of `kind`, or a schedule of such."""
 
     kind: Any
@@ -78,5 +78,8 @@ def _dump(value: float | Schedule) -> Any:
     return value.model_dump(exclude_none=True) if isinstance(value, Schedule) else value
 
 
-LiveNonNegative = Annotated[float | Schedule, Live(NonNegative)]
-LiveShare = Annotated[float | Schedule, Live(Share)]
+Live = Annotated[float | Schedule, Changeable(Real)]
+"""The type of a setting that takes a schedule, and can be changed during a run."""
+LiveNonNegative = Annotated[float | Schedule, Changeable(NonNegative)]
+LivePositive = Annotated[float | Schedule, Changeable(Positive)]
+LiveShare = Annotated[float | Schedule, Changeable(Share)]

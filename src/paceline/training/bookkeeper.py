@@ -1,4 +1,4 @@
-"""What follows each update: episode counts, reports, checkpoints and evaluations."""
+"""What surrounds each update: edits, episode counts, reports, checkpoints and evaluations."""
 
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -9,7 +9,9 @@ from paceline.data.tally import MAX_KEYS, Tally
 from paceline.errors import InputError, RunError
 from paceline.runs import units
 from paceline.runs.background import Background
+from paceline.runs.edits import EditLog
 from paceline.runs.journal import Journal
+from paceline.training.callbacks import Callbacks
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits, Report
 from paceline.training.episodes import RECENT
@@ -21,7 +23,7 @@ from paceline.training.saver import Saver
 
 
 class Bookkeeper:
-    """`after` runs on the learner's thread, while the agent is at rest, and never waits."""
+    """`before` and `after` run on the learner's thread, with the agent at rest, and never wait."""
 
     def __init__(
         self,
@@ -35,11 +37,13 @@ class Bookkeeper:
         evaluator: Evaluator,
         evaluation_thread: Background,
         time_spent: Callable[[], dict[str, float]],
+        callbacks: Callbacks,
     ) -> None:
         self._settings, self._learner, self._ledger = settings, learner, ledger
         self._control, self._journal, self._saver = control, journal, saver
         self._evaluator, self._evaluation_thread = evaluator, evaluation_thread
-        self._time_spent = time_spent
+        self._time_spent, self._callbacks = time_spent, callbacks
+        self._edit_log = EditLog(learner.agent.algorithm, journal.event)
         self._info, self._has_warned_of_keys = Tally(), False
         self._reported = self._counters()
         self._last_evaluation: Future[None] | None = None
@@ -49,11 +53,22 @@ class Bookkeeper:
         last = self._last_evaluation
         return last is not None and (not last.done() or last.exception() is not None)
 
+    def before(self, job: Job) -> None:
+        self.apply(job.edits)
+        while self._control.requests:
+            name, settings = self._control.requests.popleft()
+            self.apply(settings, name)
+            self._ledger.edits.append(name)
+
+    def apply(self, edits: Edits, request: str = "") -> None:
+        if edits:
+            self._learner.agent.set(**edits)
+        self._edit_log.note(self._learner.agent.algorithm, edits, request)
+
     def after(self, job: Job) -> None:
         self._ledger.steps = job.stop
-        self._ledger.episodes.add(job.segment.rows)
+        self._callbacks.episodes(self._ledger.episodes.add(job.segment.rows, job.start))
         self._info.merge(job.info)
-        self.note_edits(job.edits)
         if not job.is_complete:
             return
         is_last = job.stop >= (self._settings.steps or job.stop + 1)
@@ -67,12 +82,6 @@ class Bookkeeper:
         if self._saver is not None and not is_last and self._saver.is_due(interval_ended):
             self._saver.save(self._learner.agent, self._learner.buffer, self._ledger)
 
-    def note_edits(self, edits: Edits) -> None:
-        if edits:
-            stored = self._learner.agent.algorithm.model_dump(mode="json", include=set(edits))
-            message = "Set " + ", ".join(f"{key}={value}" for key, value in stored.items()) + "."
-            self._journal.event(Event("set", message, "info", {"settings": stored}))
-
     def _report(self) -> None:
         ledger, agent, episodes = self._ledger, self._learner.agent, self._ledger.episodes
         before, now = self._reported, self._counters()
@@ -83,6 +92,7 @@ class Bookkeeper:
             message = f"info has over {MAX_KEYS} numeric keys. Each report keeps the first ones."
             self._journal.event(Event("info_keys", message))
         metrics = {
+            **self._learner.settings,
             "updates": agent.updates,
             "episodes": episodes.count,
             "seconds": ledger.seconds,
@@ -102,9 +112,8 @@ class Bookkeeper:
         )
         if self._saver and is_judge and self._saver.is_best(score):
             self._saver.save_best(agent.to_archive(), score, ledger.steps, "training")
-        self._control.publish(
-            Report(ledger.steps, agent.updates, episodes.count, score, now["seconds"], metrics)
-        )
+        counts = ledger.steps, agent.updates, episodes.count
+        self._callbacks.report(Report(ledger.run_id, *counts, score, now["seconds"], metrics))
 
     def _evaluate(self) -> None:
         """None is ever skipped, so that the best agent does not depend on the machine's speed."""

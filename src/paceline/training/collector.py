@@ -1,14 +1,12 @@
 """Acting: turns policies, which never change, into segments, which never change."""
 
-import functools
 import time
 from collections.abc import Callable, Mapping
 
 import numpy as np
 
 from paceline.data import seeds
-from paceline.data.agent import Policy
-from paceline.data.batching import in_blocks
+from paceline.data.policy import LARGEST_BLOCK, Policy, decide
 from paceline.data.rows import (
     Array,
     Records,
@@ -19,11 +17,8 @@ from paceline.data.rows import (
     observations,
 )
 from paceline.data.specs import Spec
-from paceline.errors import RunError
 from paceline.runs.background import Background
 from paceline.workers.pool import Pool
-
-LARGEST_BLOCK = 256
 
 
 class Seats:
@@ -31,7 +26,6 @@ class Seats:
 
     def __init__(self, spec: Spec, envs: int, memory: int, seed: int) -> None:
         self._spec, count = spec, envs * spec.max_agents
-        # A row's bits depend on the size of the batch around it, so that size is fixed.
         self._block = min(count, LARGEST_BLOCK)
         self._last = np.zeros(count, spec.decision_dtype(memory))
         self._blank = np.zeros((), self._last.dtype)
@@ -58,12 +52,7 @@ class Seats:
             keys = self._keys.take(seats) + 1
             self._keys.put(seats, keys)
             inputs = observations(rows), rows["mask"].copy(), led_here["memory"], _as_pairs(keys)
-            act = functools.partial(policy, deterministic=deterministic)
-            decision = in_blocks(act, self._block, len(rows), *inputs)
-            if self._spec.continuous and not np.isfinite(decision.continuous).all():
-                raise RunError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
-            actions["continuous"], actions["discrete"] = decision.continuous, decision.discrete
-            chosen["log_prob"], chosen["memory"] = decision.log_prob, decision.memory
+            decide(policy, inputs, deterministic, self._block, chosen)
             self._last.put(seats, chosen)
         return actions
 

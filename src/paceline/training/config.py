@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from paceline.settings.base import SettingError, Settings
+from paceline.settings.parts import RequiredPart
 from paceline.settings.values import Count, Seconds, Whole
 from paceline.workers.faults import Limits
 
@@ -15,6 +16,10 @@ Pace = Annotated[
     Literal["exact", "realtime", "serial"], BeforeValidator(lambda text: str(text).strip().lower())
 ]
 PathText = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)]
+
+
+def _several(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else () if value is None else [value]
 
 
 class RunSettings(Settings):
@@ -39,6 +44,8 @@ class RunSettings(Settings):
     """Use tuned settings if this env has some."""
     initialize_from: PathText | None = None
     """A run folder or saved agent to take the first weights from."""
+
+    callbacks: Annotated[tuple[RequiredPart, ...], BeforeValidator(_several)] = ()
 
     report_every: Count | None = None
     eval_every: Count | None = None
@@ -91,6 +98,7 @@ CHANGEABLE_ON_RESUME = (
     "steps",
     "max_time",
     "workers",
+    "callbacks",
     "max_instances",
     "step_timeout",
     "startup_timeout",
@@ -102,4 +110,4 @@ CHANGEABLE_ON_RESUME = (
     "keep_checkpoints",
     "save_replay",
 )
-"""The length of the run, and what depends on the machine. None of them changes what is learned."""
+"""The length of the run, who watches it, and what depends on the machine."""

@@ -1,5 +1,6 @@
 """What passes between a run and its owner: reports one way, edits and "stop" the other."""
 
+import collections
 import queue
 import threading
 import time
@@ -7,6 +8,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from paceline.runs.edits import Request
 from paceline.workers.faults import Halted
 
 T = TypeVar("T")
@@ -18,6 +20,8 @@ Edits = dict[str, Any]
 
 @dataclass(frozen=True)
 class Report:
+    run_id: str
+    """The same after every resume."""
     steps: int
     updates: int
     """Gradient steps."""
@@ -39,11 +43,15 @@ class Control:
         self.error: BaseException | None = None
         self.reports: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
         """Ends with None."""
-        self.published = 0
+        self.reported = 0
+        """How many reports have been made, whether or not callbacks still hold them up."""
         self.go_aheads: queue.SimpleQueue[Edits] = queue.SimpleQueue()
         """One to start, then one for each report that the owner is done with."""
         self.edits: Edits = {}
         """Those that go with the next go-ahead."""
+        self._edits_by_report: dict[int, Edits] = {}
+        self.requests: collections.deque[Request] = collections.deque()
+        """Edits from other processes, which apply at the very next update."""
         self.owner: int | None = None
         """The thread that loops over the reports."""
 
@@ -55,11 +63,20 @@ class Control:
         edits: Edits = {}
         while not self.go_aheads.empty():
             edits |= self.go_aheads.get()
-        return edits | self.edits
+        for later in (self.edits, *self._edits_by_report.values()):
+            edits |= later
+        return edits
 
-    def publish(self, report: Report) -> None:
-        self.published += 1
+    def publish(self, report: Report, edits: Edits) -> None:
+        """`edits` count as made by the owner, on receiving this report."""
+        self._edits_by_report[report.steps] = edits
         self.reports.put(report)
+
+    def receive(self) -> Report | None:
+        """Raises queue.Empty after a moment."""
+        if (report := self.reports.get(timeout=POLL_SECONDS)) is not None:
+            self.edits |= self._edits_by_report.pop(report.steps, {})
+        return report
 
     def stop(self, reason: str) -> None:
         """Ask the run to save and end. Safe in a signal handler."""

@@ -9,9 +9,14 @@ RECENT = 100
 
 
 class Episode(NamedTuple):
-    total: float
-    """Of the env's own reward, neither scaled nor discounted."""
+    total_reward: float
+    """The env's own reward, neither scaled nor discounted."""
     length: int
+    terminated: bool = False
+    """False if it was truncated."""
+    env: int = 0
+    steps: int = 0
+    """The run's step count when it ended."""
 
 
 class Episodes:
@@ -24,31 +29,33 @@ class Episodes:
     @property
     def return_mean(self) -> float:
         """Over the recent episodes."""
-        return _mean([episode.total for episode in self._recent])
+        return _mean([episode.total_reward for episode in self._recent])
 
     @property
     def length_mean(self) -> float:
         return _mean([episode.length for episode in self._recent])
 
-    def add(self, rows: Records) -> list[Episode]:
-        """Returns the episodes that ended. One lost to a fault does not count."""
+    def add(self, rows: Records, steps: int = 0) -> list[Episode]:
+        """Returns the episodes that ended, but none lost to a fault. `steps` came before `rows`."""
         ended, running = [], self.running
         seats = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
         statuses, rewards = rows["status"].tolist(), rows["reward"][:, 0].tolist()
         for seat, status, reward in zip(seats, statuses, rewards, strict=True):
             total, length = running.pop(seat, (0.0, 0))
+            steps += Status.FIRST < status < Status.LOST
             if status == Status.MIDDLE:
                 running[seat] = total + reward, length + 1
             elif status == Status.FIRST:
                 running[seat] = 0.0, 0
             elif status != Status.LOST:
-                ended.append(Episode(total + reward, length + 1))
+                is_final = status == Status.TERMINATED
+                ended.append(Episode(total + reward, length + 1, is_final, seat[0], steps))
         self.count += len(ended)
         self._recent = (self._recent + ended)[-RECENT:]
         return ended
 
     def to_json(self) -> dict[str, Any]:
-        return {"count": self.count, "recent": self._recent}
+        return {"count": self.count, "recent": [episode[:2] for episode in self._recent]}
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.count, self._recent = saved["count"], [Episode(*pair) for pair in saved["recent"]]

@@ -5,7 +5,7 @@ from concurrent import futures
 from typing import TypeVar
 
 from paceline.runs import console
-from paceline.runs.background import Background
+from paceline.runs.background import Background, Inline
 from paceline.runs.journal import Journal
 from paceline.training import signals
 from paceline.training.config import RunSettings
@@ -21,7 +21,7 @@ class Errand:
 
     def __init__(self, settings: RunSettings) -> None:
         self.control = Control()
-        self.journal = Journal(None, True, self.control.fail)
+        self.journal = Journal(None, True, Inline())
         self.thread = Background("acting", self.control.fail)
         self._watchdog = Watchdog([self.thread], settings, self.control, self.journal.event)
         # The envs print to standard error, because standard output is for the result.
@@ -45,5 +45,4 @@ class Errand:
             futures.wait([done], 0 if self._watchdog.stalled else 3)
             close()
             self.thread.close()
-            self.journal.thread.close()
             console.flush()

@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from paceline import algos
 from paceline.data.agent import Agent
-from paceline.envs.source import Source, is_same_env
+from paceline.data.algorithm import Algorithm
+from paceline.data.archive import Archive
+from paceline.envs.source import Source
 from paceline.errors import InputError
 from paceline.runs import console, loading
 from paceline.runs.folder import RunFolder, StrPath
+from paceline.settings import names
 from paceline.settings.base import Settings
+from paceline.settings.parts import Part
 from paceline.settings.values import Count, Whole
 from paceline.training.config import RunSettings
 from paceline.training.errand import Errand
@@ -36,6 +41,7 @@ def evaluate(
     env_kwargs: Mapping[str, Any] | None = None,
     workers: int | None = None,
     step_timeout: float | None = None,
+    algo: Any = None,
 ) -> Evaluation:
     """Play whole episodes, under the same supervision as training. The agent does not change.
 
@@ -47,11 +53,14 @@ def evaluate(
         sample: Draw actions as in training, rather than taking the likeliest.
         max_steps: Where an episode is capped: by default the env's own limit, or else 10,000.
         workers: 0 runs the env in this process.
+        algo: As for `load`. Without it, the parts that config.yaml names are imported.
     """
     request = Request(episodes=episodes, seed=seed, max_steps=max_steps)
     if isinstance(run, Result):
         if env is None:
             env, env_kwargs = run._source.target, {**run._source.kwargs, **(env_kwargs or {})}
+        own = run.agent.algorithm
+        algo = algo or (type(own)(**own.parts()) if own.is_built_in() else own)
         run = run.agent if run.out is None else run.out
     if isinstance(run, Agent):
         if checkpoint != "last":
@@ -59,9 +68,9 @@ def evaluate(
         agent, config = run, {}
     else:
         state = loading.find(run, checkpoint, lambda text: console.warn(f"Warning: {text}"))
-        agent = loading.rebuild(state)
         config = RunFolder(run).read_config() if Path(run).expanduser().is_dir() else {}
-    if env is None and not config:
+        agent = loading.rebuild_with(state, algo or _named_algorithm(state, config))
+    if env is None and not config.get("env"):
         raise InputError(
             "This agent does not know its env. Name one with --env, or env= in Python."
         )
@@ -81,10 +90,20 @@ def evaluate(
     )
 
 
+def _named_algorithm(state: Archive, config: Mapping[str, Any]) -> Algorithm | None:
+    """With the user's own code, if config.yaml has a name for all of it."""
+    parts = {key: config.get(key) for key in state.header.get("agent", {}).get("parts", ())}
+    if not config or any(not name or Part.of(name).is_lost for name in parts.values()):
+        return None
+    if names.UNSTORED in config["algo"]:
+        return None
+    return algos.find(config["algo"])(**state.header["agent"]["settings"] | parts)
+
+
 def _source(env: Any, kwargs: dict[str, Any], config: Mapping[str, Any]) -> Source:
     """The run's env arguments still apply when its env is only being named again."""
     stored = config.get("env_kwargs") or {}
-    if env is None or (stored and is_same_env(Source.of(env, {}).name, config["env"])):
+    if env is None or (stored and names.are_same(Source.of(env, {}).name, config["env"])):
         return Source.of(config["env"] if env is None else env, stored | kwargs)
     if stored and not kwargs:
         console.warn(

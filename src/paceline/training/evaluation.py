@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from paceline.data.agent import Agent, Policy
+from paceline.data.agent import Agent
 from paceline.data.events import Event
+from paceline.data.policy import Policy
 from paceline.data.rows import Status
 from paceline.envs.source import Source
 from paceline.errors import InputError, RunError
@@ -104,7 +105,9 @@ class Evaluator:
                 "Raise eval_max_steps (--max-steps) if they need longer."
             )
             self._notify(Event("capped", message, facts={"capped": capped}))
-        return Evaluation([e.total for e, _ in played], [e.length for e, _ in played], capped)
+        return Evaluation(
+            [e.total_reward for e, _ in played], [e.length for e, _ in played], capped
+        )
 
     def close(self, is_hurried: bool = False) -> None:
         pool, self.pool = self.pool, None

@@ -6,8 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.data.agent import Agent, Policy
+from paceline.data.agent import Agent
 from paceline.data.buffer import Buffer
+from paceline.data.policy import Policy
 from paceline.data.rows import Segment
 from paceline.data.tally import Tally
 from paceline.runs.background import Background
@@ -56,8 +57,11 @@ class Learner:
         self.seconds_per_update = seconds_per_update
         self.latest = Version(agent.policy(), 0)
         self.metrics = Tally()
+        self.settings = agent.algorithm.live_values(agent.steps)
+        """The live ones, as the latest update had them."""
         self.seconds, self.was_cut_short = 0.0, False
         self._newest: Job | None = None
+        self.before_each: Callable[[Job], None] = lambda job: None
         self.after_each: Callable[[Job], None] = lambda job: None
         self._thread, self._control, self._may_skip = thread, control, pace == "realtime"
 
@@ -77,8 +81,7 @@ class Learner:
         job.ready_at = began + self.seconds_left(job)
         try:
             self.buffer.extend(job.segment)
-            if job.edits:
-                self.agent.set(**job.edits)
+            self.before_each(job)
             if self._may_skip and job is not self._newest:  # Behind, so this earns no updates.
                 self.agent.steps += self.buffer.skip_new()
             elif job.is_complete and not self._is_out_of_time():
@@ -92,7 +95,9 @@ class Learner:
 
     def _learn(self, job: Job, began: float) -> None:
         done = 0
-        for progress in self.agent.update(self.buffer):
+        self.settings = self.agent.algorithm.live_values(self.agent.steps)
+        updates = self.agent.advance(self.buffer)
+        for progress in updates:
             self._thread.begin("learning")
             done += progress.updates
             job.ready_at = time.monotonic() + progress.remaining * self.seconds_per_update
@@ -100,7 +105,7 @@ class Learner:
                 self.metrics.add(key, value, progress.updates)
             if progress.remaining and self._is_out_of_time():
                 self.was_cut_short = True
-                break
+                updates.close()
         if done:
             self.seconds_per_update = (time.monotonic() - began) / done
         self.metrics.add("policy_lag", self.latest.number - job.acted_with.number)

@@ -78,6 +78,6 @@ class Loop:
 
     def _is_ahead_of_owner(self) -> bool:
         if self._settings.pace == "realtime":  # Reports that the learner still owes do not count.
-            is_due = self._go_aheads < max(1, self._control.published)
+            is_due = self._go_aheads < max(1, self._control.reported)
             return is_due or not self._control.go_aheads.empty()
         return self._go_aheads < max(1, self._reports)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from paceline.data.agent import Algorithm
+from paceline.data.algorithm import Algorithm
 from paceline.data.rows import Segment
 from paceline.nets import runtime
 from paceline.runs import units
@@ -90,7 +90,7 @@ class Trial:
         errand.thread.begin("compiling")
         self._behaviour, self._agent = preparation.new_agent(recipe, pool)
         self._buffer = preparation.buffer_for(self._agent, recipe)
-        preparation.rehearse_learning(self._agent)
+        preparation.rehearse_learning(self._agent.twin())
         preparation.rehearse_acting(self._agent, recipe.envs, deterministic=False)
         self._startup = time.monotonic() - began
         memories = {self._behaviour: self._agent.memory}
@@ -164,7 +164,7 @@ class Trial:
         while True:
             self._buffer.extend(segment)
             self._agent.policy()
-            for progress in self._agent.update(self._buffer, max(1, round(usual))):
+            for progress in self._agent.advance(self._buffer, max(1, round(usual))):
                 if progress.updates:
                     yield progress.updates / cadence.updates_per_step
 
@@ -199,6 +199,8 @@ class Trial:
             control.go_ahead()
             began = time.perf_counter()
             loop.run()
+            if settings.pace != "realtime":
+                control.result(thread.drained())
             return (time.perf_counter() - began) / loop.steps
 
     def _time_both(self, sample: Segment) -> tuple[float, float]:

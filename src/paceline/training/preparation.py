@@ -7,7 +7,8 @@ import time
 import numpy as np
 
 from paceline.data.agent import Agent
-from paceline.data.buffer import LINK_BYTES, Buffer
+from paceline.data.buffer import Buffer
+from paceline.data.ring import LINK_BYTES, slots_for
 from paceline.data.rows import Segment, Status
 from paceline.errors import InputError, RunError
 from paceline.runs import units
@@ -30,12 +31,14 @@ def new_agent(recipe: Recipe, pool: Pool) -> tuple[str, Agent]:
 
 def buffer_bytes(agent: Agent, recipe: Recipe) -> int:
     """As full as this run will make it."""
-    return min(_capacity(agent, recipe), recipe.settings.steps or 2**63) * _row_bytes(agent)
+    return min(
+        _bytes(agent, _capacity(agent, recipe)), _bytes(agent, recipe.settings.steps or 2**60)
+    )
 
 
 def buffer_for(agent: Agent, recipe: Recipe) -> Buffer:
     capacity, available = _capacity(agent, recipe), system.usable_memory()
-    needed = capacity * _row_bytes(agent)
+    needed = _bytes(agent, capacity)
     setting = "rollout_steps" if agent.cadence.replay_size is None else "replay_size"
     if needed > _USABLE_SHARE * available:
         asked = agent.cadence.replay_size or agent.cadence.segment_steps
@@ -64,14 +67,14 @@ def rehearse_acting(agent: Agent, envs: int, deterministic: bool) -> None:
     )
 
 
-def rehearse_learning(agent: Agent) -> float:
-    """Compile the update, on a twin that is then thrown away. Returns seconds per gradient step."""
-    twin, buffer = agent.algorithm.create(agent.spec, agent.seed), Buffer(4 * _REHEARSAL_STEPS)
-    usual = math.ceil(agent.cadence.segment_steps * agent.cadence.updates_per_step)
+def rehearse_learning(twin: Agent) -> float:
+    """Compile the update, on an agent that can be spoiled. Returns seconds per gradient step."""
+    buffer = Buffer(2 * _REHEARSAL_STEPS)
+    usual = math.ceil(twin.cadence.segment_steps * twin.cadence.updates_per_step)
     fresh = twin.arrays()
     for updates in (1, usual):
         twin.restore(fresh)
-        buffer.extend(blank_segment(agent, _REHEARSAL_STEPS))
+        buffer.extend(blank_segment(twin, _REHEARSAL_STEPS))
         began = time.perf_counter()
         progress = None
         with contextlib.suppress(RunError):  # What it makes of zeros says nothing of the real run.
@@ -80,21 +83,17 @@ def rehearse_learning(agent: Agent) -> float:
 
 
 def _capacity(agent: Agent, recipe: Recipe) -> int:
-    def rows_for(steps: int) -> int:
-        """Enough even if each step is a whole episode, with room to overshoot."""
-        return 2 * steps + 4 * recipe.envs * agent.spec.max_agents
-
     replay_size, steps = agent.cadence.replay_size, recipe.settings.steps
+    overshoot = 4 * recipe.envs * agent.spec.max_agents
     if replay_size is None:
-        return rows_for(agent.cadence.segment_steps)
-    is_default = replay_size == getattr(type(agent.algorithm)(), "replay_size", None)
-    is_too_large = replay_size * _row_bytes(agent) > _USABLE_SHARE * system.usable_memory()
-    # A default that the run could never fill is no reason to refuse it.
-    return (
-        min(replay_size, rows_for(steps)) if steps and is_default and is_too_large else replay_size
-    )
+        return 2 * agent.cadence.segment_steps + overshoot  # A resume brings part of a rollout.
+    field = type(agent.algorithm).model_fields.get("replay_size")
+    is_too_large = _bytes(agent, replay_size) > _USABLE_SHARE * system.usable_memory()
+    if steps and is_too_large and field and replay_size == field.default:
+        return min(replay_size, 2 * steps + overshoot)  # This run could never fill the default.
+    return replay_size
 
 
-def _row_bytes(agent: Agent) -> int:
-    spec = agent.spec
-    return spec.row_dtype.itemsize + spec.decision_dtype(agent.memory).itemsize + LINK_BYTES
+def _bytes(agent: Agent, steps: int) -> int:
+    row = agent.spec.row_dtype.itemsize + agent.spec.decision_dtype(agent.memory).itemsize
+    return slots_for(steps, row) * (row + LINK_BYTES)

@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from paceline import algos
-from paceline.data.agent import Algorithm
-from paceline.envs.source import UNSTORED, Source, is_same_env
+from paceline.data.algorithm import Algorithm
+from paceline.envs.source import Source
 from paceline.errors import InputError
-from paceline.runs.folder import StrPath, check_version
-from paceline.settings import text
+from paceline.runs.folder import HAND_WRITTEN, StrPath, check_version
+from paceline.settings import names, text
 from paceline.settings.base import SettingError, refuse_search_range, unknown_key
+from paceline.settings.names import UNSTORED
 from paceline.settings.schedule import Schedule
 from paceline.training.config import CHANGEABLE_ON_RESUME, DEFAULT_STEPS, RunSettings
 from paceline.workers import system
@@ -46,8 +47,9 @@ class Recipe:
     def to_config(self) -> dict[str, Any]:
         """The contents of config.yaml."""
         settings = dict(self.settings) | {"env_kwargs": _plain(self.settings.env_kwargs)}
-        names = {"env": self.source.name, "algo": self.algorithm.name}
-        return names | settings | self.algorithm.model_dump(mode="json")
+        settings["callbacks"] = [part.name for part in self.settings.callbacks]
+        head = {"env": self.source.name, "algo": algos.name_of(type(self.algorithm))}
+        return head | settings | self.algorithm.model_dump(mode="json")
 
 
 def resolve(
@@ -63,6 +65,12 @@ def resolve(
     )
     if config is not None and "version" in values:
         check_version(values.pop("version"), Path(config))
+    if stored is not None and stored.get(HAND_WRITTEN):
+        raise InputError(
+            "This folder belongs to a loop of your own, which train cannot resume. Choose another "
+            "--out, and pass this one as --initialize-from."
+        )
+    values.pop(HAND_WRITTEN, None)
     overrides = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
     overrides = {key: value for key, value in overrides.items() if value is not None} | dict(given)
     if isinstance(values.get("env_kwargs"), dict) and isinstance(given.get("env_kwargs"), dict):
@@ -95,7 +103,7 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
     kind = _algorithm_class(asked.get("algo", "ppo"))
     settings, algorithm = _split(asked, kind)
     source = Source.of(asked["env"], settings.env_kwargs)
-    preset = _preset(source.name, kind.name) if settings.preset else {}
+    preset = _preset(source.name, kind.name) if settings.preset and kind.is_built_in() else {}
     chosen = {key for key, value in asked.items() if value is not None}
     chosen |= {"steps"} if settings.max_time else set()
     preset = {key: value for key, value in preset.items() if key not in chosen}
@@ -119,22 +127,28 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
 
 def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     kind = _algorithm_class(asked.get("algo", stored["algo"]))
-    if kind.name != stored["algo"]:
+    if kind.name != stored["algo"].rpartition(":")[2].rpartition(".")[2].strip(" >"):
         raise _cannot_change("algo", stored["algo"], kind.name)
     _split(asked, kind)  # Only to check the keys, before any is compared.
     changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
-    settings, algorithm = _split({**stored, **changes}, kind)
     wanted, wanted_algorithm = _split({**stored, **asked}, kind)
+    for key, part in wanted_algorithm.parts().items():  # The stored name gives way to the code.
+        if stored.get(key) and (UNSTORED in stored[key] or names.are_same(part.name, stored[key])):
+            changes[key] = part
+    lost = [part for part in wanted.callbacks if part.is_lost]
+    changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
+    settings, algorithm = _split({**stored, **changes}, kind)
     source = Source.of(asked.get("env", stored["env"]), wanted.env_kwargs)
     before = Recipe(source, algorithm, settings).to_config()
     after = Recipe(source, wanted_algorithm, wanted).to_config()
     # Python objects have no lasting name. The spaces are checked later.
     are_named = UNSTORED not in source.name and UNSTORED not in stored["env"]
-    if are_named and not is_same_env(source.name, stored["env"]):
+    if are_named and not names.are_same(source.name, stored["env"]):
         raise _cannot_change("env", stored["env"], source.name)
     warnings = [f"The env was {stored['env']}, and is now {source.name}."] * (
         are_named and source.name != stored["env"]
     )
+    warnings += [f"The callback {part.name} was not given again, so it is off." for part in lost]
     for key, value in after.items():
         old, new = getattr(algorithm, key, None), getattr(wanted_algorithm, key, None)
         if isinstance(old, Schedule) and isinstance(new, Schedule) and not new.steps:
@@ -148,12 +162,16 @@ def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
 
 def _split(values: Mapping[str, Any], kind: type[Algorithm]) -> tuple[RunSettings, Algorithm]:
     known = {"env", "algo", *_RUN_KEYS, *kind.model_fields}
+    for key in kind.model_fields.keys() & {"env", "algo", *_RUN_KEYS}:
+        raise InputError(f"{kind.__name__} has a setting {key!r}, and so has a run. Rename it.")
     for key in values:
         if key not in known:
-            owners = [a.upper() for a in algos.CLASS_NAMES if key in algos.find(a).model_fields]
+            owners = [
+                k.__name__ for k in map(algos.find, algos.CLASS_NAMES) if key in k.model_fields
+            ]
             error = unknown_key(kind.__name__, key, known)
             if owners:
-                raise SettingError(f"{key!r} belongs to {' and '.join(owners)}. {error}", key)
+                raise SettingError(f"{key!r} belongs to {', '.join(owners)}. {error}", key)
             raise error
     run = {key: value for key, value in values.items() if key in _RUN_KEYS}
     if run.get("env_kwargs", {}) is None:

@@ -30,6 +30,7 @@ from paceline.workers import stacks
 OUT_OF_TIME = "max_time"
 
 _PATIENCE = 3.0  # Seconds that a thread gets to wind up, once the run has been told to stop.
+_LAST_WORD = 30.0  # The same for `on_end`, which often has an upload to finish.
 
 
 class Run:
@@ -40,9 +41,10 @@ class Run:
         self.is_ready, self.has_ended = threading.Event(), threading.Event()
         self._recipe, self._claim, self._is_quiet = recipe, claim, is_quiet
         self._ends_at = time.monotonic() + (recipe.settings.max_time or math.inf)
-        self._journal = Journal(claim.folder if claim else None, is_quiet, self.control.fail)
+        self._disk = Background("journal", self.control.fail)
+        self._journal = Journal(claim.folder if claim else None, is_quiet, self._disk)
         self._threads = Threads(*(Background(name, self.control.fail) for name in Threads._fields))
-        watched = (*self._threads, self._journal.thread)
+        watched = (*self._threads, self._disk)
         self._watchdog = Watchdog(watched, recipe.settings, self.control, self._journal.event)
         self._session = Session(recipe, self.control, self._journal, self._threads)
         self._journal.steps = lambda: self._session.steps
@@ -53,6 +55,10 @@ class Run:
         self._supervisor = threading.Thread(
             target=self._supervise, name="paceline-run", daemon=True
         )
+
+    @property
+    def id(self) -> str:
+        return self._session.ledger.run_id
 
     def start(self) -> None:
         self._supervisor.start()
@@ -80,9 +86,9 @@ class Run:
         finally:
             self._beat_at = math.inf
             if self._claim is not None:
-                disk = self._journal.thread
+                disk = self._disk
                 self._wait(disk, disk.submit("releasing the folder", self._leave_folder), math.inf)
-            for thread in (*threads, self._journal.thread):
+            for thread in (*threads, self._disk):
                 thread.close()
             session.release()
             console.flush()
@@ -135,8 +141,10 @@ class Run:
         self._wait(threads.evaluator, threads.evaluator.drained())
         self._wait(threads.saver, threads.saver.drained(), patience=math.inf)
         self._wait(threads.closer, threads.closer.submit("closing", session.close_envs), math.inf)
+        self._wait(threads.callbacks, threads.callbacks.drained())
         self.agent = session.agent
         self._conclude()
+        self._wait(threads.callbacks, session.callbacks.end(self.summary), _LAST_WORD)
 
     def _conclude(self) -> None:
         session, journal, claim = self._session, self._journal, self._claim
@@ -180,6 +188,7 @@ class Run:
         totals, mean = ledger.totals(), ledger.episodes.return_mean
         return {
             "version": FORMAT_VERSION,
+            "run_id": ledger.run_id,
             "status": status,
             "reason": reason,
             "steps": ledger.steps,
@@ -208,9 +217,7 @@ class Run:
                 self._progress.refresh()
             if now >= self._beat_at + BEAT_SECONDS and (self._beat is None or self._beat.done()):
                 self._beat_at = now
-                self._beat = self._journal.thread.submit(
-                    "writing the heartbeat", self._write_status
-                )
+                self._beat = self._disk.submit("writing the heartbeat", self._write_status)
 
     def _write_status(self) -> None:
         claim, session = self._claim, self._session
@@ -222,6 +229,8 @@ class Run:
                 f"{claim.folder.path} was removed, or taken over by another trainer while this "
                 "one was suspended. This one has stopped, and writes nothing more there."
             )
+        if self.is_ready.is_set():
+            session.collect_requests()
         now, progress = time.monotonic(), self._progress
         processes = [
             {"name": f"{t.name} thread", "pid": os.getpid(), "doing": t.doing.label}
@@ -229,7 +238,7 @@ class Run:
                 "seconds": now - t.doing.since,
                 "stack": [] if t.doing.label == "idle" else t.stack(),
             }
-            for t in self._threads[:4]
+            for t in self._threads[: 5 if self._recipe.settings.callbacks else 4]
         ]
         if (owner := self.control.owner) is not None:
             stack = stacks.of_thread(owner)

@@ -1,6 +1,8 @@
 """Puts the parts of a run together, new or from its last checkpoint."""
 
+import contextlib
 import math
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple
 
@@ -14,9 +16,11 @@ from paceline.nets import runtime
 from paceline.runs import loading
 from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
+from paceline.runs.edits import Mailbox
 from paceline.runs.journal import Journal
 from paceline.training import preparation
 from paceline.training.bookkeeper import Bookkeeper
+from paceline.training.callbacks import Callbacks, RunHandle
 from paceline.training.collector import Collector
 from paceline.training.control import Control
 from paceline.training.evaluation import Evaluator, behaviour_for
@@ -35,6 +39,7 @@ class Threads(NamedTuple):
     learner: Background
     evaluator: Background
     saver: Background
+    callbacks: Background
     closer: Background
 
 
@@ -57,6 +62,8 @@ class Session:
         self.evaluator = Evaluator(
             recipe.source, threads.evaluator, not recipe.workers, self._supervision
         )
+        self.callbacks = Callbacks(threads.callbacks, control)
+        self._mailbox: Mailbox | None = None
         self.agent: Agent | None = None
         self.learner: Learner | None = None
         self.loop: Loop | None = None
@@ -85,16 +92,37 @@ class Session:
                 "the result may depend on this machine's cores. Train before any other use of JAX, "
                 f"or set PJRT_NPROC={self._settings.threads} before Python starts.",
             )
+        if (folder := self._journal.folder) is not None:
+            self.ledger.run_id = folder.run_id()
         buffer = self._resume()
         if self.is_complete:
             return
+        self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
         pool = self._start_envs()
         if self.agent is None:
             self.agent = self._new_agent(pool)
+        self.agent.planned_steps = self._settings.steps
         behaviour = behaviour_for(self.agent, pool)
         buffer = buffer or preparation.buffer_for(self.agent, self.recipe)
         seconds_per_update = self._compile(self.agent)
+        if folder is not None:
+            self._mailbox = Mailbox(folder, self.ledger.edits, self._journal.event)
+            self.collect_requests()
+        facts = (
+            self.ledger.run_id,
+            folder.path if folder else None,
+            self.recipe.to_config(),
+            self.steps,
+        )
+        handle = RunHandle(*facts, self.agent, self._control)
+        self._on_callback_thread(lambda: self.callbacks.start(handle))
         self._assemble(self.agent, buffer, pool, behaviour, seconds_per_update)
+
+    def collect_requests(self) -> None:
+        """Look for edits from other processes."""
+        if self._mailbox is not None and self.agent is not None:
+            with contextlib.suppress(OSError):
+                self._control.requests.extend(self._mailbox.take(self.agent.check_edit))
 
     def time_spent(self) -> dict[str, float]:
         """Seconds so far. Learning overlaps the other three."""
@@ -106,9 +134,7 @@ class Session:
         """Once the learner has stopped."""
         if self.learner is None or self.loop is None:
             return None
-        edits = {} if self.is_complete else self._control.unapplied_edits()
-        self.learner.agent.set(**edits)
-        self._bookkeeper.note_edits(edits)
+        self._bookkeeper.apply({} if self.is_complete else self._control.unapplied_edits())
         if self.saver is None:
             return None
         return self.saver.save(self.learner.agent, self.learner.buffer, self.ledger)
@@ -126,6 +152,7 @@ class Session:
         """Free the buffer now, rather than whenever the garbage collector finds this cycle."""
         if self.learner is not None:
             self.learner.buffer = Buffer(1)
+        system.return_freed_memory()
 
     def _resume(self) -> Buffer | None:
         if self._store is None:
@@ -143,7 +170,8 @@ class Session:
 
     def _restore(self, state: Archive) -> Buffer | None:
         assert self._store is not None
-        agent, buffer = loading.rebuild(state, type(self.recipe.algorithm)), None
+        algorithm = self.recipe.algorithm
+        agent, buffer = loading.rebuild(state, type(algorithm), algorithm.parts()), None
         steps = state.header["run"]["steps"]
         if self._settings.steps is None or steps < self._settings.steps:
             buffer = preparation.buffer_for(agent, self.recipe)
@@ -153,6 +181,11 @@ class Session:
         self.agent = agent
         self.ledger.restore(state.header["run"])
         return buffer
+
+    def _on_callback_thread(self, job: Callable[[], None]) -> None:
+        self._threads.acting.begin("waiting for a callback", is_timed=False)
+        self._control.result(self._threads.callbacks.submit("loading callbacks", job))
+        self._threads.acting.begin("setting up")
 
     def _sign_of_life(self) -> None:
         self._threads.acting.begin("loading the replay")
@@ -191,10 +224,11 @@ class Session:
         return agent
 
     def _compile(self, agent: Agent) -> float:
-        timing = self._threads.learner.submit(
-            "compiling", lambda: preparation.rehearse_learning(agent)
-        )
         self._threads.acting.begin("compiling")
+        twin = agent.twin()
+        timing = self._threads.learner.submit(
+            "compiling", lambda: preparation.rehearse_learning(twin)
+        )
         preparation.rehearse_acting(agent, self.recipe.envs, deterministic=False)
         if self._settings.eval_every:
             preparation.rehearse_acting(agent, 1, deterministic=True)
@@ -242,7 +276,9 @@ class Session:
             evaluator=self.evaluator,
             evaluation_thread=threads.evaluator,
             time_spent=self.time_spent,
+            callbacks=self.callbacks,
         )
+        self.learner.before_each = self._bookkeeper.before
         self.learner.after_each = self._bookkeeper.after
         self.loop = loop
 

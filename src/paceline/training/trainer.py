@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from paceline.data.agent import Agent, Algorithm
+from paceline.data.agent import Agent
+from paceline.data.algorithm import Algorithm
 from paceline.envs.source import Source
 from paceline.errors import InputError, RunError
 from paceline.runs.folder import Claim, RunFolder, StrPath
@@ -45,7 +46,7 @@ class Trainer:
         force: Move the run in `out` aside.
         config: A YAML file of settings, such as another run's config.yaml.
         progress: Whether to print progress. Warnings are always printed.
-        **settings: `steps`, `seed`, `envs`, `workers`, `pace` and the rest of docs/settings.md.
+        **settings: `steps`, `seed`, `envs`, `pace`, `callbacks` and the rest of docs/settings.md.
     """
 
     def __init__(
@@ -60,8 +61,6 @@ class Trainer:
         progress: bool = True,
         **settings: Any,
     ) -> None:
-        if resume and force:
-            raise InputError("--resume continues a run and --force replaces it. Give only one.")
         if (resume or force) and out is None:
             raise InputError(f"--{'resume' if resume else 'force'} needs --out, the run's folder.")
         interpreter.collect_earlier_runs()
@@ -87,6 +86,11 @@ class Trainer:
         return self._run.agent
 
     @property
+    def run_id(self) -> str:
+        """The same after every resume."""
+        return self._run.id
+
+    @property
     def summary(self) -> dict[str, Any]:
         """Empty until the run has ended or been closed."""
         return self._run.summary
@@ -95,7 +99,7 @@ class Trainer:
         """Change live settings, such as `lr`, from the next report's step count on."""
         if self._is_exhausted:
             raise InputError("This run has ended, so its settings can no longer change.")
-        self.agent.algorithm.edited(settings, 0)  # Refused here, if at all, not on another thread.
+        self.agent.check_edit(settings)  # Refused here, if at all, not on another thread.
         self._run.control.edits |= settings
 
     def __iter__(self) -> Iterator[Report]:
@@ -137,7 +141,7 @@ class Trainer:
             self._run.control.go_ahead()
         while not self._is_exhausted:
             with contextlib.suppress(queue.Empty):
-                report = self._run.control.reports.get(timeout=POLL_SECONDS)
+                report = self._run.control.receive()
                 self._owes_go_ahead = True
                 return report
         return None

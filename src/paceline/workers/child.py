@@ -36,17 +36,19 @@ def main(connection: int, vitals_handle: int, rows_handle: int) -> None:
         return
     vitals = Vitals(vitals_file, envs)
     _keep_stack_visible(vitals, vitals_file, dump_every)
+    host = Host(functools.cache(parcel.open), rows_file, vitals, len(envs))
     was_stopped = threading.Event()
 
     def stop(number: int, frame: FrameType | None) -> None:
         if not was_stopped.is_set():
             was_stopped.set()
-            raise Stop
+            if not host.is_closing:
+                raise Stop
 
     signal.signal(system.STOP_SIGNAL, stop)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_worker_role)
-    has_closed = Host(functools.cache(parcel.open), rows_file, vitals, len(envs)).serve(channel)
+    has_closed = host.serve(channel)
     code = STOPPED_EXIT_CODE if was_stopped.is_set() else int(not has_closed)
     was_stopped.set()
     # Exit handlers get their turn, but a thread that an env left running cannot hold the process.

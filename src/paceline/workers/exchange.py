@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 
 from paceline.data.codecs import ObservationCodec
@@ -25,6 +26,16 @@ _NUMBERS = float, int, np.floating, np.integer, np.bool_
 class Description(NamedTuple):
     specs: dict[str, Spec]
     episode_limit: int | None
+
+
+def seal(letter: Any) -> bytes:
+    """Pickled at once, so that a failure is the sender's and not the channel's."""
+    try:
+        return bytes(cloudpickle.dumps(letter))
+    except Exception as error:
+        raise InputError(
+            f"A value cannot be sent between processes ({error}). Keep to plain data."
+        ) from None
 
 
 def map_rows(file: int, specs: Mapping[str, Spec], envs: int) -> dict[str, Records]:
@@ -52,6 +63,7 @@ class SharedOutbox:
         self.waiting: dict[str, list[int]] = {name: [] for name in specs}
         """The env of each row that has yet to get its action. This outlasts `clear`."""
         self.info = Tally()
+        self.letters: dict[int, bytes] = {}
         self._rows = map_rows(file, specs, envs)
         self._as_floats = {k: v.view(np.float32).reshape(len(v), -1) for k, v in self._rows.items()}
         self._codecs = {name: ObservationCodec(spec) for name, spec in specs.items()}
@@ -101,11 +113,14 @@ class SharedOutbox:
             elif isinstance(value, dict) and depth > 1:
                 self.record(value, f"{prefix}{key}/", depth - 1)
 
+    def post(self, letter: Any) -> None:
+        self.letters[self.env] = seal(letter)
+
     def rows(self, behaviour: str) -> Records:
         return self._rows[behaviour][: self.counts[behaviour]]
 
     def clear(self) -> None:
-        self.counts = dict.fromkeys(self.counts, 0)
+        self.counts, self.letters = dict.fromkeys(self.counts, 0), {}
 
     def non_finite(self) -> dict[int, str]:
         """For each env that gave NaN or infinity: the field and its value."""

@@ -1,5 +1,6 @@
 """The worker's side of the pool: it owns some envs and calls them when asked."""
 
+import pickle
 import sys
 import traceback
 from collections.abc import Callable
@@ -26,6 +27,7 @@ class Reply(NamedTuple):
     counts: dict[str, int]
     """How many rows of each behaviour are in shared memory."""
     info: dict[str, tuple[float, float]]
+    letters: dict[int, bytes]
     faults: list[Fault]
     """Each of these envs is out of play until it is asked to start again."""
     description: Description | None
@@ -37,14 +39,17 @@ class Stop(BaseException):
 
 
 class Host:
-    """Serves two requests: ("start", {env: seed}) and ("step", {behaviour: action bytes})."""
+    """Serves ("start", {env: seed}, letters) and ("step", {behaviour: action bytes}, letters)."""
 
     def __init__(self, source: Callable[[], Source], rows_file: int, vitals: Vitals, size: int):
         self._source, self._rows_file, self._vitals, self._size = source, rows_file, vitals, size
+        self.is_closing = False
+        """From then on, `Stop` could only spoil what it asks for."""
         self._open: dict[int, Env] = {}
         self._playing: dict[int, int] = {}  # The length of each running episode.
         self._broken: set[int] = set()
         self._faults: list[Fault] = []
+        self._letters: dict[int, bytes] = {}
         self._description: Description | None = None
         self._out: SharedOutbox
         self._codecs: dict[str, ActionCodec] = {}
@@ -52,33 +57,37 @@ class Host:
     def serve(self, channel: Channel) -> bool:
         """Answer requests until the trainer hangs up. Returns whether every env then closed."""
         try:
-            while True:
-                reply = self._answer(*channel.receive())
-                self._vitals.begin(Call.IDLE)
-                channel.send(reply)
+            try:
+                while True:
+                    reply = self._answer(*channel.receive())
+                    self._vitals.begin(Call.IDLE)
+                    channel.send(reply)
+            finally:
+                self.is_closing = True
         except (OSError, Stop):
             pass
         finally:
             closed = [self._close(index) or index in self._broken for index in list(self._open)]
         return all(closed)
 
-    def _answer(self, request: str, payload: dict[Any, Any]) -> tuple[Any, ...]:
-        was_described, self._faults = self._description is not None, []
+    def _answer(self, request: str, payload: dict[Any, Any], letters: dict[int, bytes]) -> Any:
+        was_described, self._faults, self._letters = self._description is not None, [], letters
         ended = self._step(payload) if request == "step" else self._start(payload)
         if self._description is None:
-            return {}, {}, self._faults, None
+            return {}, {}, {}, self._faults, None
         self._cut_non_finite(Call.STEP if request == "step" else Call.RESET)
         for index, length in self._playing.items():
             if index in ended:
                 self._playing[index] = 0
             if index in ended or length == PROGRESS_STEPS:
                 self._vitals.mark_progress(index)
-        counts = self._out.counts
+        counts, letters = self._out.counts, self._out.letters
         self._out.clear()
         # A plain tuple, which pickles several times faster than a `Reply`.
         return (
             counts,
             self._out.info.take(),
+            letters,
             self._faults,
             None if was_described else self._description,
         )
@@ -117,6 +126,8 @@ class Host:
             try:
                 begin(Call.STEP, index)
                 self._playing[index] += 1
+                if index in self._letters:
+                    env.receive(pickle.loads(self._letters[index]))
                 if env.step(inbox, out):
                     ended.append(index)
                     begin(Call.RESET, index)

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import pickle
 import selectors
 import time
 from collections.abc import Mapping
@@ -13,7 +14,7 @@ from paceline.data.rows import Records, needs_action
 from paceline.data.tally import Tally
 from paceline.envs.source import Source
 from paceline.workers import family, system
-from paceline.workers.exchange import Description
+from paceline.workers.exchange import Description, seal
 from paceline.workers.faults import Halted, Supervision
 from paceline.workers.parcel import Parcel
 from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
@@ -110,8 +111,14 @@ class Pool:
                 counts[behaviour] = len(part) // spec.row_dtype.itemsize
         return self._rows
 
-    def send(self, actions: Mapping[str, Records]) -> None:
-        """Give one action for each received row that needs one, in the order of those rows."""
+    def send(
+        self, actions: Mapping[str, Records], letters: Mapping[int, Any] | None = None
+    ) -> None:
+        """Give one action for each received row that needs one, in the order of those rows.
+
+        `letters`, by env, are for `Env.receive`.
+        """
+        sealed = {env: seal(letter) for env, letter in letters.items()} if letters else {}
         requests: list[dict[str, bytes]] = [{} for _ in self._answered]
         for behaviour, records in actions.items():
             rows, data = self._rows[behaviour], records.tobytes()
@@ -124,7 +131,12 @@ class Pool:
                 request[behaviour] = data[start:stop]
                 row, start = row + counts[behaviour], stop
         for request, (worker, _) in zip(requests, self._answered, strict=True):
-            worker.step(request)
+            worker.step(request, sealed and {k: sealed[k] for k in worker.envs if k in sealed})
+
+    def take_letters(self) -> dict[int, Any]:
+        """By env, the last that each has posted since the previous call."""
+        letters, self._shared.letters = self._shared.letters, {}
+        return {env: pickle.loads(letter) for env, letter in letters.items()}
 
     def reset(self, seeds: list[int]) -> None:
         """In place of `send`: abandon every episode, and start each env from its seed."""

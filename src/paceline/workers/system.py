@@ -1,6 +1,7 @@
 """Everything about processes that differs between Linux, macOS and Windows."""
 
 import contextlib
+import ctypes
 import json
 import math
 import os
@@ -136,3 +137,9 @@ def _read(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what each thread has freed, so runs in a loop would seem to grow."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)

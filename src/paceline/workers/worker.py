@@ -9,7 +9,7 @@ import selectors
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -42,6 +42,8 @@ class Shared:
     info: Tally
     description: Description | None = None
     restarts: int = 0
+    letters: dict[int, bytes] = field(default_factory=dict)
+    """The latest from each env."""
 
 
 class Worker:
@@ -75,12 +77,12 @@ class Worker:
         answer, self._answer = self._answer, {}
         return answer
 
-    def step(self, actions: dict[str, bytes]) -> None:
+    def step(self, actions: dict[str, bytes], letters: dict[int, bytes]) -> None:
         assert self.runner is not None
         if self._has_stepped:
             self.longest_wait = max(self.longest_wait, self.runner.vitals.seconds_in_call())
         self._has_stepped = True
-        self._ask(("step", actions))
+        self._ask(("step", actions, letters))
 
     def reset(self, seeds: dict[int, int]) -> None:
         self._answer, self._down = {}, dict(seeds)
@@ -153,7 +155,7 @@ class Worker:
             self._shared.selector.register(self.runner.channel, selectors.EVENT_READ, self)
         else:
             starting, self._down = self._down, {}
-            self._ask(("start", starting))
+            self._ask(("start", starting, {}))
 
     def _ask(self, request: Any) -> None:
         assert self.runner is not None
@@ -178,6 +180,7 @@ class Worker:
             self._answer.setdefault(behaviour, []).append(self._rows[behaviour][:count].tobytes())
         if reply.info:
             self._shared.info.merge(reply.info)
+        self._shared.letters |= reply.letters
         for fault in reply.faults:
             if fault.kind != "non_finite" and self.runner.note_children():
                 self._replace(fault)  # Only this is sure to end the simulator that it had started.

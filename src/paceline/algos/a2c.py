@@ -1,0 +1,56 @@
+"""Advantage actor-critic (arXiv:1602.01783): one plain policy-gradient step for each short rollout.
+
+The rollout comes from slightly older weights, which a truncated importance weight allows for.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from paceline.algos.returns import generalized_advantages, importance_weights
+from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm, Targets
+from paceline.data.specs import Spec
+from paceline.nets.descent import Outputs
+from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
+from paceline.settings.values import Count
+
+MAX_IMPORTANCE = 2.0
+
+
+class A2C(RolloutAlgorithm):
+    lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
+    batch_size: Count = 128
+    rollout_steps: Count = 128
+    gae_lambda: LiveShare = 1.0
+
+    def create(self, spec: Spec, seed: int) -> "A2CAgent":
+        return A2CAgent(self, spec, seed)
+
+
+def policy_loss(log_prob: jax.Array, targets: Targets, settings: dict[str, Any]) -> Outputs:
+    """Its gradient is the policy gradient."""
+    return {"policy_loss": -jnp.mean(targets.importance * targets.advantage * log_prob)}
+
+
+class A2CAgent(RolloutAgent):
+    _policy_loss = staticmethod(policy_loss)
+
+    def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
+        advantages = generalized_advantages(
+            rollout.reward,
+            rollout.value,
+            rollout.next_value,
+            rollout.terminated,
+            rollout.continues,
+            settings["gamma"],
+            settings["gae_lambda"],
+        )
+        return Targets(
+            log_prob=rollout.log_prob,
+            importance=importance_weights(
+                rollout.log_prob, rollout.acting_log_prob, MAX_IMPORTANCE
+            ),
+            advantage=advantages.sum(axis=1),
+            value=rollout.value + advantages,
+        )

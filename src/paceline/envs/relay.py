@@ -1,0 +1,92 @@
+"""A Gymnasium env under remote control: each round it does what its letter says, and answers.
+
+Observations still travel as rows, so they are checked and shared like any others. The letters
+carry what rows cannot: exact actions and rewards, whole infos, and calls by name.
+"""
+
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.data.rows import Status
+from paceline.data.spaces import Space
+from paceline.data.specs import Spec
+from paceline.envs.base import Outbox
+from paceline.envs.gym import BEHAVIOUR, GymEnv
+from paceline.envs.source import Source
+from paceline.errors import InputError
+
+_UNUSED_ACTION = Space("Box", (1,), "float32", (0.0,), (0.0,))
+
+
+class Command(NamedTuple):
+    verb: str
+    """"step", "reset", "call", "set" or "hold"."""
+    arguments: tuple[Any, ...] = ()
+
+
+class Answer(NamedTuple):
+    exact_obs: Any = None
+    """Only where a row would round the observation."""
+    reward: Any = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    info: Any = None
+    result: Any = None
+    error: str = ""
+    """From a call by name, which is the caller's mistake rather than a fault of the env."""
+
+
+class Relay:
+    def __init__(self, source: Source) -> None:
+        env = source.open()
+        if not isinstance(env, GymEnv):
+            raise InputError(f"{source.name} is not a Gymnasium env, so it cannot be vectorised.")
+        self._env, self.episode_limit = env, env.episode_limit
+        spec = Spec(env.specs[BEHAVIOUR].observations, _UNUSED_ACTION)
+        self.specs = {BEHAVIOUR: spec}
+        self._rows_round = any(
+            leaf.kind == "Box" and not np.can_cast(leaf.dtype, spec.row_dtype[name].base)
+            for name, leaf in spec.inputs.items()
+        )
+        self._command, self._obs = Command("hold"), None
+
+    def receive(self, letter: Command) -> None:
+        self._command = letter
+
+    def reset(self, seed: int | None, out: Outbox) -> None:
+        self._obs, info = self._env.plain_reset(seed, None)
+        self._answer(out, Status.FIRST, Answer(info=info))
+
+    def step(self, actions: Mapping[str, Sequence[Any]], out: Outbox) -> bool:
+        verb, arguments = self._command
+        if verb == "step":
+            self._obs, reward, terminated, truncated, info = self._env.plain_step(*arguments)
+            answer = Answer(None, reward, bool(terminated), bool(truncated), info)
+        elif verb == "reset":
+            self._obs, info = self._env.plain_reset(*arguments)
+            answer = Answer(info=info)
+        else:
+            answer = Answer() if verb == "hold" else self._by_name(verb, *arguments)
+        self._answer(out, Status.MIDDLE, answer)
+        return False
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _answer(self, out: Outbox, status: int, answer: Answer) -> None:
+        out.add(BEHAVIOUR, 0, status, answer.reward, self._obs)
+        out.post(answer._replace(exact_obs=self._obs if self._rows_round else None))
+
+    def _by_name(self, verb: str, name: str, *arguments: Any) -> Answer:
+        env = self._env.wrapped
+        try:
+            if verb == "set":
+                getattr(env, "set_wrapper_attr", env.__setattr__)(name, *arguments)
+                return Answer()
+            found = getattr(env, "get_wrapper_attr", env.__getattribute__)(name)
+            return Answer(result=found(*arguments[0], **arguments[1]) if callable(found) else found)
+        except Exception as error:
+            return Answer(error="".join(traceback.format_exception(error)).rstrip())

@@ -1,0 +1,112 @@
+"""Encoders turn a batch of normalised observations, {name: [N, ...]}, into vectors, [N, width]."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.data.spaces import Space
+from paceline.data.specs import Spec
+from paceline.errors import InputError
+from paceline.nets.images import CNN, CnnName, picture_axes
+from paceline.nets.normalizers import feature_shape
+from paceline.settings.parts import Part
+
+Inputs = Mapping[str, jax.Array]
+
+
+class StandardEncoder(eqx.Module):
+    """Each picture goes through a CNN. Everything else is flattened."""
+
+    cnns: dict[str, CNN]
+    names: tuple[str, ...] = eqx.field(static=True)
+
+    def __init__(self, rng: np.random.Generator, spec: Spec, cnn: CnnName) -> None:
+        pictures = {name: axes for name, x in spec.inputs.items() if (axes := picture_axes(x))}
+        if cnn not in ("auto", "none") and not pictures:
+            raise InputError(f"cnn has no effect: {spec.observations} holds no picture. Remove it.")
+        self.names = tuple(spec.inputs)
+        self.cnns = {
+            name: CNN(rng, spec.inputs[name], axes, cnn)
+            for name, axes in pictures.items()
+            if cnn != "none"
+        }
+
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        parts = (self.cnns[k](inputs[k]) if k in self.cnns else inputs[k] for k in self.names)
+        return jnp.concatenate([x.reshape(len(x), -1) for x in parts], axis=-1)
+
+
+@dataclass(frozen=True, eq=False)
+class _Skeleton:
+    """What a user's module has besides weights. Equal skeletons share compiled code."""
+
+    tree: Any
+
+    def __eq__(self, other: object) -> bool:
+        if self is other or not isinstance(other, _Skeleton):
+            return self is other
+        with jax.ensure_compile_time_eval():
+            return bool(eqx.tree_equal(self.tree, other.tree))
+
+    def __hash__(self) -> int:
+        return 0
+
+
+class UsersEncoder(eqx.Module):
+    """An Equinox module that maps one observation, in the env's own structure, to an array."""
+
+    weights: Any
+    skeleton: _Skeleton = eqx.field(static=True)
+    spec: Spec = eqx.field(static=True)
+
+    def __init__(self, part: Part, spec: Spec, seed: int) -> None:
+        module = part.get("encoder")
+        try:
+            if not isinstance(module, eqx.Module):
+                module = module(_feature_space(spec), key=jax.random.key(seed % 2**31))
+            if not isinstance(module, eqx.Module):
+                raise TypeError(f"it gave a {type(module).__name__}, not an equinox.Module")
+            self.weights, rest = eqx.partition(eqx.nn.inference_mode(module), eqx.is_inexact_array)
+            self.skeleton, self.spec = _Skeleton(rest), spec
+            jax.eval_shape(lambda inputs: _encode(module, spec, inputs), example_inputs(spec))
+        except Exception as error:
+            cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            raise InputError(
+                f"The encoder {part.name} does not work ({cause}). It is built as "
+                "encoder(observation_space, key=key), and then called with one observation."
+            ) from error
+
+    def __call__(self, inputs: Inputs) -> jax.Array:
+        return _encode(eqx.combine(self.weights, self.skeleton.tree), self.spec, inputs)
+
+
+def example_inputs(spec: Spec) -> dict[str, Any]:
+    """A batch of one, to trace with."""
+    shapes = {name: (1, *feature_shape(leaf)) for name, leaf in spec.inputs.items()}
+    return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
+
+
+def _encode(module: Any, spec: Spec, inputs: Inputs) -> jax.Array:
+    obs = spec.observations.assemble(inputs[name] for name in spec.inputs)
+    encode_one = eqx.nn.inference_mode(module)
+    return jax.vmap(lambda one: jnp.ravel(encode_one(one)).astype(jnp.float32))(obs)
+
+
+def _feature_space(spec: Spec) -> Any:
+    """The observation space as an encoder sees it: every array is a Box of floats."""
+    from gymnasium import spaces
+
+    def convert(space: Space) -> Any:
+        children: list[Any] = [(key, convert(child)) for key, child in space.children]
+        if not children:
+            return spaces.Box(-np.inf, np.inf, feature_shape(space), np.float32)
+        return (
+            spaces.Dict(children) if space.kind == "Dict" else spaces.Tuple(dict(children).values())
+        )
+
+    return convert(spec.observations)

@@ -1,0 +1,106 @@
+"""Compiled acting: normalise, encode, remember, choose. One call for each batch of actions.
+
+It is cached by structure, so new weights, or a second agent of the same shape, compile nothing.
+"""
+
+import functools
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.data.policy import Decision
+from paceline.data.rows import Array, Observations
+from paceline.data.specs import Spec
+from paceline.nets.normalizers import Features
+from paceline.nets.trunk import Trunk
+
+_SMALL = 4096  # Elements. Copying this many out of a vector is quicker than passing an array.
+
+
+class Head(Protocol):
+    """The part of an algorithm that acts. `x` is the trunk's output, [N, width]."""
+
+    def choose(self, x: jax.Array, mask: Any, keys: Any, deterministic: bool) -> Decision:
+        """Its `memory` is left out."""
+
+    def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
+        """A score for each discrete choice, [N, choices], and the actions' `log_prob`, [N]."""
+
+
+class Review(NamedTuple):
+    scores: Array
+    log_prob: Array
+    memory: Array
+
+
+class Parts(NamedTuple):
+    features: Features
+    trunk: Trunk
+    head: Head
+
+
+def decide(parts: Parts, obs: Any, mask: Any, memory: Any, keys: Any, is_greedy: bool) -> Decision:
+    x, memory = parts.trunk(parts.features(obs), memory)
+    return parts.head.choose(x, mask, keys, is_greedy)._replace(memory=memory)
+
+
+class CompiledPolicy:
+    """For a small network, the cost of a call is that of passing each argument and result.
+
+    So the small weights are joined into one vector, once, and the answer comes as one array.
+    """
+
+    def __init__(self, parts: Parts, spec: Spec) -> None:
+        self.parts = parts
+        leaves, structure = jax.tree.flatten(parts)
+        join, self._act = _compile(structure, tuple(x.shape for x in leaves))
+        self._weights = join(leaves), *(x for x in leaves if x.size > _SMALL)
+        self._edges = spec.continuous, spec.continuous + len(spec.branches)
+
+    def __call__(
+        self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
+    ) -> Decision:
+        packed = np.asarray(self._act[bool(deterministic)](self._weights, obs, mask, memory, keys))
+        first, second = self._edges
+        discrete = packed[:, first:second].astype(np.int32)
+        return Decision(packed[:, :first], discrete, packed[:, second], packed[:, second + 1 :])
+
+    def review(
+        self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
+    ) -> Review:
+        """How the policy sees actions that it may not have chosen."""
+        actions = np.asarray(continuous, np.float32), np.asarray(discrete, np.int32)
+        return Review._make(map(np.asarray, _review(self.parts, obs, mask, memory, *actions)))
+
+
+@jax.jit
+def _review(parts: Parts, obs: Any, mask: Any, memory: Any, *actions: Any) -> Review:
+    x, memory = parts.trunk(parts.features(obs), memory)
+    return Review(*parts.head.review(x, mask, *actions), memory)
+
+
+@functools.lru_cache(maxsize=64)
+def _compile(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, dict[bool, Any]]:
+    def join(leaves: list[jax.Array]) -> jax.Array:
+        return jnp.concatenate([x.ravel() for x in leaves if x.size <= _SMALL], dtype=jnp.float32)
+
+    def part(small: jax.Array, *large: jax.Array) -> Iterator[jax.Array]:
+        at, others = 0, iter(large)
+        for shape in shapes:
+            size = math.prod(shape)
+            yield small[at : at + size].reshape(shape) if size <= _SMALL else next(others)
+            at += size * (size <= _SMALL)
+
+    def act(deterministic: bool, weights: tuple[jax.Array, ...], *inputs: Any) -> jax.Array:
+        obs, mask, memory, keys = inputs
+        parts = jax.tree.unflatten(structure, part(*weights))
+        chosen = decide(parts, obs, mask, memory, keys, deterministic)
+        log_prob = jnp.broadcast_to(chosen.log_prob, len(mask))[:, None]
+        columns = [x for x in chosen._replace(log_prob=log_prob) if np.ndim(x) and x.size]
+        return jnp.concatenate(columns, axis=1, dtype=jnp.float32)
+
+    return jax.jit(join), {flag: jax.jit(functools.partial(act, flag)) for flag in (False, True)}

@@ -1,0 +1,90 @@
+"""The part of a network that all of its heads share: the encoder, and then any memory."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.data.specs import Spec
+from paceline.nets.encoders import Inputs, example_inputs
+from paceline.nets.layers import Dense
+
+
+class GRU(eqx.Module):
+    """A gated recurrent unit (arXiv:1406.1078). M is its width."""
+
+    from_input: Dense  # -> [..., 3M]. Applied by the caller, to all time steps at once.
+    from_state: Dense
+
+    def __init__(self, rng: np.random.Generator, inputs: int, width: int) -> None:
+        self.from_input = Dense(rng, inputs, 3 * width, gain=1.0)
+        self.from_state = Dense(rng, width, 3 * width, gain=1.0)
+
+    def __call__(self, drive: jax.Array, state: jax.Array) -> jax.Array:
+        """[N, 3M] and [N, M] -> [N, M]"""
+        x, h = jnp.split(drive, 3, axis=-1), jnp.split(self.from_state(state), 3, axis=-1)
+        reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
+        return keep * state + (1 - keep) * jnp.tanh(x[2] + reset * h[2])
+
+
+class Trunk(eqx.Module):
+    """For vectors without memory it has no weights, and only joins its inputs."""
+
+    encoder: Any
+    cell: GRU | None
+    memory: int = eqx.field(static=True)
+    sequence_length: int = eqx.field(static=True)
+    width: int = eqx.field(static=True)
+
+    def __init__(
+        self, rng: np.random.Generator, spec: Spec, encoder: Any, memory: int, sequence_length: int
+    ) -> None:
+        encoded = jax.eval_shape(lambda x: encoder(x), example_inputs(spec)).shape[1]
+        self.encoder, self.cell = encoder, GRU(rng, encoded, memory) if memory else None
+        self.memory, self.sequence_length, self.width = memory, sequence_length, encoded + memory
+
+    def __call__(self, inputs: Inputs, memory: Any) -> tuple[jax.Array, Any]:
+        """One step of N agents: [N, width], and their memory afterwards.
+
+        Columns of `memory` beyond the trunk's own belong to an exploration rule, and are kept.
+        """
+        x = self.encoder(inputs)
+        if self.cell is None:
+            return x, memory
+        state = self.cell(self.cell.from_input(x), memory[:, : self.memory])
+        return _join(x, state), _join(state, memory[:, self.memory :])
+
+    def unroll(
+        self, inputs: Inputs, memory: Any, restarts: Any, length: int | None = None
+    ) -> tuple[jax.Array, Any]:
+        """The same for N rows that are sequences of `length` steps, one after another.
+
+        A row starts from its stored `memory` if it begins a sequence or is marked in `restarts`,
+        [N], and otherwise from what the row before it computed.
+        """
+        x, cell, length = self.encoder(inputs), self.cell, length or self.sequence_length
+        if cell is None:
+            return x, memory
+
+        def step(state: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
+            drive, stored, restart = row
+            state = cell(drive, jnp.where(restart, stored, state))
+            return state, state
+
+        rows = cell.from_input(x), memory[:, : self.memory], restarts[:, None]
+        by_time = tuple(y.reshape(-1, length, y.shape[1]).swapaxes(0, 1) for y in rows)
+        states = jax.lax.scan(step, by_time[1][0], by_time)[1].swapaxes(0, 1).reshape(len(x), -1)
+        return _join(x, states), _join(states, memory[:, self.memory :])
+
+    def operations(self, spec: Spec) -> float:
+        """The arithmetic in encoding one observation, which a count of weights would understate."""
+        if not jax.tree.leaves(self.encoder):
+            return 0.0
+        traced = jax.jit(lambda encoder, x: encoder(x)).lower(self.encoder, example_inputs(spec))
+        return float((traced.cost_analysis() or {}).get("flops", 0.0))
+
+
+def _join(first: Any, second: Any) -> jax.Array:
+    return jnp.concatenate([first, second], axis=-1)

@@ -1,0 +1,111 @@
+"""Live edits from another process: each is a small file in the run's `edits/` folder.
+
+The files stay, and a checkpoint lists those that it includes. So an edit outlives a kill, and one
+made while the run is down applies when it resumes.
+"""
+
+import secrets
+import time
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from paceline import algos
+from paceline.data.algorithm import Algorithm
+from paceline.data.archive import write_atomically
+from paceline.data.events import Event, Notify
+from paceline.errors import InputError
+from paceline.runs import lock
+from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, to_json
+from paceline.runs.journal import read_lines
+from paceline.settings.schedule import Schedule
+
+_ANSWER_SECONDS = 3 * lock.BEAT_SECONDS
+
+
+class Request(NamedTuple):
+    name: str
+    settings: dict[str, Any]
+
+
+def set(run: StrPath, /, **settings: Any) -> str:
+    """Change live settings of the run in folder `run`. Returns a sentence on when they apply."""
+    folder = RunFolder.existing(run)
+    if not settings:
+        raise InputError("Name a setting to change, such as lr=1e-4.")
+    _check(folder.read_config(), settings)
+    name = f"{time.time_ns()}-{secrets.token_hex(4)}.json"
+    plain = {k: v.model_dump() if isinstance(v, Schedule) else v for k, v in settings.items()}
+    try:
+        text = to_json({"version": FORMAT_VERSION, "settings": plain})
+        folder.edits.mkdir(exist_ok=True)
+        write_atomically(folder.edits / name, text.encode())
+    except TypeError:
+        raise InputError("A live setting is a number or a schedule. Give one of those.") from None
+    except OSError as error:
+        raise InputError(f"Cannot write to {folder.path}: {error.strerror}.") from None
+    if lock.holder(folder.root) is None:
+        return "The run is not going. This applies if it is resumed."
+    deadline = time.monotonic() + _ANSWER_SECONDS
+    while time.monotonic() < deadline:
+        for event in read_lines(folder.events, last_bytes=2**16):
+            if event.get("request") == name and event["event"] == "set_refused":
+                raise InputError(event["cause"])
+            if event.get("request") == name:
+                return f"{event['message'].rstrip('.')}, at step {event['steps']:,}."
+        time.sleep(0.1)
+    return "This applies at the run's next update."
+
+
+def _check(config: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    """An algorithm of the user's own may not be importable here, so its run checks instead."""
+    if config.get("algo") is None:
+        raise InputError("This run was not given an agent, so it has no settings to change.")
+    if config["algo"] in algos.CLASS_NAMES:
+        kind = algos.find(config["algo"])
+        algorithm = kind(**{key: v for key, v in config.items() if key in kind.model_fields})
+        algorithm.edited(settings, 0, config.get("steps"))
+
+
+class Mailbox:
+    """The run's side."""
+
+    def __init__(self, folder: RunFolder, included: Collection[str], notify: Notify) -> None:
+        self._folder, self._seen, self._notify = folder, {*included}, notify
+
+    def take(self, check: Callable[[dict[str, Any]], object]) -> list[Request]:
+        """The new requests, oldest first, apart from those that `check` refuses."""
+        requests = []
+        for path in sorted(self._folder.edits.glob("*.json")):
+            if path.name in self._seen:
+                continue
+            self._seen.add(path.name)
+            try:
+                settings = (self._folder.read_json(path) or {}).get("settings")
+                if not isinstance(settings, dict):
+                    raise InputError(f"{path} is damaged. Run paceline set again.")
+                check(settings)
+                requests.append(Request(path.name, settings))
+            except InputError as error:
+                facts = {"request": path.name, "cause": str(error)}
+                self._notify(Event("set_refused", f"An edit is refused. {error}", facts=facts))
+                path.replace(path.with_suffix(".refused"))
+        return requests
+
+
+class EditLog:
+    """Logs each change of an agent's settings, however it was made."""
+
+    def __init__(self, algorithm: Algorithm, notify: Notify) -> None:
+        self._logged, self._notify = algorithm, notify
+
+    def note(self, algorithm: Algorithm, keys: Iterable[str] = (), request: str = "") -> None:
+        """`keys` are logged even if their values are the same as before."""
+        before, self._logged = self._logged, algorithm
+        changed = (
+            () if before is algorithm else (k for k, v in algorithm if v != getattr(before, k))
+        )
+        if include := {*keys, *changed}:
+            stored = algorithm.model_dump(mode="json", include=include)
+            message = "Set " + ", ".join(f"{key}={value}" for key, value in stored.items()) + "."
+            facts = {"settings": stored} | ({"request": request} if request else {})
+            self._notify(Event("set", message, "info", facts))
