@@ -119,3 +119,43 @@ def breakout() -> gym.Env:
     from minatar.gym import BaseEnv
 
     return BaseEnv("breakout", use_minimal_action_set=True)
+
+
+def spread():
+    """From the mpe2 package: three agents should cover three landmarks."""
+    from mpe2.simple_spread.simple_spread import parallel_env
+
+    return parallel_env()
+
+
+def tictactoe():
+    from pettingzoo.classic.tictactoe.tictactoe import env
+
+    return env()
+
+
+class Scene:
+    """Several `Synthetic` envs as the agents of one, with PettingZoo's parallel interface."""
+
+    def __init__(self, agents, **options):
+        self.possible_agents = list(agents)
+        self.parts = {agent: Synthetic(**options) for agent in agents}
+
+    def observation_space(self, agent):
+        return self.parts[agent].observation_space
+
+    def action_space(self, agent):
+        return self.parts[agent].action_space
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.parts)
+        return {agent: part.reset(seed=seed)[0] for agent, part in self.parts.items()}, {}
+
+    def step(self, actions):
+        results = [self.parts[agent].step(action) for agent, action in actions.items()]
+        self.agents = [] if results[0][3] else self.agents
+        return tuple(dict(zip(actions, x, strict=True)) for x in zip(*results, strict=True))
+
+    def close(self):
+        for part in self.parts.values():
+            part.close()

@@ -20,10 +20,13 @@ ALGOS = {
     "ppo": {"rollout_steps": 20_480, "epochs": 3, "steps": 3 * 20_480, "eval_every": 20_480},
     "sac": {"updates_per_step": 0.05, "warmup_steps": 1000, "steps": 2500, "eval_every": 500},
 }
+PAIRS = {"ppo and ppo": {"steps": 4 * 20_480 + 6000}, "ppo and sac": {"steps": 2 * 20_480 + 3000}}
 CASES = {
     "ppo exact": ("ppo", "exact", 1024, False),
     "sac exact, small replay": ("sac", "exact", 1024, False),
     "sac exact, saving 2 GB": ("sac", "exact", 1024, True),
+    "two policies, ppo and ppo": ("ppo and ppo", "exact", 1024, False),
+    "two policies, ppo and sac": ("ppo and sac", "exact", 1024, False),
     "ppo realtime": ("ppo", "realtime", 1024, False),
     "sac realtime, small replay": ("sac", "realtime", 1024, False),
     "sac realtime, saving 2 GB": ("sac", "realtime", 1024, True),
@@ -39,10 +42,22 @@ def fill_replay(trainer, size: float) -> None:
 
     segment = blank_segment(trainer.agent, 100_000)
     segment.rows["obs"] = 1
-    buffer = trainer._run._session.learner.buffer
+    buffer = trainer._run._session.learner.lanes["agent"].buffer
     for _ in range(int(size / sum(part.nbytes for part in segment)) + 1):
         buffer.extend(segment)
     buffer.skip_new()
+
+
+def two_policies(pair: str) -> dict:
+    """One agent of each in every env. SAC begins to learn shortly before PPO's first update."""
+    large = {key: COMMON[key] for key in ("hidden", "batch_size")}
+    own = {
+        "ppo": {"rollout_steps": 20_480, "epochs": 3},
+        "sac": {"updates_per_step": 0.05, "warmup_steps": 20_000},
+    }
+    algos = zip(("red", "blue"), pair.split(" and "), strict=True)
+    policies = {name: {"algo": algo, **large, **own[algo]} for name, algo in algos}
+    return {"policies": policies, "eval_every": 21_000, **PAIRS[pair]}
 
 
 def measure(name: str, folder: Path) -> None:
@@ -51,8 +66,11 @@ def measure(name: str, folder: Path) -> None:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     import paceline as pl
 
-    settings = COMMON | ALGOS[algo] | {"pace": pace, "checkpoint_every": ALGOS[algo]["eval_every"]}
-    kwargs = {"waits": str(folder), "size": 64 if is_large else 24}
+    env, kwargs = envs.Synthetic, {"waits": str(folder), "size": 64 if is_large else 24}
+    settings = COMMON | (two_policies(algo) if algo in PAIRS else {"algo": algo, **ALGOS[algo]})
+    settings |= {"pace": pace, "checkpoint_every": settings["eval_every"]}
+    if algo in PAIRS:
+        env, kwargs["agents"] = envs.Scene, ["red", "blue"]
     if pace == "realtime":  # As a simulator at a fixed rate, so that the run spans many updates.
         kwargs["sleep"] = 0.001 if algo == "sac" else 0
     if is_large:
@@ -60,9 +78,7 @@ def measure(name: str, folder: Path) -> None:
         settings |= {"checkpoint_every": 200, "eval_every": 200}
         settings["warmup_steps"] = 0  # The replay is already full.
     out = folder / "run"
-    with pl.Trainer(
-        envs.Synthetic, algo, env_kwargs=kwargs, out=out, progress=False, **settings
-    ) as trainer:
+    with pl.Trainer(env, env_kwargs=kwargs, out=out, progress=False, **settings) as trainer:
         if is_large:
             fill_replay(trainer, 2e9)
         for _ in trainer:

@@ -31,7 +31,7 @@ class ReinforceAgent(pl.Agent):
             torch.nn.Tanh(),
             torch.nn.Linear(32, spec.branches[0]),
         )
-        self.optimizer = torch.optim.RMSprop(self.network.parameters(), alpha=0.9)
+        self.mean_squares = [torch.zeros_like(x) for x in self.network.parameters()]
 
     def policy(self):
         network = copy.deepcopy(self.network)  # It goes on acting while the original learns.
@@ -54,23 +54,28 @@ class ReinforceAgent(pl.Agent):
             returns[at] += gamma * returns[at + 1]
         advantages = torch.tensor((returns - returns.mean()) / (returns.std() + 1e-8))
 
-        choices = torch.distributions.Categorical(
-            logits=self.network(torch.tensor(steps.obs["obs"]))
-        )
+        logits = self.network(torch.tensor(steps.obs["obs"]))
+        choices = torch.distributions.Categorical(logits=logits - 1e9 * torch.tensor(~steps.mask))
         loss = -(advantages * choices.log_prob(torch.tensor(steps.discrete[:, 0]))).mean()
-        self.optimizer.param_groups[0]["lr"] = self.algorithm.live_values(self.steps)["lr"]
-        self.optimizer.zero_grad()
-        loss.backward()
-        self.optimizer.step()
+        weights, lr = list(self.network.parameters()), self.live_settings()["lr"]
+        gradients = torch.autograd.grad(loss, weights)
+        for weight, gradient, mean_square in zip(
+            weights, gradients, self.mean_squares, strict=True
+        ):
+            mean_square.lerp_(gradient**2, 0.1)  # RMSprop
+            weight.data -= lr * gradient / (mean_square.sqrt() + 1e-8)
         yield pl.Progress(updates=1, remaining=0, metrics={"loss": loss.item()})
 
     def arrays(self):
-        return {name: x.numpy().copy() for name, x in self.network.state_dict().items()}
+        return {name: x.detach().numpy().copy() for name, x in self.tensors().items()}
 
     def restore(self, arrays):
-        self.network.load_state_dict(
-            {k: torch.tensor(arrays[k]) for k in self.network.state_dict()}
-        )
+        for name, x in self.tensors().items():
+            x.data = torch.tensor(arrays[name])
+
+    def tensors(self):
+        weights = {f"weights/{name}": x for name, x in self.network.named_parameters()}
+        return weights | {f"optimizer/{at}": x for at, x in enumerate(self.mean_squares)}
 
 
 pl.train("CartPole-v1", Reinforce(), steps=60_000, out="runs/reinforce", force=True)

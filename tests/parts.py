@@ -79,7 +79,7 @@ class TabularAgent(pl.Agent):
 
     def update(self, buffer, updates=None):
         steps, table = buffer.transitions(buffer.take_new()), self.table.copy()
-        rate = self.algorithm.live_values(self.steps)["rate"]
+        rate = self.live_settings()["rate"]
         cells = (steps.obs["obs"][:, 0] > 0) * 1, steps.discrete[:, 0]
         table[cells] += rate * (steps.reward[:, 0] - table[cells])
         self.table = table

@@ -94,13 +94,13 @@ def test_resume_brings_back_everything(out, algo, more):
     options = {"env_kwargs": {"actions": "box" if algo == "sac" else "discrete"}, "out": out}
     options |= {"steps": 5000, "replay_size": 300, "report_every": 200, **more}
     with trainer(toys.Match, algo, **options) as first:
-        live = first._run._session.learner.buffer
+        live = first._run._session.learner.lanes["agent"].buffer
         for report in first:
             if report.steps > 400:
                 first.set(tau=0.25)
                 break
     with trainer(toys.Match, algo, resume=True, **options) as second:
-        restored = second._run._session.learner.buffer
+        restored = second._run._session.learner.lanes["agent"].buffer
         assert second.agent.algorithm.tau == 0.25
         arrays = second.agent.arrays()
         assert all(np.array_equal(arrays[name], x) for name, x in first.agent.arrays().items())
@@ -204,7 +204,9 @@ def test_counters_and_schedules_go_on_past_32_bits(out):
     start, options = 2**32, {"lr": {"start": 1e-3, "end": 0, "steps": 2**33}, "out": out}
     train(toys.Match, "dqn", **options)
     header, arrays = archive.read(saved(out)[-1])
-    header["run"]["steps"] = header["agent"]["steps"] = header["agent"]["updates"] = start
+    agent = header["policies"]["agent"]
+    header["run"]["steps"] = header["run"]["policy_steps"]["agent"] = start
+    agent["steps"] = agent["updates"] = start
     archive.write(Checkpoints(out / "checkpoints").path(start), archive.Archive(header, arrays))
 
     summary = train(toys.Match, "dqn", resume=True, steps=start + 128, **options).summary

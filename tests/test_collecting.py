@@ -11,6 +11,7 @@ from paceline.data.rows import Status
 from paceline.runs.background import Background
 from paceline.training.collector import Collector
 from paceline.training.episodes import Episodes
+from paceline.training.lineup import Lineup
 
 
 def runner_policy(obs, mask, memory, keys, deterministic):
@@ -29,11 +30,13 @@ def collect(workers):
     thread = Background("test", print)
     with helpers.pool_of(toys.Crowd, envs=2, workers=workers) as pool:
         pool.wait()
-        collector = Collector(pool, {"runner": 1, "judge": 0}, 0, thread)
-        collector.collect({"runner": runner_policy, "judge": judge_policy}, rounds=12)
+        lineup = Lineup({"runner": runner_policy, "judge": judge_policy})
+        collector = Collector(pool, {"runner": 1, "judge": 0}, lineup, 0, thread)
+        for _ in range(12):
+            collector.play_round(lineup)
         assert not pool.events
     thread.close()
-    return collector.cut(), collector.steps
+    return collector.cut().segments, collector.steps
 
 
 def test_agents_may_come_go_and_take_turns():

@@ -206,6 +206,10 @@ def test_other_mistakes_get_their_fix():
         (lambda: pl.Buffer(0), "capacity"),
         (lambda: buffer.add([0, 0], 0, np.nan, [0, 0], False, False), "finite"),
         (lambda: buffer.add([0, 0], 0, 0, [0, 0], np.zeros(2), np.zeros(2)), "add_batch"),
+        (lambda: buffer.add([0, 0], 0, 0, [0, 0], False, {"info": 1}), "true or false"),
+        (lambda: agent.act([0, 0], mask=[0, 0, -np.inf]), "Give 1 for allowed"),
+        (lambda: agent.act([[0, 0]] * 3), "act_batch several"),
+        (lambda: agent.set(lr={"start": 1, "end": 0}), "its length"),
         (lambda: agent.learn(buffer, updates=3), "only from new steps"),
         (lambda: agent.learn(buffer, updates=0), "updates"),
         (lambda: agent.learn([]), "takes a paceline.Buffer"),
@@ -221,6 +225,53 @@ def test_other_mistakes_get_their_fix():
         agent.learn(play(agent, env, buffer, 20))
     with pytest.raises(pl.InputError, match="other spaces"):
         build("ppo", toys.Masked()).learn(buffer)
+
+
+def test_slips_that_would_spoil_learning_get_a_warning():
+    def add_episodes(buffer):
+        for _ in range(70):
+            buffer.add([0, 0], 0, 0, [1, 1], True, False)
+        return buffer
+
+    agent = build("ppo", toys.Match(), memory=4)
+    agent.act([0, 0], mask=[1, 1, 0])
+    with pytest.warns(UserWarning) as warned:  # noqa: PT030
+        agent.learn(add_episodes(pl.Buffer(100)))
+    assert [str(w.message).split(". ")[1] for w in warned] == [
+        "Pass it mask and next_mask.",
+        "Call agent.reset() when an episode begins.",
+    ]
+    agent = build("dqn", toys.Match(), warmup_steps=100)
+    agent.learn(add_episodes(add_episodes(pl.Buffer(1000))))
+    with pytest.warns(UserWarning, match="Keep one buffer"):
+        agent.learn(add_episodes(pl.Buffer(1000)))
+
+
+def test_an_array_reused_inside_a_new_dict_is_noticed():
+    buffer, state = pl.Buffer(10), np.zeros(2)
+    buffer.add({"x": state}, 0, 0, {"x": state}, False, False)
+    state += 1
+    with pytest.raises(pl.InputError, match="reuses it"):
+        buffer.add({"x": state}, 0, 0, {"x": state}, False, False)
+
+
+def test_steps_do_not_join_across_dropped_ones():
+    agent = pl.DQN(**helpers.SMALL["dqn"]).build(spaces.Discrete(2), spaces.Discrete(2))
+    buffer = pl.Buffer(8)
+    for count in (4, 12):
+        for time in range(count):
+            buffer.add(0, 0, 1, 0, False, time == count - 1)
+        _, continues = stored(buffer, agent)
+    assert continues.tolist() == [True] * 7 + [False]
+
+
+def test_loading_with_the_first_settings_keeps_later_edits(tmp_path):
+    algo = pl.PPO(hidden=[4], clip=0.3)
+    agent = algo.build(toys.UNBOUNDED, spaces.Discrete(2))
+    agent.set(clip=0.1)
+    agent.save(tmp_path / "agent")
+    with pytest.warns(UserWarning, match="keeps its own clip"):
+        assert pl.load(tmp_path / "agent", algo=algo).algorithm.clip == 0.1
 
 
 def test_two_agents_can_share_a_buffer_and_a_reloaded_one_takes_over(tmp_path):
@@ -244,7 +295,8 @@ def test_the_batched_forms_store_exactly_the_real_steps(mode):
         actions = agent.act_batch(obs, mask=[toys.Everything.INFO["action_mask"]] * 3)
         assert actions in envs.action_space
         next_obs, rewards, terminated, truncated, _ = envs.step(actions)
-        buffer.add_batch(obs, actions, rewards, next_obs, terminated, truncated)
+        step = obs, actions, rewards - 0.01, next_obs, terminated, truncated
+        buffer.add_batch(*step, resets_on_next_step=mode == "NEXT_STEP")
         obs = envs.reset()[0] if mode == "DISABLED" and terminated.all() else next_obs
     steps, _ = stored(buffer, agent)
     assert steps.terminated.tolist() == [False, True] * (6 if mode == "NEXT_STEP" else 9)
@@ -315,6 +367,8 @@ def test_a_loop_logs_to_a_folder_that_the_tools_read(out):
         pl.RunLog(out)
     with pytest.raises(pl.InputError, match="loop of your own"):
         pl.train(out=out, resume=True)
+    with pytest.raises(pl.InputError, match="not the one in"):
+        pl.RunLog(out, build("ppo", env), resume=True)
     pl.set(out, clip=0.1)
     agent = pl.load(out)
     with pytest.raises(KeyError), pl.RunLog(out, agent, resume=True) as again:  # noqa: PT012
@@ -330,6 +384,7 @@ def test_a_loop_logs_to_a_folder_that_the_tools_read(out):
         spaces.Box(0, 255, (84, 84, 3), np.uint8),
         spaces.Box(0, 255, (4, 36, 48), np.uint8),
         spaces.Box(0, 255, (2, 20, 20, 3), np.uint8),
+        spaces.Box(0, 255, (4, 3, 20, 20), np.uint8),
         spaces.Box(0, 1, (10, 10, 4), bool),
         spaces.Box(0, 1, (3, 7, 7), np.float32),
         spaces.Box(0, 255, (12, 12), np.uint8),

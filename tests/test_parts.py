@@ -83,6 +83,7 @@ def test_parts_by_name_work_from_the_command_line(out):
         ({"sequence_length": 4}, "no effect without memory"),
         ({"memory": 4, "sequence_length": 5}, "multiple of sequence_length"),
         ({"exploration": lambda choice: 7}, "exploration rule .*action holds 7"),
+        ({"exploration": lambda: 0}, "should take one choice"),
         ({"callbacks": [lambda: None]}, "should take one argument"),
         ({"callbacks": type("Odd", (), {"on_episode_end": print})}, "Did you mean 'on_episode'"),
         ({"callbacks": ["parts:nothing"]}, "parts has no 'nothing'"),
@@ -190,10 +191,25 @@ def test_a_whole_agent_of_ones_own_trains_resumes_and_loads(out):
     assert pl.load(out, algo=parts.Tabular()).act([-1, 0], deterministic=True) == -1
 
 
-def test_a_policy_that_answers_in_the_wrong_shape_is_told_so(monkeypatch):
-    def policy(self):
-        return lambda obs, mask, *rest: pl.Decision(discrete=np.zeros(len(mask)))
-
-    monkeypatch.setattr(parts.TabularAgent, "policy", policy)
-    with pytest.raises(pl.InputError, match=r"Return .*discrete of shape \(4, 1\)"):
+@pytest.mark.parametrize(
+    ("answer", "message"),
+    [
+        (pl.Decision(discrete=np.zeros(4)), r"Return .*discrete of shape \(4, 1\)"),
+        (pl.Decision(discrete=np.full((4, 1), 7)), "outside Discrete"),
+        (pl.Decision(), "no discrete part"),
+        (np.zeros((4, 1)), "Return a Decision"),
+    ],
+    ids=["shape", "range", "missing", "type"],
+)
+def test_a_policy_that_answers_wrongly_is_told_so(monkeypatch, answer, message):
+    monkeypatch.setattr(parts.TabularAgent, "policy", lambda self: lambda *inputs: answer)
+    with pytest.raises(pl.InputError, match=message):
         pl.train(toys.Match, parts.Tabular(), envs=4, workers=0, progress=False)
+
+
+def test_an_agent_must_honour_masks_and_yield():
+    agent = parts.Tabular().build(toys.UNBOUNDED, toys.Match().action_space)
+    with pytest.raises(pl.InputError, match="mask forbids"):
+        agent.act([0, 0], mask=[0, 1, 1], deterministic=True)
+    with pytest.raises(pl.InputError, match="should yield"):
+        type("Mine", (parts.TabularAgent,), {"update": lambda self, buffer, updates: {}})

@@ -276,6 +276,7 @@ class Crowd:
     """
 
     episode_limit = None
+    teams = {"runner": (2,), "judge": (0,)}  # noqa: RUF012
 
     def __init__(self):
         runner = Spec.from_spaces(UNBOUNDED, spaces.Discrete(5))
@@ -357,3 +358,46 @@ class Everything(gym.Env):
         reward = np.mean(np.equal(choices, self.side)) * (self.time == 2)
         obs = {"camera": np.zeros((3, 6, 6), np.uint8), "other": (6, np.int8([0, 1]))}
         return obs, reward, self.time == 2, False, self.INFO
+
+
+class Parametric(Constant):
+    """Pays its `level` in one step, and shows in `info` the options of its latest reset."""
+
+    def __init__(self, crashes_at=None):
+        super().__init__(length=1)
+        self.crashes_at = crashes_at
+
+    def reset(self, *, seed=None, options=None):
+        self.options = options
+        return super().reset()
+
+    def step(self, action):
+        if self.options["level"] == self.crashes_at and random.random() < 0.02:
+            os._exit(1)
+        obs, _, *ends, _ = super().step(action)
+        return obs, self.options["level"], *ends, self.options
+
+
+class Needles(gym.Env):
+    """Some things are shown, and one has a mark. The action must match that one's sign."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, is_padded=False):
+        self.is_padded = is_padded
+        things = spaces.Box(-1, 1, (6, 2)) if is_padded else spaces.Sequence(UNBOUNDED)
+        things.max_length = 6
+        self.observation_space = spaces.Dict(things=things, own=UNBOUNDED)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        count = self.np_random.integers(1, 7)
+        things = np.float32([[self.np_random.choice([-1, 1]), 0] for _ in range(count)])
+        things[marked := self.np_random.integers(count), 1] = 1
+        self.answer = int(things[marked, 0] > 0)
+        things = np.pad(things, [(0, 6 - count), (0, 0)]) if self.is_padded else tuple(things)
+        self.obs = {"things": things, "own": np.zeros(2, np.float32)}
+        return self.obs, {}
+
+    def step(self, action):
+        return self.obs, float(action == self.answer), True, False, {}

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from paceline.algos.a2c import A2C as A2C
     from paceline.algos.dqn import DQN as DQN
     from paceline.algos.impala import IMPALA as IMPALA
+    from paceline.algos.poca import POCA as POCA
     from paceline.algos.ppo import PPO as PPO
     from paceline.algos.sac import SAC as SAC
     from paceline.algos.simpleq import SimpleQ as SimpleQ
@@ -47,6 +48,7 @@ _HOMES = {
     "IMPALA": "algos.impala",
     "InputError": "errors",
     "Live": "settings.schedule",
+    "POCA": "algos.poca",
     "PPO": "algos.ppo",
     "Progress": "data.agent",
     "RunError": "errors",

@@ -8,7 +8,9 @@ from paceline.errors import InputError, suggestion
 from paceline.settings import names
 from paceline.settings.parts import Part
 
-CLASS_NAMES = {name.lower(): name for name in ("PPO", "A2C", "IMPALA", "DQN", "SimpleQ", "SAC")}
+CLASS_NAMES = {
+    name.lower(): name for name in ("PPO", "A2C", "IMPALA", "POCA", "DQN", "SimpleQ", "SAC")
+}
 """By module, which is also the name on the command line."""
 
 

@@ -19,7 +19,7 @@ from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
 from paceline.errors import InputError, RunError
 from paceline.nets import descent, runtime
-from paceline.nets.encoders import StandardEncoder, UsersEncoder
+from paceline.nets.encoders import StandardEncoder, UsersEncoder, as_entities
 from paceline.nets.images import CnnName
 from paceline.nets.layers import Activation
 from paceline.nets.normalizers import Features, Normalizer
@@ -47,7 +47,7 @@ class NetworkAlgorithm(Algorithm):
     """The settings that mean the same in every algorithm. Each gives its own defaults."""
 
     structural_keys = (
-        *("hidden", "activation", "cnn", "memory", "dueling"),
+        *("hidden", "activation", "cnn", "entities", "memory", "dueling"),
         *("normalize", "normalize_rewards"),
     )
 
@@ -63,6 +63,8 @@ class NetworkAlgorithm(Algorithm):
     normalize_rewards: bool = True
     """Divide rewards by a running measure of their size."""
     cnn: CnnName = "auto"
+    entities: bool = False
+    """Read each table of floats as a set of things, one in each row that is not all zeros."""
     memory: Annotated[Whole, Field(le=16_384)] = 0
     """The width of the recurrent state."""
     sequence_length: Count = 16
@@ -99,6 +101,7 @@ class NetworkAlgorithm(Algorithm):
     def new_trunk(self, spec: Spec, seed: int) -> Trunk:
         runtime.start()
         rng = seeds.generator(seed, "trunk")
+        spec = as_entities(spec) if self.entities else spec
         encoder = (
             StandardEncoder(rng, spec, self.cnn)
             if self.encoder is None
@@ -125,6 +128,8 @@ class Context(NamedTuple):
 
 class NetworkAgent(Agent, Generic[Weights]):
     algorithm: NetworkAlgorithm
+    _rows_per_step = 1
+    """How many observations a gradient step reads for each row of its batch."""
 
     def __init__(
         self,
@@ -142,7 +147,9 @@ class NetworkAgent(Agent, Generic[Weights]):
         self.state: State[Weights] = jax.device_put(
             State(weights, descent.adam_init(weights), target)
         )
-        self.normalizer = Normalizer(spec, algorithm.normalize, algorithm.normalize_rewards)
+        self.normalizer = Normalizer(
+            weights.trunk.spec, algorithm.normalize, algorithm.normalize_rewards
+        )
         self.updates_per_call = self._choose_updates_per_call()
         self._policy: tuple[tuple[Any, ...], CompiledPolicy] | None = None
 
@@ -157,7 +164,7 @@ class NetworkAgent(Agent, Generic[Weights]):
     def policy(self) -> Policy:
         if self._rule is None:
             return self._compiled_policy()
-        settings = self.algorithm.live_values(self.steps)
+        settings = self.live_settings()
         return Exploring(self._compiled_policy(), self._rule, self.spec, self.steps, settings)
 
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> float:
@@ -198,7 +205,7 @@ class NetworkAgent(Agent, Generic[Weights]):
 
     def _compiled_policy(self) -> CompiledPolicy:
         state, features, cached = self.state, self.normalizer.features, self._policy
-        sources = id(state), id(features), id(self.algorithm), self.steps
+        sources = id(state), id(features), id(self.algorithm), self.steps + self.steps_elsewhere
         if cached is None or cached[0][:4] != sources:
             policy = CompiledPolicy(Parts(features, state.weights.trunk, self._head()), self.spec)
             # The objects are held as well, so that their ids are not used again.
@@ -206,9 +213,9 @@ class NetworkAgent(Agent, Generic[Weights]):
         return cached[1]
 
     def _context(self) -> Context:
-        """Every real-valued setting, with schedules as they stand at `self.steps`."""
+        """Every real-valued setting, with schedules as they stand."""
         settings = {key: value for key, value in self.algorithm if isinstance(value, float)}
-        settings |= self.algorithm.live_values(self.steps)
+        settings |= self.live_settings()
         return Context(self.normalizer.features, {k: np.float32(v) for k, v in settings.items()})
 
     def _descend(
@@ -230,8 +237,8 @@ class NetworkAgent(Agent, Generic[Weights]):
 
     def _choose_updates_per_call(self) -> int:
         """From the settings alone, since it decides which rows are sampled together."""
-        forward = 2 * self.state.optimizer.mu.size + self.state.weights.trunk.operations(self.spec)
-        operations = 3 * forward * self.algorithm.batch_size
+        forward = 2 * self.state.optimizer.mu.size + self.state.weights.trunk.operations()
+        operations = 3 * forward * self.algorithm.batch_size * self._rows_per_step
         most = max(1, min(int(_OPERATIONS_PER_CALL / operations), _MOST_UPDATES_PER_CALL))
         usual = math.ceil(self.cadence.segment_steps * self.cadence.updates_per_step * (1 - 1e-9))
         return math.ceil(usual / math.ceil(usual / most))

@@ -201,7 +201,7 @@ class DQNAgent(ReplayAgent[QNetwork]):
         return outputs
 
     def _head(self) -> EpsilonGreedy:
-        epsilon = self.algorithm.live_values(self.steps)["epsilon"]
+        epsilon = self.live_settings()["epsilon"]
         epsilon = 1 if self._is_untrained else 0 if self.algorithm.exploration else epsilon
         numbers = (np.array(x, np.float32) for x in (epsilon, self.normalizer.reward_scale.mean()))
         return EpsilonGreedy(self.state.weights.head, *numbers)

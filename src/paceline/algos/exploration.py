@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from paceline.data.codecs import ActionCodec
-from paceline.data.policy import Decision
+from paceline.data.policy import Decision, Sound
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.policy import CompiledPolicy
-from paceline.settings.parts import Part
+from paceline.settings.parts import Part, require_signature
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,18 @@ class Choice:
 
 class Rule:
     def __init__(self, part: Part) -> None:
-        found = part.get("exploration rule")
         self.name = part.name
-        self.call: Callable[[Choice], Any] = found() if isinstance(found, type) else found
+        self.call: Callable[[Choice], Any] = part.instance("exploration rule")
         self.memory: int = getattr(self.call, "memory", 0)
         if not callable(self.call):
             raise InputError(f"The exploration rule {self.name} is not callable. Give a function.")
+        require_signature(self.call, 1, f"The exploration rule {self.name} should take one choice.")
         if not isinstance(self.memory, int) or self.memory < 0:
             raise InputError(f"{self.name}.memory should be how many floats the rule keeps.")
 
 
 @dataclass(frozen=True)
-class Exploring:
+class Exploring(Sound):
     """A `Policy` whose actions pass through a rule, unless they are to be deterministic."""
 
     policy: CompiledPolicy

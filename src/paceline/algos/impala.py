@@ -10,7 +10,7 @@ import numpy as np
 
 from paceline.algos import a2c
 from paceline.algos.returns import discounted_sums, importance_weights
-from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm, Targets
+from paceline.algos.rollout import Objective, Rollout, RolloutAgent, RolloutAlgorithm, Targets
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.settings.schedule import LiveNonNegative, LivePositive, Schedule
@@ -41,7 +41,7 @@ def vtrace(rollout: Rollout, rho: Array, trace: Array, gamma: Any) -> tuple[Arra
 
 
 class IMPALAAgent(RolloutAgent):
-    _policy_loss = staticmethod(a2c.policy_loss)
+    _objective = Objective(a2c.policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
         rho, trace = (

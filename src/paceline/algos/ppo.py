@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.algos.returns import generalized_advantages, importance_weights
-from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm, Targets
+from paceline.algos.rollout import Objective, Rollout, RolloutAgent, RolloutAlgorithm, Targets
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.nets.descent import Outputs
@@ -61,7 +61,7 @@ def policy_loss(log_prob: jax.Array, targets: Targets, settings: dict[str, Any])
 
 
 class PPOAgent(RolloutAgent):
-    _policy_loss = staticmethod(policy_loss)
+    _objective = Objective(policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
         advantages = generalized_advantages(

@@ -90,7 +90,10 @@ class ReplayAgent(NetworkAgent[Weights]):
         """Sample, and take `count` gradient steps in one compiled call."""
 
     def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
-        self.cadence, new_steps = self.algorithm.cadence(self.steps), buffer.new_steps
+        self.cadence, new_steps = (
+            self.algorithm.cadence(self.steps + self.steps_elsewhere),
+            buffer.new_steps,
+        )
         if len(ids := buffer.take_new()):
             steps = buffer.transitions(ids)
             self.normalizer.observe(steps.obs, steps.reward)
@@ -141,7 +144,7 @@ class ReplayAgent(NetworkAgent[Weights]):
             self.normalizer.rewards(buffer.rewards(chains)),
             chains != NO_ROW,
             steps.terminated.ravel(),
-            algorithm.live_values(self.steps)["gamma"],
+            self.live_settings()["gamma"],
         )
         return ids, Batch(
             obs=steps.obs,

@@ -7,7 +7,7 @@ for the gap.
 
 import functools
 from abc import abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
@@ -20,7 +20,7 @@ from paceline.algos.base import Context, NetworkAgent, NetworkAlgorithm, State
 from paceline.algos.returns import discounted_sums
 from paceline.data import seeds
 from paceline.data.agent import Cadence, Progress
-from paceline.data.batching import in_blocks, select
+from paceline.data.batching import select
 from paceline.data.buffer import Buffer
 from paceline.data.codecs import ActionCodec
 from paceline.data.policy import Decision
@@ -112,7 +112,7 @@ class Actor(eqx.Module):
 class Networks(NamedTuple):
     trunk: Trunk
     actor: Actor
-    critic: MLP  # -> [N, streams]
+    critic: Any  # Usually an MLP, to [N, streams].
 
 
 class Assessment(NamedTuple):
@@ -157,35 +157,47 @@ class Batch(NamedTuple):
     continuous: Array
     discrete: Array
     targets: Targets
+    group: Any = None
+    """The other agents, for a critic that sees them."""
+
+    @classmethod
+    def of(cls, steps: Transitions, restarts: Array, targets: Targets) -> "Batch":
+        inputs = steps.obs, steps.mask, steps.memory, restarts
+        return cls(*inputs, steps.continuous, steps.discrete, targets)
 
 
-PolicyLoss = Callable[[jax.Array, Targets, dict[str, Any]], Outputs]
-"""(log_prob, targets, settings) -> "policy_loss", and anything else worth reporting."""
+def value_loss(networks: Networks, x: jax.Array, batch: Batch, context: Context) -> Outputs:
+    return {"value_loss": jnp.mean(jnp.square(networks.critic(x) - batch.targets.value))}
+
+
+class Objective(NamedTuple):
+    """Each gives the loss that it is named for, and anything else worth reporting."""
+
+    policy_loss: Callable[[jax.Array, Targets, dict[str, Any]], Outputs]
+    value_loss: Callable[[Networks, jax.Array, Batch, Context], Outputs] = value_loss
 
 
 def loss(
-    networks: Networks, batch: Batch, context: Context, policy_loss: PolicyLoss
+    networks: Networks, batch: Batch, context: Context, objective: Objective
 ) -> tuple[jax.Array, Outputs]:
     settings = context.settings
     x, _ = networks.trunk.unroll(context.features(batch.obs), batch.memory, batch.restarts)
     normal, branches = networks.actor(x, batch.mask)
     log_prob = normal.log_prob(batch.continuous) + branches.log_prob(batch.discrete)
-    outputs = policy_loss(log_prob, batch.targets, settings)
-    value_loss = jnp.mean(jnp.square(networks.critic(x) - batch.targets.value))
+    outputs = objective.policy_loss(log_prob, batch.targets, settings)
+    outputs |= objective.value_loss(networks, x, batch, context)
     entropy = jnp.mean(normal.entropy() + branches.entropy())
-    total = outputs["policy_loss"] + settings["value_coef"] * value_loss
+    total = outputs["policy_loss"] + settings["value_coef"] * outputs["value_loss"]
     total -= settings["entropy_coef"] * entropy
-    return total, {"loss": total, **outputs, "value_loss": value_loss, "entropy": entropy}
+    return total, {"loss": total, **outputs, "entropy": entropy}
 
 
 @functools.cache
-def gradient_step_for(policy_loss: PolicyLoss) -> Callable[..., Any]:
+def gradient_step_for(objective: Objective) -> Callable[..., Any]:
     def gradient_step(
         state: State[Networks], batch: Batch, context: Context
     ) -> tuple[State[Networks], Outputs]:
-        gradients, outputs = jax.grad(loss, has_aux=True)(
-            state.weights, batch, context, policy_loss
-        )
+        gradients, outputs = jax.grad(loss, has_aux=True)(state.weights, batch, context, objective)
         lr, max_norm = context.settings["lr"], context.settings["max_grad_norm"]
         return State(*adam_step(state.weights, state.optimizer, gradients, lr, max_norm)), outputs
 
@@ -209,15 +221,15 @@ class Rollout(NamedTuple):
 
 class RolloutAgent(NetworkAgent[Networks]):
     algorithm: RolloutAlgorithm
-    _policy_loss: PolicyLoss
+    _objective: Objective
+    _value_mean = 0.0
 
     def __init__(self, algorithm: RolloutAlgorithm, spec: Spec, seed: int) -> None:
         rng, trunk = seeds.generator(seed, "weights"), algorithm.new_trunk(spec, seed)
-        widths, activation = (trunk.width, *algorithm.hidden), algorithm.activation
-        outputs = spec.continuous + sum(spec.branches)
-        body = MLP(rng, (*widths, outputs), activation, output_gain=0.01)
+        widths = (trunk.width, *algorithm.hidden, spec.continuous + sum(spec.branches))
+        body = MLP(rng, widths, algorithm.activation, output_gain=0.01)
         log_std = np.full(spec.continuous, np.log(algorithm.initial_std), np.float32)
-        critic = MLP(rng, (*widths, spec.streams), activation, output_gain=0.1)
+        critic = self._new_critic(algorithm, spec, rng, trunk.width)
         cadence = Cadence(algorithm.rollout_steps, algorithm.epochs / algorithm.batch_size)
         networks = Networks(trunk, Actor(body, log_std, spec), critic)
         super().__init__(algorithm, spec, seed, cadence, networks)
@@ -229,44 +241,70 @@ class RolloutAgent(NetworkAgent[Networks]):
         ids, continues = buffer.by_episode(buffer.take_new())
         if not len(ids):
             return
-        rollout, value_mean = self._prepare(buffer.transitions(ids), continues)
-        step, context = gradient_step_for(self._policy_loss), self._context()
         remaining = updates or max(1, round(len(ids) * self.cadence.updates_per_step))
+        batch_of = yield from self._prepare(buffer, ids, continues, Progress(0, remaining, {}))
+        step, context = gradient_step_for(self._objective), self._context()
         for rows in self._minibatches(len(ids), remaining):
-            outputs = self._descend(step, select(rollout, rows), context)
+            outputs = self._descend(step, batch_of(rows), context)
             remaining -= len(rows)
-            yield self._progress(outputs | {"value_mean": np.array([value_mean])}, remaining)
+            yield self._progress(outputs | {"value_mean": np.array([self._value_mean])}, remaining)
 
-    def _prepare(self, steps: Transitions, continues: Array) -> tuple[Batch, float]:
-        """Everything that stays fixed during an update, and the mean value in the env's units."""
-        settings, normalizer = self.algorithm.live_values(self.steps), self.normalizer
-        returns = discounted_sums(steps.reward, settings["gamma"] * continues[:, None])
-        normalizer.observe(steps.obs, returns)
-        restarts = ~np.roll(continues, 1)
-        block = min(self.algorithm.rollout_steps, max(self.algorithm.batch_size, 512))
-        if self.algorithm.memory:
-            steps = steps._replace(memory=self._refreshed_memory(steps, restarts, block))
+    def _new_critic(
+        self, algorithm: RolloutAlgorithm, spec: Spec, rng: np.random.Generator, inputs: int
+    ) -> Any:
+        widths = (inputs, *algorithm.hidden, spec.streams)
+        return MLP(rng, widths, algorithm.activation, output_gain=0.1)
 
-        def assess_block(part: Transitions) -> Assessment:
-            seen = assess(self.state.weights, normalizer.features, part)
-            return Assessment._make(map(np.asarray, seen))
-
-        seen = in_blocks(assess_block, block, len(continues), steps)
-        rewards = normalizer.rewards(steps.reward)
+    def _prepare(
+        self, buffer: Buffer, ids: Array, continues: Array, pause: Progress
+    ) -> Generator[Progress, None, Callable[[Array], Batch]]:
+        """Work out what stays fixed during the update. Returns a function from rows to batches."""
+        steps, restarts = self._take_in(buffer.transitions(ids), continues)
+        weights, features = self.state.weights, self.normalizer.features
+        seen: Assessment = yield from self._assess(
+            lambda rows: assess(weights, features, select(steps, rows)), len(ids), pause
+        )
+        rewards = self.normalizer.rewards(steps.reward)
         rollout = Rollout(rewards, steps.terminated, continues, steps.log_prob, *seen)
-        inputs = steps.obs, steps.mask, steps.memory, restarts, steps.continuous, steps.discrete
-        value_mean = float(np.sum(seen.value.mean(axis=0) * normalizer.reward_scale))
-        return Batch(*inputs, self._targets(rollout, settings)), value_mean
+        whole = Batch.of(steps, restarts, self._targets(rollout, self.live_settings()))
+        return lambda rows: select(whole, rows)
 
-    def _refreshed_memory(self, steps: Transitions, restarts: Array, block: int) -> Array:
+    def _take_in(self, steps: Transitions, continues: Array) -> tuple[Transitions, Array]:
+        """Move the normaliser, and bring memories up to date. Also returns the restarts."""
+        decays = self.live_settings()["gamma"] * continues[:, None]
+        self.normalizer.observe(steps.obs, discounted_sums(steps.reward, decays))
+        restarts = ~np.roll(continues, 1)
+        if self.algorithm.memory:
+            steps = steps._replace(memory=self._refreshed_memory(steps, restarts))
+        return steps, restarts
+
+    def _assess(
+        self, assess_rows: Callable[[Array], Any], count: int, pause: Progress
+    ) -> Generator[Progress, None, Any]:
+        """A block at a time, with a pause between them. Returns the blocks' answers, joined."""
+        parts: list[Any] = []
+        for rows in self._blocks(count):
+            if parts:
+                yield pause
+            parts.append(assess_rows(rows))
+        seen = type(parts[0])(*(np.concatenate(x)[:count] for x in zip(*parts, strict=True)))
+        self._value_mean = float(np.sum(seen.value.mean(axis=0) * self.normalizer.reward_scale))
+        return seen
+
+    def _blocks(self, count: int) -> Iterator[Array]:
+        """All of one size, so that they share their compiled code. The last row pads."""
+        size = min(self.algorithm.rollout_steps, max(self.algorithm.batch_size, 512))
+        for start in range(0, count, size):
+            yield np.minimum(np.arange(start, start + size), count - 1)
+
+    def _refreshed_memory(self, steps: Transitions, restarts: Array) -> Array:
         """The memory before each row, as today's weights would have built it up."""
-        memory, count = np.array(steps.memory), len(restarts)
-        for start in range(0, count, block):
-            rows = np.minimum(np.arange(start, start + block), count - 1)
+        memory = np.array(steps.memory)
+        for rows in self._blocks(len(restarts)):
             inputs = select(steps.obs, rows), memory[rows], restarts[rows]
             after = np.asarray(recall(self.state.weights.trunk, self.normalizer.features, *inputs))
-            later = start + 1 + np.flatnonzero(~restarts[start + 1 : start + 1 + block])
-            memory[later] = after[later - 1 - start]
+            leads_on = np.flatnonzero(~restarts[rows[0] + 1 : rows[0] + 1 + len(rows)])
+            memory[rows[leads_on] + 1] = after[leads_on]
         return memory
 
     def _minibatches(self, steps: int, updates: int) -> Iterator[Array]:
@@ -288,4 +326,4 @@ class RolloutAgent(NetworkAgent[Networks]):
         return self.state.weights.actor
 
     def _values(self, x: jax.Array, mask: Array) -> jax.Array:
-        return self.state.weights.critic(x)
+        return jnp.asarray(self.state.weights.critic(x))

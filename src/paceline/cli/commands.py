@@ -79,7 +79,7 @@ def train_or_plan(
         return
     if out is None and not (resume or force):
         recipe = resolve(None, None, settings, config)
-        out = str(unused_path(recipe.source.name, recipe.algorithm.name))
+        out = str(unused_path(recipe.source.name, recipe.title))
     paceline.train(out=out, resume=resume, force=force, config=config, **settings)
 
 
@@ -114,6 +114,8 @@ def evaluate(
         f"{len(result.returns)} episodes (from {number(min(result.returns))} to "
         f"{number(max(result.returns))})" + (f", {result.capped} capped" if result.capped else "")
     )
+    for name, own in result.policies.items():
+        text += f"\n  {name}: {number(own.return_mean)} +/- {number(own.return_std)}"
     _print(result.to_json() if json else text)
 
 

@@ -22,7 +22,8 @@ OptionalEnv = Annotated[
 ]
 Run = Annotated[str, Argument(help="A run folder.", metavar="RUN", show_default=False)]
 Algo = Annotated[
-    str | None, _text("ppo (the default), a2c, impala, dqn, simpleq, sac, or module:Class.", "NAME")
+    str | None,
+    _text("ppo (the default), a2c, impala, poca, dqn, simpleq, sac, or module:Class.", "NAME"),
 ]
 Steps = Annotated[str | None, _text("Steps in all, summed over envs, such as 1e6.", "N")]
 MaxTime = Annotated[str | None, _text("Save and stop after this long, such as 23h.", "TIME")]

@@ -4,6 +4,7 @@ An `Algorithm` creates an `Agent`, which learns. The agent hands out a `Policy`,
 never changes, so one thread can act while another learns.
 """
 
+import inspect
 import os
 import warnings
 from abc import ABC, abstractmethod
@@ -17,8 +18,9 @@ from paceline.data import archive, seeds, trees
 from paceline.data.algorithm import Algorithm
 from paceline.data.buffer import Buffer
 from paceline.data.codecs import ActionCodec, ObservationCodec
+from paceline.data.intake import Batch
 from paceline.data.policy import LARGEST_BLOCK, Decision, Policy, decide
-from paceline.data.rows import Array, Observations
+from paceline.data.rows import Array, Observations, Status
 from paceline.data.specs import Spec
 from paceline.data.tally import Tally
 from paceline.errors import InputError
@@ -62,10 +64,17 @@ class Agent(ABC):
     """The width of the recurrent state."""
     cadence: Cadence
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "update" in vars(cls) and not inspect.isgeneratorfunction(inspect.unwrap(cls.update)):
+            raise InputError(f"{cls.__name__}.update should yield paceline.Progress, not return.")
+
     def __init__(self, algorithm: Algorithm, spec: Spec, seed: int) -> None:
         self.algorithm, self.spec, self.seed = algorithm, spec, seed
         self.steps = 0
-        """Steps learned from. Schedules are read at this count."""
+        """Steps learned from."""
+        self.steps_elsewhere = 0
+        """Those of the run's other policies, which schedules count as well."""
         self.updates = 0
         """Gradient steps taken."""
         self.planned_steps: int | None = None
@@ -73,6 +82,7 @@ class Agent(ABC):
         self._codecs = ObservationCodec.of(spec), ActionCodec.of(spec)
         self._acting_seed, self._decisions = seeds.derive(seed, "act") % 2**32, 0
         self._states: Array | None = None  # [envs, memory]
+        self._was_masked = self._was_reset = False
 
     # What each algorithm writes
 
@@ -123,6 +133,7 @@ class Agent(ABC):
 
     def reset(self, envs: Any = None) -> None:
         """Forget the episode so far, in all envs or those marked true. Only memory needs this."""
+        self._was_reset = True
         if envs is None or self._states is None:
             self._states = None
             return
@@ -156,10 +167,13 @@ class Agent(ABC):
         if not isinstance(buffer, Buffer):
             raise InputError(f"learn takes a paceline.Buffer, not a {type(buffer).__name__}.")
         updates = None if updates is None else _LearnArguments(updates=updates).updates
-        buffer.open_to(self)
-        if self.cadence.replay_size is None:
-            self._check_rollout(buffer, updates)
-        metrics, before, settings = Tally(), self.updates, self.algorithm.live_values(self.steps)
+        added = buffer.open_to(self)
+        if updates and self.cadence.replay_size is None and not buffer.new_steps:
+            name = type(self.algorithm).__name__
+            raise InputError(f"{name} learns only from new steps, and there are none. Add some.")
+        for slip in self._slips(buffer, added, updates) if added else ():
+            warnings.warn(slip, stacklevel=2)
+        metrics, before, settings = Tally(), self.updates, self.live_settings()
         for progress in self.advance(buffer, updates):
             for key, value in progress.metrics.items():
                 metrics.add(key, value, progress.updates)
@@ -171,22 +185,27 @@ class Agent(ABC):
         """`update`, with the counts kept. Both `learn` and `Trainer` learn through this."""
         if not buffer.new_steps and updates is None:
             return
-        steps = self.steps + buffer.new_steps
+        steps, end = self.steps + buffer.new_steps, buffer.end
         try:
             for progress in self.update(buffer, updates):
                 self.updates += progress.updates
                 yield progress
         finally:
-            buffer.skip_new()
-            self.steps = steps
+            self.steps, buffer.cursor = steps, max(end, buffer.cursor)
 
     def set(self, **settings: Any) -> None:
         """Change settings from the next update on. A number replaces any schedule on its key."""
-        self.algorithm = self.algorithm.edited(settings, self.steps, self.planned_steps)
+        self.algorithm = self.check_edit(settings)
 
-    def check_edit(self, settings: Mapping[str, Any]) -> None:
-        """Raise what `set` would, and change nothing."""
-        self.algorithm.edited(settings, self.steps, self.planned_steps)
+    def check_edit(self, settings: Mapping[str, Any]) -> Algorithm:
+        """The settings as `set` would leave them."""
+        return self.algorithm.edited(
+            settings, self.steps + self.steps_elsewhere, self.planned_steps
+        )
+
+    def live_settings(self) -> dict[str, float]:
+        """As numbers, with schedules where they now stand."""
+        return self.algorithm.live_values(self.steps + self.steps_elsewhere)
 
     # Saving
 
@@ -206,6 +225,7 @@ class Agent(ABC):
             "spec": self.spec.to_json(),
             "seed": self.seed,
             "steps": self.steps,
+            "steps_elsewhere": self.steps_elsewhere,
             "planned_steps": self.planned_steps,
             "updates": self.updates,
         }
@@ -222,11 +242,16 @@ class Agent(ABC):
     ) -> tuple[list[Any], Array]:
         count, first = len(obs), self._decisions + 1
         self._decisions += count
-        keys = [(self._acting_seed, n % 2**32) for n in range(first, first + count)]
+        self._was_masked = self._was_masked or masks[0] is not None
+        # With the step count, so that a reloaded agent does not replay its first noise.
+        keys = [
+            ((self._acting_seed + self.steps) % 2**32, n % 2**32)
+            for n in range(first, first + count)
+        ]
         inputs = *self._inputs(obs, masks, states), np.array(keys, np.uint32)
         chosen = np.empty(count, self.spec.decision_dtype(self.memory))
         block = min(1 << (count - 1).bit_length(), LARGEST_BLOCK)  # Few sizes, so few compiles.
-        decide(self.policy(), inputs, deterministic, block, chosen)
+        decide(self.policy(), self.spec, inputs, deterministic, block, chosen)
         return self._codecs[1].decode(chosen["action"]), chosen["memory"]
 
     def _inputs(
@@ -239,17 +264,24 @@ class Agent(ABC):
                 f"The recurrent state has shape {np.shape(states)}, and {shape} is needed. Pass "
                 "back what step returned, or call reset() when the number of envs changes."
             )
-        flat_masks = np.array(list(map(codec.mask, obs, masks)))
-        return codec.stack(obs), flat_masks, np.asarray(states, np.float32)
+        try:
+            batch = codec.stack(obs)
+        except InputError as error:
+            hint = " act takes one observation, and act_batch several." * ("shape" in str(error))
+            raise InputError(f"{error}{hint}") from None
+        return batch, np.array(list(map(codec.mask, obs, masks))), np.asarray(states, np.float32)
 
-    def _check_rollout(self, buffer: Buffer, updates: int | None) -> None:
-        name = type(self.algorithm).__name__
-        if updates and not buffer.new_steps:
-            raise InputError(f"{name} learns only from new steps, and there are none. Add some.")
-        if buffer.new_steps == 1:
-            problem = f"{name} learns little from a single step. Add a rollout before each learn."
-        elif buffer.new_steps > buffer.capacity:
-            problem = "Some steps left the buffer before they were learned. Raise its capacity."
-        else:
-            return
-        warnings.warn(problem, stacklevel=3)
+    def _slips(self, buffer: Buffer, added: Batch, updates: int | None) -> Iterator[str]:
+        """Signs of a mistake in a hand-written loop, which would spoil learning without a word."""
+        cadence, rows = self.cadence, added.segment.rows
+        if cadence.replay_size is None and buffer.new_steps == 1:
+            yield "This algorithm learns little from one step. Add a rollout before each learn."
+        if cadence.replay_size is None and buffer.new_steps > buffer.capacity:
+            yield "Some steps left the buffer before they were learned. Raise its capacity."
+        if not updates and buffer.steps <= cadence.warmup_steps <= self.steps:
+            yield "A new buffer warms up again before any update. Keep one buffer for the run."
+        if self._was_masked and not added.has_mask.any() and rows["mask"].all():
+            yield "act was given masks, but add was not. Pass it mask and next_mask."
+        has_ending = (rows["status"][:-1] > Status.MIDDLE).any()
+        if self.memory and self._states is not None and has_ending and not self._was_reset:
+            yield "This agent has memory. Call agent.reset() when an episode begins."

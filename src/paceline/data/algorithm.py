@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from paceline.data.specs import Spec
+from paceline.errors import InputError
 from paceline.settings.base import SettingError, Settings, setting_meant
 from paceline.settings.parts import Part
 from paceline.settings.schedule import Changeable, Schedule
@@ -45,8 +46,16 @@ class Algorithm(Settings, ABC):
         """A new agent for Gymnasium spaces. `steps` is the length that schedules refer to."""
         given = _BuildArguments(seed=seed, steps=steps)
         spec = Spec.from_spaces(observation_space, action_space)
-        agent = self.resolved(given.steps).create(spec, given.seed)
+        agent = self.resolved(given.steps).new_agent(spec, given.seed)
         agent.planned_steps = given.steps
+        return agent
+
+    def new_agent(self, spec: Spec, seed: int) -> "Agent":
+        """`create`, with its result checked."""
+        if not hasattr(agent := self.create(spec, seed), "cadence"):
+            raise InputError(
+                f"{type(agent).__name__} has no cadence. Set it to a paceline.Cadence."
+            )
         return agent
 
     def resolved(self, steps: int | None, preset: Mapping[str, Any] | None = None) -> Self:
@@ -97,7 +106,7 @@ class Algorithm(Settings, ABC):
         for key in changes:
             if not isinstance(value := values[key], Schedule):
                 continue
-            if not (value.steps or planned_steps):
+            if not value.steps and (planned_steps or 0) <= step:
                 raise SettingError(f"Give the schedule for {key} its length, as steps=N.", key)
             value = value.model_copy(update={"after": step}) if value.after is None else value
             values[key] = value.over(planned_steps or 0)

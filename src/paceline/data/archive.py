@@ -26,6 +26,13 @@ class Archive(NamedTuple):
     header: dict[str, Any]
     arrays: Mapping[str, Array]
 
+    def within(self, prefix: str) -> dict[str, Array]:
+        """The arrays whose names begin with `prefix`, by the rest of their names."""
+        return {k.removeprefix(prefix): x for k, x in self.arrays.items() if k.startswith(prefix)}
+
+    def joined(self, other: "Archive") -> "Archive":
+        return Archive(self.header | other.header, {**self.arrays, **other.arrays})
+
 
 def write(path: Path, archive: Archive) -> None:
     """Straight from the arrays. The library's writer would copy them all, holding the GIL."""

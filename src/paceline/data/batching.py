@@ -28,6 +28,8 @@ def in_blocks(function: Callable[..., Outputs], size: int, count: int, *inputs: 
 
 def select(tree: Any, rows: Array) -> Any:
     """Index every array in `tree` with `rows`."""
+    if tree is None:
+        return None
     if isinstance(tree, np.ndarray):
         return tree.take(rows, axis=0)
     if isinstance(tree, Mapping):

@@ -4,8 +4,10 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from paceline.data import trees
-from paceline.data.intake import Intake
+from paceline.data.intake import Batch, Intake
 from paceline.data.ring import Cursor, Ring
 from paceline.data.rows import Status
 from paceline.errors import InputError
@@ -44,16 +46,15 @@ class Buffer(Ring):
         mask: Any = None,
         next_mask: Any = None,
         env: Hashable = 0,
+        agent: Hashable = None,
     ) -> None:
         """Add one step, as the env had it. Everything is copied.
 
-        Steps of one `env` join into an episode wherever `obs` equals the previous `next_obs`.
+        Steps of one `env` and `agent` join into an episode wherever `obs` equals the previous
+        `next_obs`. The named agents of one env are a group.
         """
-        try:
-            status = Status.after(terminated, truncated)
-        except ValueError:
-            raise InputError("add takes one step. For a vector env, use add_batch.") from None
-        self._intake.add(env, obs, mask, action, reward, status, next_obs, next_mask)
+        status = Status.after(_flag(terminated, "terminated"), _flag(truncated, "truncated"))
+        self._intake.add((env, agent), obs, mask, action, reward, status, next_obs, next_mask)
 
     def add_batch(
         self,
@@ -66,10 +67,12 @@ class Buffer(Ring):
         *,
         mask: Any = None,
         next_mask: Any = None,
+        resets_on_next_step: bool = True,
     ) -> None:
         """`add` for a vector env: every array has a first axis of envs.
 
-        The step in which Gymnasium resets an env, after its episode has ended, is left out.
+        Gymnasium spends the step after an episode's end on the reset, and that step is left out.
+        For envs that are reset in any other way, pass `resets_on_next_step=False`.
         """
         count = len(trees.unbatch(reward, "reward"))
         columns = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
@@ -78,12 +81,11 @@ class Buffer(Ring):
         each = [trees.unbatch(column, name, count) for name, column in columns.items()]
         for env, values in enumerate(zip(*each, strict=True)):
             step = dict(zip(columns, values, strict=True))
-            is_idle = not (step["reward"] or step["terminated"] or step["truncated"])
-            if not (is_idle and self._intake.pass_over_reset(env, step["obs"])):
+            if not (resets_on_next_step and self._intake.pass_over_reset(env, step["obs"])):
                 self.add(**step, env=env)
 
-    def open_to(self, agent: "Agent") -> None:
-        """Store the steps added by hand, and make "new" mean new to `agent`."""
+    def open_to(self, agent: "Agent") -> Batch | None:
+        """Make "new" mean new to `agent`. Stores and returns any steps that were added by hand."""
         spec = agent.spec
         if self.layout not in (None, (spec.row_dtype, spec.decision_dtype(agent.memory))):
             raise InputError(
@@ -96,7 +98,19 @@ class Buffer(Ring):
             # An agent that has learned before, such as a reloaded one, takes over from the last.
             self.cursor = self._cursors.get(agent, self.cursor if agent.steps else Cursor())
             self._reader = weakref.ref(agent)
-        if self._intake.waiting:
-            segment, masks, has_mask, dropped = self._intake.take(spec, agent.memory, agent.retrace)
-            self.steps += dropped
-            self.amend_masks(self.extend(segment)[has_mask], masks[has_mask])
+        if not self._intake.waiting:
+            return None
+        batch = self._intake.take(spec, agent.memory, agent.retrace)
+        self.steps += batch.dropped
+        self.amend_masks(self.extend(batch.segment)[batch.has_mask], batch.masks[batch.has_mask])
+        return batch
+
+
+def _flag(value: Any, name: str) -> bool:
+    if type(value) is bool:
+        return value
+    if np.size(value) != 1:
+        raise InputError("add takes one step. For a vector env, use add_batch.")
+    if (flag := np.asarray(value).item()) not in (0, 1):
+        raise InputError(f"{name} is a {type(value).__name__}. Give true or false.")
+    return bool(flag)

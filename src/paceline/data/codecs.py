@@ -48,7 +48,10 @@ class ObservationCodec:
             given = obs.get("action_mask")
         if given is None or not self._all_allowed.size:
             return self._all_allowed
-        mask = _flatten(given, self._actions).astype(np.bool_)
+        values = _flatten(given, self._actions)
+        mask = values.astype(np.bool_)
+        if values.dtype.kind in "if" and (values < 0).any():
+            raise InputError("action_mask holds negative numbers. Give 1 for allowed, else 0.")
         if mask.shape != self._all_allowed.shape:
             raise InputError(
                 f"action_mask has {mask.size} entries, but the action space has "
@@ -170,6 +173,10 @@ def _reader(name: str, path: Path, leaf: Space) -> Callable[[Any], Array]:
             for key in path:
                 obs = obs[key]
             array = np.asarray(obs)
+            if leaf.kind == "Sequence":
+                array = _padded(name, array.reshape(len(array), shape[1] - 1), shape[0])
+        except InputError:
+            raise
         except (LookupError, TypeError, ValueError):
             raise InputError(
                 f"Cannot read {name} from {reprlib.repr(obs)}. "
@@ -196,8 +203,19 @@ def _reader(name: str, path: Path, leaf: Space) -> Callable[[Any], Array]:
     return read
 
 
+def _padded(name: str, members: Array, most: int) -> Array:
+    if len(members) > most:
+        raise InputError(
+            f"{name} has {len(members)} members, and there is room for {most}. Give its Sequence "
+            "space a larger max_length attribute."
+        )
+    array = np.zeros((most, members.shape[1] + 1), np.float32)
+    array[: len(members), :-1], array[: len(members), -1] = members, 1
+    return array
+
+
 def _whole_number_limits(leaf: Space) -> tuple[Any, Any] | None:
-    if leaf.kind != "Box":
+    if leaf.kind not in ("Box", "Sequence"):
         return np.reshape(leaf.low, leaf.shape), np.reshape(leaf.high, leaf.shape)
     if leaf.dtype.startswith("float"):
         return None

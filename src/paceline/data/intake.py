@@ -1,6 +1,7 @@
 """Steps added by hand. They wait here, as the user gave them, until an agent says their spaces."""
 
 import collections
+import itertools
 import math
 import reprlib
 from collections.abc import Callable, Hashable
@@ -11,18 +12,26 @@ import numpy as np
 from paceline.data import trees
 from paceline.data.batching import in_blocks
 from paceline.data.codecs import ActionCodec, ObservationCodec
-from paceline.data.policy import LARGEST_BLOCK, Decision
+from paceline.data.policy import Decision
 from paceline.data.rows import Array, Observations, Records, Segment, Status, observations
 from paceline.data.specs import Spec
 from paceline.errors import InputError
+
+_BLOCK = 64
 
 Retrace = Callable[[Observations, Array, Array, Array, Array], Decision]
 """(obs, mask, memory, continuous, discrete) -> what a policy notes if it takes those actions."""
 
 
+Seat = tuple[int, int]
+"""An env's number, and an agent's within it."""
+
+
 class Step(NamedTuple):
     number: int
-    env: int
+    seat: Seat
+    group: int
+    round: int
     obs: Any
     mask: Any
     action: Any
@@ -30,8 +39,8 @@ class Step(NamedTuple):
     status: int
     next_obs: Any
     next_mask: Any
-    continues: bool
-    """Whether it begins where the same env's previous step ended."""
+    follows: int | None
+    """The number of the step that ended where this one begins."""
 
 
 class Batch(NamedTuple):
@@ -43,17 +52,39 @@ class Batch(NamedTuple):
     """Steps that newer ones pushed out while they waited."""
 
 
+class Table:
+    """One env's agents. Each holds a seat while it plays, so ever new names take no more room."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.round = number, 0
+        self._seats: dict[Hashable, int] = {}
+        self._stepped: dict[Hashable, bool] = {}  # In this round, and whether for the last time.
+        self._is_opening = True  # In an episode's first round, more agents may be still to come.
+
+    def seat(self, agent: Hashable, is_last: bool) -> Seat:
+        """For the agent's next step. A round ends when an agent steps again, or all have left."""
+        have_all_left = sum(self._stepped.values()) == len(self._seats) and not self._is_opening
+        if agent in self._stepped or have_all_left:
+            self._seats = {k: x for k, x in self._seats.items() if not self._stepped.get(k)}
+            self.round, self._stepped, self._is_opening = self.round + 1, {}, not self._seats
+        if agent not in self._seats:
+            taken = set(self._seats.values())
+            self._seats[agent] = next(n for n in itertools.count() if n not in taken)
+        self._stepped[agent] = is_last
+        return self.number, self._seats[agent]
+
+
 class Intake:
     def __init__(self, capacity: int) -> None:
         self.waiting: collections.deque[Step] = collections.deque(maxlen=capacity)
         self._added = self._dropped = 0
-        self._envs: dict[Hashable, int] = {}
-        self._latest: dict[int, Step] = {}
-        self._taken: dict[int, tuple[Step, Array]] = {}  # By env: its last step, and the memory.
+        self._tables: dict[Hashable, Table] = {}
+        self._latest: dict[Seat, Step] = {}
+        self._taken: dict[Seat, tuple[Step, Array]] = {}  # The last step stored, and the memory.
 
     def add(
         self,
-        env: Hashable,
+        who: tuple[Hashable, Hashable],
         obs: Any,
         mask: Any,
         action: Any,
@@ -62,29 +93,34 @@ class Intake:
         next_obs: Any,
         next_mask: Any,
     ) -> None:
-        index = self._envs.setdefault(env, len(self._envs))
-        last = self._latest.get(index)
+        (env, agent), reward = who, _number(reward)
+        table = self._tables.get(env) or self._tables.setdefault(env, Table(len(self._tables)))
+        seat = table.seat(agent, is_last=status != Status.MIDDLE)
+        last = self._latest.get(seat)
         was_running = last is not None and last.status == Status.MIDDLE
         continues = last is not None and was_running and trees.are_equal(obs, last.next_obs)
         if was_running and not continues and _is_one_array(obs, next_obs):
             raise InputError(
-                "obs and next_obs are the same array: the env reuses it, so obs has been "
-                "overwritten. Keep a copy, as in obs = next_obs.copy(), and likewise after reset."
+                "obs and next_obs hold the same array: the env reuses it, so obs has been "
+                "overwritten. Keep obs = copy.deepcopy(next_obs), and likewise after reset."
             )
         obs = last.next_obs if last and continues else trees.copy(obs)
         mask, action, next_obs, next_mask = trees.copy((mask, action, next_obs, next_mask))
-        values = obs, mask, action, _number(reward), status, next_obs, next_mask
-        self._latest[index] = Step(self._added, index, *values, continues)
+        values = obs, mask, action, reward, status, next_obs, next_mask
+        place = seat, int(agent is not None), table.round
+        self._latest[seat] = Step(
+            self._added, *place, *values, last.number if last and continues else None
+        )
         self._added += 1
         self._dropped += len(self.waiting) == self.waiting.maxlen
-        self.waiting.append(self._latest[index])
+        self.waiting.append(self._latest[seat])
 
     def pass_over_reset(self, env: Hashable, obs: Any) -> bool:
         """Whether `obs` is the end of the env's last episode, from which no step can begin."""
-        last = self._latest.get(index := self._envs.get(env, -1))
+        last = self._latest.get((self._tables[env].number, 0)) if env in self._tables else None
         if last is None or last.status == Status.MIDDLE or not trees.are_equal(obs, last.next_obs):
             return False
-        del self._latest[index]
+        del self._latest[last.seat]
         return True
 
     def take(self, spec: Spec, memory: int, retrace: Retrace) -> Batch:
@@ -95,24 +131,25 @@ class Intake:
         self._annotate(steps, continues, before, decisions, retrace)
         self.waiting.clear()
         for step, state in zip(steps, decisions["memory"], strict=True):
-            self._taken[step.env] = step, state
+            self._taken[step.seat] = step, state
 
         # Each step gives its own last row, and before that its first, if that is not yet held.
         is_kept = np.stack([~continues, np.ones_like(continues)], axis=1)
         rows = np.zeros(is_kept.shape, spec.row_dtype)
         led_here = np.zeros(is_kept.shape, decisions.dtype)
         rows[:, 0], rows[:, 1], led_here[:, 1] = before, after, decisions
+        led_here["round"] = np.array([step.round for step in steps])[:, None] + [0, 1]
         has_mask = np.array([step.mask is not None for step in steps])
         dropped, self._dropped = self._dropped, 0
         return Batch(Segment(rows[is_kept], led_here[is_kept]), before["mask"], has_mask, dropped)
 
     def _continuity(self, steps: list[Step]) -> Array:
         """False also where the previous step was dropped before it could be stored."""
-        previous = {env: step for env, (step, _) in self._taken.items()}
+        previous = {seat: step for seat, (step, _) in self._taken.items()}
         continues = np.zeros(len(steps), np.bool_)
         for at, step in enumerate(steps):
-            last, previous[step.env] = previous.get(step.env), step
-            continues[at] = step.continues and last is not None and last.next_obs is step.obs
+            last, previous[step.seat] = previous.get(step.seat), step
+            continues[at] = last is not None and last.number == step.follows
         return continues
 
     def _encode(self, steps: list[Step], spec: Spec, memory: int) -> tuple[Records, ...]:
@@ -123,7 +160,10 @@ class Intake:
             try:
                 mask, is_final = codec.mask(step.obs, step.mask), step.status != Status.MIDDLE
                 next_mask = codec.mask(step.next_obs, step.next_mask, is_final)
-                seat, pairs = (step.env, 0, 0, 0), codec.stack([step.obs, step.next_obs]).values()
+                seat, pairs = (
+                    (*step.seat, step.group, 0),
+                    codec.stack([step.obs, step.next_obs]).values(),
+                )
                 before[at] = *seat, 0, Status.FIRST, mask, *(pair[0] for pair in pairs)
                 after[at] = *seat, step.reward, step.status, next_mask, *(pair[1] for pair in pairs)
                 decisions["action"][at] = action_codec.encode(step.action, mask)
@@ -152,13 +192,13 @@ class Intake:
             decisions["log_prob"][rows], decisions["memory"][rows] = noted.log_prob, noted.memory
 
         if not width:
-            retrace_rows(slice(None), decisions["memory"], 1 if len(steps) == 1 else LARGEST_BLOCK)
+            retrace_rows(slice(None), decisions["memory"], _BLOCK)
             return
-        states = {env: state for env, (_, state) in self._taken.items()}
+        states = {seat: state for seat, (_, state) in self._taken.items()}
         for at, step in enumerate(steps):
-            state = states[step.env] if continues[at] else np.zeros(width, np.float32)
+            state = states[step.seat] if continues[at] else np.zeros(width, np.float32)
             retrace_rows(slice(at, at + 1), state[None], 1)
-            states[step.env] = decisions["memory"][at]
+            states[step.seat] = decisions["memory"][at]
 
 
 def _number(reward: Any) -> float:
@@ -174,4 +214,10 @@ def _number(reward: Any) -> float:
 
 
 def _is_one_array(obs: Any, next_obs: Any) -> bool:
-    return obs is next_obs and isinstance(obs, np.ndarray | dict | list)
+    pairs = zip((obs, *trees.leaves(obs)), (next_obs, *trees.leaves(next_obs)), strict=False)
+    return any(
+        np.shares_memory(a, b)
+        if isinstance(a, np.ndarray)
+        else a is b and isinstance(a, dict | list)
+        for a, b in pairs
+    )

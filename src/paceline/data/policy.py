@@ -6,6 +6,7 @@ import numpy as np
 
 from paceline.data.batching import in_blocks
 from paceline.data.rows import Array, Observations, Records
+from paceline.data.specs import Spec
 from paceline.errors import InputError, RunError
 
 LARGEST_BLOCK = 256
@@ -33,8 +34,17 @@ class Policy(Protocol):
         """`keys` is [N, 2] uint32, and is the only source of randomness."""
 
 
+class Sound:
+    """Marks a policy that can only choose allowed actions, so that nobody spends time checking."""
+
+
 def decide(
-    policy: Policy, inputs: tuple[Any, ...], deterministic: bool, block: int, into: Records
+    policy: Policy,
+    spec: Spec,
+    inputs: tuple[Any, ...],
+    deterministic: bool,
+    block: int,
+    into: Records,
 ) -> None:
     """Write the policy's decisions into records of `Spec.decision_dtype`.
 
@@ -43,7 +53,9 @@ def decide(
     """
 
     def act(obs: Observations, mask: Array, memory: Array, keys: Array) -> Decision:
-        return policy(obs, mask, memory, keys, deterministic)
+        if not isinstance(answer := policy(obs, mask, memory, keys, deterministic), Decision):
+            raise InputError(f"The policy returned a {type(answer).__name__}. Return a Decision.")
+        return answer
 
     decision = in_blocks(act, block, len(into), *inputs)
     actions = into["action"]
@@ -56,6 +68,21 @@ def decide(
         ) from None
     if (continuous := actions["continuous"]).size and not np.isfinite(continuous).all():
         raise RunError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
+    if not isinstance(policy, Sound):
+        _check(decision, spec, actions["discrete"], mask=inputs[1])
+
+
+def _check(decision: Decision, spec: Spec, discrete: Array, mask: Array) -> None:
+    for name, size in ("continuous", spec.continuous), ("discrete", len(spec.branches)):
+        if size and not np.ndim(getattr(decision, name)):
+            raise InputError(
+                f"The policy's answer has no {name} part. Give one for {spec.actions}."
+            )
+    if ((discrete < 0) | (discrete >= spec.branches)).any():
+        raise InputError(f"The policy chose outside {spec.actions}. Count each choice from zero.")
+    starts = np.cumsum([0, *spec.branches])[:-1]
+    if not np.take_along_axis(mask, starts + discrete, axis=1).all():
+        raise InputError("The policy chose an action that its mask forbids. Honour the mask.")
 
 
 def _shapes(parts: Any) -> str:

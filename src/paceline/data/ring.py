@@ -35,6 +35,21 @@ class Transitions(NamedTuple):
     next_mask: Array  # [..., sum(branches)]
 
 
+class Whereabouts(NamedTuple):
+    """Whose steps these are, and when they were taken. Every array is [N]."""
+
+    env: Array
+    agent: Array
+    group: Array
+    first_round: Array
+    last_round: Array
+    is_first: Array
+    """Whether the step began its episode."""
+    status: Array
+    is_open: Array
+    """Whether the agent has taken no later step, but is still playing."""
+
+
 class Cursor(NamedTuple):
     """How much of a ring has been taken."""
 
@@ -135,9 +150,13 @@ class Ring:
         self.skip_new()
         return ids[self._is_step(ids)]
 
+    @property
+    def end(self) -> Cursor:
+        return Cursor(self._end, self.steps)
+
     def skip_new(self) -> int:
         """Pass over the new steps, which stay in the ring. Returns how many they were."""
-        skipped, self.cursor = self.new_steps, Cursor(self._end, self.steps)
+        skipped, self.cursor = self.new_steps, self.end
         return skipped
 
     def by_episode(self, ids: Array) -> tuple[Array, Array]:
@@ -212,6 +231,25 @@ class Ring:
             next_obs=observations(after),
             next_mask=after["mask"],
         )
+
+    def whereabouts(self, ids: Array) -> Whereabouts:
+        slots = ids % self._slots
+        before, rounds = self._previous[slots] % self._slots, self._decisions["round"]
+        env, agent, status = (self._rows[key][slots] for key in ("env", "agent", "status"))
+        return Whereabouts(
+            env,
+            agent,
+            group=self._rows["group"][before],
+            first_round=rounds[before],
+            last_round=rounds[slots],
+            is_first=self._rows["status"][before] == Status.FIRST,
+            status=status,
+            is_open=(status == Status.MIDDLE) & (self._next[slots] == NO_ROW),
+        )
+
+    def memories(self, ids: Array) -> Array:
+        """[..., memory], as each step left it."""
+        return np.asarray(self._decisions["memory"][ids % self._slots])
 
     def rewards(self, ids: Array) -> Array:
         """[..., streams]"""

@@ -11,7 +11,8 @@ A row (`Spec.row_dtype`) has:
     obs...        one field for each array of the observation
 
 A decision (`Spec.decision_dtype`) is what led to the row with the same index: the `action`,
-its `log_prob`, and the policy's `memory` afterwards. It is all zeros for a first row.
+its `log_prob`, and the policy's `memory` afterwards, which are zeros for a first row. It also has
+the `round` in which the row arrived, the same for rows of one env that arrived together.
 
 A step is therefore a row with the same agent's previous row. Each observation is held once.
 """

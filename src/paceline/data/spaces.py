@@ -9,10 +9,11 @@ import numpy as np
 
 from paceline.errors import InputError
 
-Kind = Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple"]
+Kind = Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Sequence", "Dict", "Tuple"]
 Path = tuple[str | int, ...]
 
-_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Dict", "Tuple")
+_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Sequence", "Dict", "Tuple")
+_USUAL_MAX_LENGTH = 32
 _AS_GOOD_AS_INFINITE = 1e30  # Envs often write float32's largest value to mean "no bound".
 
 
@@ -80,10 +81,16 @@ def describe(space: Any, role: Literal["observation", "action"]) -> Space:
     """Convert a Gymnasium space. Classes are matched by name, so old `gym`'s work too."""
     names = [cls.__name__ for cls in type(space).__mro__]
     kind = cast("Kind | None", next((name for name in names if name in _KINDS), None))
-    if kind is None:
+    if kind == "Sequence" and role == "observation" and hasattr(space.feature_space, "low"):
+        # Padded with rows of zeros. A last column of ones tells the real rows from those.
+        padded = getattr(space, "max_length", _USUAL_MAX_LENGTH), space.feature_space.low.size + 1
+        return Space(kind, padded, "float32")
+    if kind is None or kind == "Sequence":
         raise InputError(
             f"The {role} space {space!r} is not supported. Use Box, Discrete, MultiDiscrete "
             "or MultiBinary from gymnasium.spaces, alone or inside a Dict or Tuple."
+            + " Observations may also be a Sequence of a Box."
+            * (role == "observation")
         )
     if kind in ("Dict", "Tuple"):
         items = space.spaces.items() if kind == "Dict" else enumerate(space.spaces)

@@ -28,10 +28,16 @@ class Spec:
     """The most agents of this behaviour that one env holds at a time."""
     streams: int = 1
     """How many kinds of reward arrive with each step."""
+    max_group: int = 0
+    """The most agents in one group, or 0 if that is not known."""
 
     @classmethod
     def from_spaces(cls, observation_space: Any, action_space: Any) -> "Spec":
         return cls(describe(observation_space, "observation"), describe(action_space, "action"))
+
+    def has_spaces_of(self, other: "Spec") -> bool:
+        """Whether one's agents could play the other's, however many there are."""
+        return (self.observations, self.actions) == (other.observations, other.actions)
 
     @cached_property
     def inputs(self) -> dict[str, Space]:
@@ -73,12 +79,12 @@ class Spec:
 
     def to_json(self) -> dict[str, Any]:
         spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
-        return {**spaces, "max_agents": self.max_agents, "streams": self.streams}
+        return spaces | {key: getattr(self, key) for key in ("max_agents", "streams", "max_group")}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
         spaces = Space.from_json(data["observations"]), Space.from_json(data["actions"])
-        return cls(*spaces, data["max_agents"], data["streams"])
+        return cls(*spaces, data["max_agents"], data["streams"], data["max_group"])
 
     def __str__(self) -> str:
         return f"observations {self.observations} and actions {self.actions}"
@@ -87,7 +93,7 @@ class Spec:
 @cache
 def _decision_dtype(action: np.dtype[np.void], memory: int) -> np.dtype[np.void]:
     extras: list[Any] = [("log_prob", np.float32), ("memory", np.float32, (memory,))]
-    return np.dtype([("action", action), *extras])
+    return np.dtype([("action", action), *extras, ("round", np.int64)])
 
 
 def _stored_dtype(leaf: Space) -> type[np.generic]:

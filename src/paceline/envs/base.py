@@ -34,6 +34,8 @@ class Env(Protocol):
 
     specs: dict[str, Spec]
     """By behaviour."""
+    teams: dict[str, tuple[int, ...]]
+    """The teams that each behaviour's agents are on."""
     episode_limit: int | None
     """The most steps that an episode can take, if the env says."""
 
@@ -46,6 +48,9 @@ class Env(Protocol):
         """
 
     def receive(self, letter: Any) -> None:
-        """Take a message from the pool's owner, just before a `step`."""
+        """Take a message from the pool's owner, just before a `step` or a `reset`.
+
+        In training, that is the env parameters: a `Sampler` for each name.
+        """
 
     def close(self) -> None: ...

@@ -7,6 +7,7 @@ from typing import Any
 from paceline.data.rows import Status
 from paceline.data.specs import Spec
 from paceline.envs.base import Outbox
+from paceline.envs.options import Options, call_reset
 from paceline.errors import InputError
 
 BEHAVIOUR = "agent"
@@ -26,12 +27,14 @@ class GymEnv:
             )
         self.wrapped = env
         self.specs = {BEHAVIOUR: Spec.from_spaces(env.observation_space, env.action_space)}
+        self.teams: dict[str, tuple[int, ...]] = {BEHAVIOUR: (0,)}
+        self._options = Options()
         self.episode_limit: int | None = getattr(
             getattr(env, "spec", None), "max_episode_steps", None
         )
 
     def reset(self, seed: int | None, out: Outbox) -> None:
-        obs, info = self.plain_reset(seed, None)
+        obs, info = self.plain_reset(seed, self._options.draw(seed))
         out.add(BEHAVIOUR, 0, Status.FIRST, 0.0, obs, info.get("action_mask"))
 
     def step(self, actions: Mapping[str, Sequence[Any]], out: Outbox) -> bool:
@@ -44,8 +47,7 @@ class GymEnv:
 
     def plain_reset(self, seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
         """As Gymnasium has it, whichever API the env follows. So is `plain_step`."""
-        extra = {} if options is None else {"options": options}
-        result = self.wrapped.reset(**extra) if seed is None else self._seeded_reset(seed, extra)
+        result = self._reset(seed, options)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         return result if has_info else (result, {})
 
@@ -59,21 +61,21 @@ class GymEnv:
         return result if has_info else (*result[:4], {})
 
     def receive(self, letter: Any) -> None:
-        """It expects none."""
+        self._options.samplers = letter
 
     def close(self) -> None:
         if hasattr(self.wrapped, "close"):
             self.wrapped.close()
 
-    def _seeded_reset(self, seed: int, extra: dict[str, Any]) -> Any:
+    def _reset(self, seed: int | None, options: Any) -> Any:
         try:
-            return self.wrapped.reset(seed=seed, **extra)
+            return call_reset(self.wrapped.reset, seed, options)
         except TypeError as error:
-            if "'seed'" not in str(error):
+            if seed is None or "'seed'" not in str(error):
                 raise
         if hasattr(self.wrapped, "seed"):
             self.wrapped.seed(seed)
-        return self.wrapped.reset(**extra)
+        return call_reset(self.wrapped.reset, None, options)
 
 
 def _is_vector(env: Any) -> bool:

@@ -21,6 +21,7 @@ class Inspected:
     def __init__(self, source: Source) -> None:
         self._env = source.open()
         self.specs, self.episode_limit = self._env.specs, self._env.episode_limit
+        self.teams = self._env.teams
         self._seen: set[tuple[str, str]] = set()
         self._out: Outbox
 

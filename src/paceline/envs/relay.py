@@ -46,9 +46,10 @@ class Relay:
             raise InputError(f"{source.name} is not a Gymnasium env, so it cannot be vectorised.")
         self._env, self.episode_limit = env, env.episode_limit
         spec = Spec(env.specs[BEHAVIOUR].observations, _UNUSED_ACTION)
-        self.specs = {BEHAVIOUR: spec}
+        self.specs, self.teams = {BEHAVIOUR: spec}, env.teams
         self._rows_round = any(
-            leaf.kind == "Box" and not np.can_cast(leaf.dtype, spec.row_dtype[name].base)
+            leaf.kind == "Sequence"
+            or (leaf.kind == "Box" and not np.can_cast(leaf.dtype, spec.row_dtype[name].base))
             for name, leaf in spec.inputs.items()
         )
         self._command, self._obs = Command("hold"), None

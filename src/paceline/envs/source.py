@@ -11,8 +11,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from paceline.envs import zoo
 from paceline.envs.base import Env
 from paceline.envs.gym import GymEnv
+from paceline.envs.sides import Sides
 from paceline.errors import InputError, nearest
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
@@ -24,6 +26,7 @@ _FORMS = "ENV is a Gymnasium id, module:callable or path/file.py:callable."
 class Source:
     target: str | Callable[..., Any]
     kwargs: Mapping[str, Any] = field(default_factory=dict)
+    sides: Sides = field(default_factory=Sides)
 
     @classmethod
     def of(cls, env: Any, kwargs: Mapping[str, Any]) -> "Source":
@@ -38,6 +41,8 @@ class Source:
                     f"The env's argument {key} was {value}, which the run's folder could not "
                     "store. Give it again, in env_kwargs."
                 )
+        if inspect.ismodule(env):  # As PettingZoo's envs come.
+            env = getattr(env, "parallel_env", None) or getattr(env, "env", env)
         if isinstance(env, str) or (callable(env) and (inspect.isclass(env) or not _is_env(env))):
             return cls(env, kwargs)
         if not _is_env(env):
@@ -58,7 +63,14 @@ class Source:
         except TypeError as error:
             self._refuse_wrong_arguments(make, error)
             raise
-        return made if hasattr(made, "specs") and hasattr(made, "episode_limit") else GymEnv(made)
+        if hasattr(made, "specs") and hasattr(made, "episode_limit"):
+            adapted: Env = made
+            return adapted
+        if zoo.is_zoo_env(made):
+            return zoo.adapt(made, self.sides)
+        if self.sides.teams or self.sides.max_agents:
+            raise InputError("This env has one agent, so remove teams and max_agents.")
+        return GymEnv(made)
 
     def _refuse_wrong_arguments(self, make: Callable[..., Any], error: TypeError) -> None:
         fix = "Check --env-arg (env_kwargs in Python)."

@@ -1,7 +1,8 @@
 """Encoders turn a batch of normalised observations, {name: [N, ...]}, into vectors, [N, width]."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import equinox as eqx
@@ -12,17 +13,21 @@ import numpy as np
 from paceline.data.spaces import Space
 from paceline.data.specs import Spec
 from paceline.errors import InputError
+from paceline.nets.attention import SetEncoder
 from paceline.nets.images import CNN, CnnName, picture_axes
 from paceline.nets.normalizers import feature_shape
 from paceline.settings.parts import Part
 
 Inputs = Mapping[str, jax.Array]
 
+_SET_WIDTH = 64
+
 
 class StandardEncoder(eqx.Module):
-    """Each picture goes through a CNN. Everything else is flattened."""
+    """A picture goes through a CNN, and a set through attention. Everything else is flattened."""
 
     cnns: dict[str, CNN]
+    sets: dict[str, SetEncoder]
     names: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(self, rng: np.random.Generator, spec: Spec, cnn: CnnName) -> None:
@@ -35,10 +40,40 @@ class StandardEncoder(eqx.Module):
             for name, axes in pictures.items()
             if cnn != "none"
         }
+        shapes = {name: feature_shape(leaf) for name, leaf in spec.inputs.items()}
+        sets = [name for name, leaf in spec.inputs.items() if leaf.kind == "Sequence"]
+        plain = sum(math.prod(x) for name, x in shapes.items() if name not in (*self.cnns, *sets))
+        self.sets = {
+            name: SetEncoder(rng, shapes[name][1] - 1 + plain, _SET_WIDTH) for name in sets
+        }
 
     def __call__(self, inputs: Inputs) -> jax.Array:
-        parts = (self.cnns[k](inputs[k]) if k in self.cnns else inputs[k] for k in self.names)
-        return jnp.concatenate([x.reshape(len(x), -1) for x in parts], axis=-1)
+        count = len(inputs[self.names[0]])
+        names = (name for name in self.names if name not in self.cnns and name not in self.sets)
+        plain = [inputs[name].reshape(count, -1) for name in names]
+        parts = plain + [cnn(inputs[name]) for name, cnn in sorted(self.cnns.items())]
+        for name, encoder in sorted(self.sets.items()):
+            # Each member is read beside the agent's own numbers, such as where it stands.
+            members, present = inputs[name][..., :-1], inputs[name][..., -1] > 0
+            own = [jnp.broadcast_to(x[:, None], (*present.shape, x.shape[1])) for x in plain]
+            parts.append(encoder(jnp.concatenate([members, *own], axis=-1), present))
+        return jnp.concatenate(parts, axis=-1)
+
+
+def as_entities(spec: Spec) -> Spec:
+    """With every table of floats taken for a padded `Sequence`."""
+
+    def convert(space: Space) -> Space:
+        if space.kind == "Box" and len(space.shape) == 2 and space.dtype.startswith("float"):
+            return replace(space, kind="Sequence")
+        return replace(space, children=tuple((key, convert(x)) for key, x in space.children))
+
+    if (observations := convert(spec.observations)) == spec.observations:
+        raise InputError(
+            f"entities has no effect: {observations} holds no Box of floats with the shape "
+            "(things, features). Remove it."
+        )
+    return replace(spec, observations=observations)
 
 
 @dataclass(frozen=True, eq=False)

@@ -32,15 +32,13 @@ _DESIGNS = {  # "auto" takes the first that fits.
 def picture_axes(leaf: Space) -> tuple[int, int] | None:
     """The axes of height and width, if `leaf` is a picture. All the others are channels."""
     shape = leaf.shape
-    if leaf.kind in ("Discrete", "MultiDiscrete") or not 2 <= len(shape) <= 4:
+    if leaf.kind in ("Discrete", "MultiDiscrete", "Sequence") or not 2 <= len(shape) <= 4:
         return None
     if len(shape) == 2:  # A table of floats is more likely a list of things than a picture.
         return (0, 1) if leaf.dtype in ("uint8", "bool") and min(shape) >= 8 else None
-    pairs = [(1, 2)] if len(shape) == 4 else [(0, 1), (1, 2)]
-    first, second = max(
-        pairs, key=lambda p: (shape[p[0]] == shape[p[1]] >= 5, shape[p[0]] * shape[p[1]])
-    )
-    return (first, second) if min(shape[first], shape[second]) >= 5 else None
+    starts = [at for at in (len(shape) - 3, len(shape) - 2) if min(shape[at : at + 2]) >= 5]
+    squarest = min(starts, key=lambda at: abs(np.log(shape[at] / shape[at + 1])), default=None)
+    return None if squarest is None else (squarest, squarest + 1)
 
 
 class Convolution(eqx.Module):

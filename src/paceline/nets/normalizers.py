@@ -85,18 +85,29 @@ class Features(eqx.Module):
         features = {}
         for name, leaf in self.inputs:
             x = jnp.reshape(obs[name], (-1, leaf.size))
-            if _is_categorical(leaf):
+            if leaf.kind == "Sequence":
+                x = x.reshape(-1, leaf.shape[1])
+                present = jnp.any(x != 0, axis=-1, keepdims=True)
+                x = jnp.concatenate([self._standardized(name, x) * present, present], axis=-1)
+            elif _is_categorical(leaf):
                 x = one_hot(x - np.array(leaf.low, np.int32), leaf.choices)
             elif name in self.mean:
-                x = jnp.clip((x - self.mean[name]) / self.deviation[name], -CLIP, CLIP)
+                x = self._standardized(name, x)
             else:
                 is_photo = leaf.dtype == "uint8" and picture_axes(leaf)
                 x = x.astype(jnp.float32) / (255 if is_photo else 1)
             features[name] = x.reshape(-1, *feature_shape(leaf))
         return features
 
+    def _standardized(self, name: str, x: jax.Array) -> jax.Array:
+        if name not in self.mean:
+            return x
+        return jnp.clip((x - self.mean[name]) / self.deviation[name], -CLIP, CLIP)
+
 
 def feature_shape(leaf: Space) -> tuple[int, ...]:
+    if leaf.kind == "Sequence":
+        return leaf.shape[0], leaf.shape[1] + 1  # The last column says whether a row is there.
     return (sum(leaf.choices),) if _is_categorical(leaf) else leaf.shape
 
 
@@ -108,7 +119,7 @@ class Normalizer:
         self._obs = {
             name: Moments.empty((_statistics(leaf),))
             for name, leaf in self._inputs
-            if observations and leaf.kind == "Box" and leaf.dtype != "bool"
+            if observations and leaf.kind in ("Box", "Sequence") and leaf.dtype != "bool"
         }
         self._reward, self._scales_rewards = Moments.empty((spec.streams,)), rewards
         self._publish()
@@ -117,6 +128,8 @@ class Normalizer:
         """`rewards`, [N, streams], is whatever should come out with a root mean square of 1."""
         for name, moments in self._obs.items():
             batch = obs[name].reshape(-1, moments.mean.size)
+            if dict(self._inputs)[name].kind == "Sequence":
+                batch = batch[batch.any(axis=1)]
             self._obs[name] = moments.including(without_blow_ups(batch, moments, 1e2))
         if self._scales_rewards:
             self._reward = self._reward.including(without_blow_ups(rewards, self._reward, 1e6))
@@ -151,4 +164,4 @@ def _is_categorical(leaf: Space) -> bool:
 
 def _statistics(leaf: Space) -> int:
     """Pixels share one mean and deviation, since most are too steady to have their own."""
-    return 1 if picture_axes(leaf) else leaf.size
+    return 1 if picture_axes(leaf) else leaf.shape[1] if leaf.kind == "Sequence" else leaf.size

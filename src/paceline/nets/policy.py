@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.data.policy import Decision
+from paceline.data.policy import Decision, Sound
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
 from paceline.nets.normalizers import Features
@@ -48,7 +48,7 @@ def decide(parts: Parts, obs: Any, mask: Any, memory: Any, keys: Any, is_greedy:
     return parts.head.choose(x, mask, keys, is_greedy)._replace(memory=memory)
 
 
-class CompiledPolicy:
+class CompiledPolicy(Sound):
     """For a small network, the cost of a call is that of passing each argument and result.
 
     So the small weights are joined into one vector, once, and the answer comes as one array.

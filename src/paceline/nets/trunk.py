@@ -34,6 +34,8 @@ class Trunk(eqx.Module):
 
     encoder: Any
     cell: GRU | None
+    spec: Spec = eqx.field(static=True)
+    """As the encoder reads it."""
     memory: int = eqx.field(static=True)
     sequence_length: int = eqx.field(static=True)
     width: int = eqx.field(static=True)
@@ -43,6 +45,7 @@ class Trunk(eqx.Module):
     ) -> None:
         encoded = jax.eval_shape(lambda x: encoder(x), example_inputs(spec)).shape[1]
         self.encoder, self.cell = encoder, GRU(rng, encoded, memory) if memory else None
+        self.spec = spec
         self.memory, self.sequence_length, self.width = memory, sequence_length, encoded + memory
 
     def __call__(self, inputs: Inputs, memory: Any) -> tuple[jax.Array, Any]:
@@ -78,11 +81,13 @@ class Trunk(eqx.Module):
         states = jax.lax.scan(step, by_time[1][0], by_time)[1].swapaxes(0, 1).reshape(len(x), -1)
         return _join(x, states), _join(states, memory[:, self.memory :])
 
-    def operations(self, spec: Spec) -> float:
+    def operations(self) -> float:
         """The arithmetic in encoding one observation, which a count of weights would understate."""
         if not jax.tree.leaves(self.encoder):
             return 0.0
-        traced = jax.jit(lambda encoder, x: encoder(x)).lower(self.encoder, example_inputs(spec))
+        traced = jax.jit(lambda encoder, x: encoder(x)).lower(
+            self.encoder, example_inputs(self.spec)
+        )
         return float((traced.cost_analysis() or {}).get("flops", 0.0))
 
 

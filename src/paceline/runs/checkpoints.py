@@ -1,6 +1,6 @@
 """The `checkpoints/` folder: one file for each checkpoint, and the replay blocks they share.
 
-    step-000000050000.safetensors   the agent, the run's counters, and a list of replay blocks
+    step-000000050000.safetensors   the agents, the run's counters, and a list of replay blocks
     best.safetensors                the agent with the best score, without replay
     replay/START-STOP-HASH.safetensors
 
@@ -8,7 +8,7 @@ Every file appears whole or not at all, and a checkpoint appears after its block
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -30,7 +30,7 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder, self._replay = folder, folder / "replay"
         self.best = folder / f"best{_SUFFIX}"
-        self._written: dict[tuple[int, int], str] = {}  # Blocks of this buffer, by range of ids.
+        self._written: dict[tuple[str, int, int], str] = {}  # By policy, and range of ids.
 
     def steps(self) -> list[int]:
         """The steps at which a checkpoint exists, in order."""
@@ -46,22 +46,24 @@ class Checkpoints:
         self,
         step: int,
         state: Archive,
-        snapshot: Snapshot | None,
+        snapshots: Mapping[str, Snapshot],
         keep: int,
         on_block: Callable[[], None],
     ) -> None:
         self._folder.mkdir(exist_ok=True)
-        header, arrays = dict(state.header), dict(state.arrays)
-        if snapshot is not None:
-            written = {}
+        header: dict[str, Any] = state.header | {"replay": {}}
+        arrays, written = dict(state.arrays), {}
+        for policy, snapshot in snapshots.items():
+            names: list[str] = []
+            header["replay"][policy] = {**snapshot.counters, "blocks": names}
             while snapshot.blocks:  # Popped, so that the buffer need not preserve what is done.
                 block = snapshot.blocks.pop(0)
-                written[block.start, block.stop] = self._save_block(block)
+                names.append(self._save_block(policy, block))
+                written[policy, block.start, block.stop] = names[-1]
                 on_block()
-            self._written = written
-            header["replay"] = {**snapshot.counters, "blocks": list(written.values())}
             if snapshot.priorities is not None:
-                arrays["replay/priorities"] = snapshot.priorities
+                arrays[f"priorities/{policy}"] = snapshot.priorities
+        self._written = written
         archive.write(self.path(step), Archive(header, arrays))
         self._prune(keep)
 
@@ -91,14 +93,19 @@ class Checkpoints:
         return {}
 
     def restore_buffer(
-        self, state: Archive, buffer: Buffer, blank: Segment, on_block: Callable[[], None]
+        self,
+        state: Archive,
+        policy: str,
+        buffer: Buffer,
+        blank: Segment,
+        on_block: Callable[[], None],
     ) -> None:
         """`blank` gives the layout of the rows. Blocks are read one at a time."""
-        replay = state.header.get("replay")
+        replay = state.header.get("replay", {}).get(policy)
         if replay is not None:
             blocks = (self._read_block(name, blank, on_block) for name in replay["blocks"])
-            buffer.restore(replay, blocks, state.arrays.get("replay/priorities"))
-            self._written = {_id_range(name): name for name in replay["blocks"]}
+            buffer.restore(replay, blocks, state.arrays.get(f"priorities/{policy}"))
+            self._written |= {(policy, *_id_range(name)): name for name in replay["blocks"]}
 
     def set_aside_after(self, step: float) -> None:
         """Keep the damaged checkpoints that a resume passed over from displacing new ones."""
@@ -106,15 +113,15 @@ class Checkpoints:
             if later > step:
                 self.path(later).replace(self.path(later).with_suffix(".damaged"))
 
-    def _save_block(self, block: Block) -> str:
-        name = self._written.get((block.start, block.stop))
+    def _save_block(self, policy: str, block: Block) -> str:
+        name = self._written.get((policy, block.start, block.stop))
         if name is None or not (self._replay / name).exists():
             arrays = {key: np.ascontiguousarray(x) for key, x in _columns(block.read())}
             # With the hash in its name, a block cannot overwrite another history's.
             name = f"{block.start}-{block.stop}-{archive.digest(arrays)[:12]}{_SUFFIX}"
             self._replay.mkdir(exist_ok=True)
             archive.write(self._replay / name, Archive({}, arrays))
-            self._written[block.start, block.stop] = name
+            self._written[policy, block.start, block.stop] = name
         return name
 
     def _read_block(self, name: str, blank: Segment, on_block: Callable[[], None]) -> Segment:
@@ -132,9 +139,8 @@ class Checkpoints:
         needed: set[str] = set()
         for step in steps[-keep:]:
             with contextlib.suppress(DamagedError):
-                needed.update(
-                    archive.read_header(self.path(step)).get("replay", {}).get("blocks", ())
-                )
+                replays = archive.read_header(self.path(step)).get("replay", {})
+                needed.update(name for replay in replays.values() for name in replay["blocks"])
         unneeded = (path for path in self._replay.glob(f"*{_SUFFIX}") if path.name not in needed)
         for path in (*unneeded, *self._folder.rglob(".*.partial")):
             path.unlink(missing_ok=True)

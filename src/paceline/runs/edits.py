@@ -13,7 +13,7 @@ from paceline import algos
 from paceline.data.algorithm import Algorithm
 from paceline.data.archive import write_atomically
 from paceline.data.events import Event, Notify
-from paceline.errors import InputError
+from paceline.errors import InputError, suggestion
 from paceline.runs import lock
 from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, to_json
 from paceline.runs.journal import read_lines
@@ -60,10 +60,35 @@ def _check(config: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """An algorithm of the user's own may not be importable here, so its run checks instead."""
     if config.get("algo") is None:
         raise InputError("This run was not given an agent, so it has no settings to change.")
-    if config["algo"] in algos.CLASS_NAMES:
-        kind = algos.find(config["algo"])
-        algorithm = kind(**{key: v for key, v in config.items() if key in kind.model_fields})
-        algorithm.edited(settings, 0, config.get("steps"))
+    entries = {**config.get("policies", {}), "": config}
+    if not all(entry["algo"] in algos.CLASS_NAMES for entry in entries.values()):
+        return
+    algorithms = {}
+    for name, entry in entries.items():
+        kind = algos.find(entry["algo"])
+        algorithms[name] = kind(**{key: v for key, v in entry.items() if key in kind.model_fields})
+    # The policies that the config does not list are the run's own algorithm's, under other names.
+    own = {
+        k if k.rpartition(".")[0] in entries else k.rpartition(".")[2]: v
+        for k, v in settings.items()
+    }
+    for name, changes in route(own, algorithms).items():
+        algorithms[name].edited(changes, 0, config.get("steps"))
+
+
+def route(
+    settings: Mapping[str, Any], algorithms: Mapping[str, Algorithm]
+) -> dict[str, dict[str, Any]]:
+    """By policy. "red.lr" is for that one, and a plain key for all in which it is live."""
+    routed: dict[str, dict[str, Any]] = {}
+    for dotted, value in sorted(settings.items(), key=lambda item: "." in item[0]):
+        policy, dot, key = dotted.rpartition(".")
+        if dot and policy not in algorithms:
+            raise InputError(f"No policy {policy!r} is learning. {suggestion(policy, algorithms)}")
+        having = [name for name, algorithm in algorithms.items() if key in algorithm.live_keys()]
+        for name in [policy] if dot else having or algorithms:
+            routed.setdefault(name, {})[key] = value
+    return routed
 
 
 class Mailbox:
@@ -95,10 +120,12 @@ class Mailbox:
 class EditLog:
     """Logs each change of an agent's settings, however it was made."""
 
-    def __init__(self, algorithm: Algorithm, notify: Notify) -> None:
-        self._logged, self._notify = algorithm, notify
+    def __init__(self, algorithm: Algorithm, notify: Notify, policy: str = "") -> None:
+        self._logged, self._notify, self._policy = algorithm, notify, policy
 
-    def note(self, algorithm: Algorithm, keys: Iterable[str] = (), request: str = "") -> None:
+    def note(
+        self, algorithm: Algorithm, steps: int, keys: Iterable[str] = (), request: str = ""
+    ) -> None:
         """`keys` are logged even if their values are the same as before."""
         before, self._logged = self._logged, algorithm
         changed = (
@@ -106,6 +133,8 @@ class EditLog:
         )
         if include := {*keys, *changed}:
             stored = algorithm.model_dump(mode="json", include=include)
-            message = "Set " + ", ".join(f"{key}={value}" for key, value in stored.items()) + "."
-            facts = {"settings": stored} | ({"request": request} if request else {})
+            pairs = ", ".join(f"{key}={value}" for key, value in stored.items())
+            message = f"Set {pairs}{f' for {self._policy}' if self._policy else ''}."
+            facts = {"steps": steps, "settings": stored}
+            facts |= {"request": request or None, "policy": self._policy or None}
             self._notify(Event("set", message, "info", facts))

@@ -14,31 +14,72 @@ from paceline.data.specs import Spec
 from paceline.errors import InputError
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder, StrPath
+from paceline.settings import names
 from paceline.settings.parts import Part
 from paceline.settings.schedule import Schedule
 
 
-def load(path: StrPath, checkpoint: str | int = "last", algo: Any = None) -> Agent:
+def load(
+    path: StrPath, checkpoint: str | int = "last", algo: Any = None, *, policy: str | None = None
+) -> Agent:
     """The agent in a file from `Agent.save`, or in a run folder.
 
-    `checkpoint` chooses within a run: "last", "best" or a step. `algo` supplies the user's own
-    code, such as `PPO(encoder=Mine)`. Numbers that it gives for live settings are applied.
+    `checkpoint` chooses within a run: "last", "best" or a step, and `policy` among several. `algo`
+    supplies the user's own code, such as `PPO(encoder=Mine)`. The saved settings stand.
     """
     state = find(path, checkpoint, lambda text: warnings.warn(text, stacklevel=4))
-    return rebuild_with(state, algo)
+    return rebuild_with(one_policy(state, policy), algo)
+
+
+def pack(agents: Mapping[str, Archive]) -> Archive:
+    """Several saved agents as one checkpoint, by policy."""
+    arrays = {f"policies/{n}/{k}": x for n, own in agents.items() for k, x in own.arrays.items()}
+    return Archive(
+        {"policies": {name: own.header["agent"] for name, own in agents.items()}}, arrays
+    )
+
+
+def unpack(state: Archive) -> dict[str, Archive]:
+    """The inverse of `pack`. A file from `Agent.save` has the one policy "agent"."""
+    if "agent" in state.header:
+        return {"agent": state}
+    if "policies" not in state.header:
+        raise InputError("This file holds no agent. Give a run folder, or a file from agent.save.")
+    headers = state.header["policies"].items()
+    return {
+        name: Archive({"agent": own}, state.within(f"policies/{name}/")) for name, own in headers
+    }
+
+
+def one_policy(state: Archive, name: str | None, or_only: bool = False) -> Archive:
+    """With `or_only`, a single policy will do whatever its name."""
+    saved = unpack(state)
+    if name in saved:
+        return saved[name]
+    if len(saved) == 1 and (name is None or or_only):
+        return next(iter(saved.values()))
+    problem = "several policies" if name is None else f"no policy {name!r}"
+    raise InputError(f"This run has {problem}. Choose one, as policy=NAME: {', '.join(saved)}.")
 
 
 def rebuild_with(state: Archive, algo: Any) -> Agent:
+    """`algo` supplies code. The saved settings stand, whatever it says."""
     parts = algo.parts() if isinstance(algo, Algorithm) else {}
     agent = rebuild(state, None if algo is None else algos.find(algo), parts)
-    for key, value in algo.chosen().items() if isinstance(algo, Algorithm) else ():
-        if key not in (*algo.live_keys(), *parts) and value != getattr(agent.algorithm, key):
-            raise InputError(
-                f"The saved agent has {key}={getattr(agent.algorithm, key)}. Leave it out."
-            )
-        if key in algo.live_keys() and not isinstance(value, Schedule):
-            agent.set(**{key: value})
+    for key, given in algo.chosen().items() if isinstance(algo, Algorithm) else ():
+        own, name = getattr(agent.algorithm, key), state.header["agent"]["settings"][key]
+        if key in parts and not (name and names.may_be_same(given.name, name)):
+            warnings.warn(f"The saved agent's {key} was {name}, not {given.name}.", stacklevel=3)
+        elif key in algo.live_keys() and _ends(given) != _ends(own):
+            message = f"The saved agent keeps its own {key}, {name}. Change that with agent.set."
+            warnings.warn(message, stacklevel=3)
+        elif key not in algo.live_keys() and given != own:
+            raise InputError(f"The saved agent has {key}={own}. Leave it out.")
     return agent
+
+
+def _ends(value: float | Schedule) -> tuple[float, float]:
+    return (value.start, value.end) if isinstance(value, Schedule) else (value, value)
 
 
 def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> Archive:
@@ -67,7 +108,7 @@ def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> A
 
 def rebuild(state: Archive, kind: type[Algorithm] | None, parts: Mapping[str, Part]) -> Agent:
     """`kind` and `parts` are the user's own code, which a file can name but never supply."""
-    saved = _saved_agent(state)
+    saved = state.header["agent"]
     if kind is None and saved["algo"] not in algos.CLASS_NAMES:
         raise InputError(
             f"This agent's algorithm, {saved['algo']!r}, is not built in. Load it with "
@@ -86,18 +127,19 @@ def rebuild(state: Archive, kind: type[Algorithm] | None, parts: Mapping[str, Pa
     agent = algorithm.create(Spec.from_json(saved["spec"]), saved["seed"])
     agent.restore(state.arrays)
     agent.steps, agent.updates = saved["steps"], saved["updates"]
-    agent.planned_steps = saved["planned_steps"]
+    agent.planned_steps, agent.steps_elsewhere = saved["planned_steps"], saved["steps_elsewhere"]
     return agent
 
 
 def initialize(agent: Agent, state: Archive) -> None:
     """Give a new agent a saved one's weights, if they would mean the same to it."""
-    saved, (header, _) = _saved_agent(state), agent.to_archive()
+    saved, (header, _) = state.header["agent"], agent.to_archive()
     keys = [key for key in agent.algorithm.structural_keys if key in saved["settings"]]
 
     def identity(of: dict[str, Any]) -> dict[str, Any]:
         shape = {key: of["settings"].get(key) for key in keys}
-        return {"algo": of["algo"], "env": Spec.from_json(of["spec"]), **shape}
+        spec = Spec.from_json(of["spec"])
+        return {"algo": of["algo"], "env": Spec(spec.observations, spec.actions), **shape}
 
     theirs = identity(saved)
     for key, own in identity(header["agent"]).items():
@@ -107,9 +149,3 @@ def initialize(agent: Agent, state: Archive) -> None:
                 f"run's is {own}. Use the same."
             )
     agent.restore(state.arrays)
-
-
-def _saved_agent(state: Archive) -> dict[str, Any]:
-    if "agent" not in state.header:
-        raise InputError("This file holds no agent. Give a run folder, or a file from agent.save.")
-    return dict(state.header["agent"])

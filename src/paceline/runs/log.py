@@ -88,8 +88,8 @@ class _Writer:
         self, folder: RunFolder, agent: Agent | None, env: Any, resume: bool, force: bool
     ) -> None:
         is_resumed = resume and folder.config.exists()
-        if is_resumed and not folder.read_config().get(HAND_WRITTEN):
-            raise InputError(f"{folder.path} holds a run of train. Choose another folder.")
+        if is_resumed:
+            _require_own(folder, agent)
         self._folder, self._agent, self._claim = folder, agent, Claim(folder, resume, force)
         self._journal, self._store = (
             Journal(folder, True, Inline()),
@@ -130,7 +130,7 @@ class _Writer:
             raise InputError("This RunLog has no agent to save. Give it one: RunLog(out, agent).")
         header, arrays = self._agent.to_archive()
         state = Archive(header | {"edits": self._included}, arrays)
-        self._store.save(self._agent.steps, state, None, _KEPT_CHECKPOINTS, lambda: None)
+        self._store.save(self._agent.steps, state, {}, _KEPT_CHECKPOINTS, lambda: None)
 
     def close(self, status: str, reason: str | None) -> None:
         if not self._claim.lock.is_mine():
@@ -160,13 +160,30 @@ class _Writer:
 
     def _note_edits(self, keys: Any = (), request: str = "") -> None:
         if self._agent is not None and self._edit_log is not None:
-            self._edit_log.note(self._agent.algorithm, keys, request)
+            self._edit_log.note(self._agent.algorithm, self._agent.steps, keys, request)
 
     def _figures(self) -> dict[str, Any]:
         seconds = time.monotonic() - self._began
         steps = max(self._steps, self._agent.steps if self._agent else 0)
         figures = {key: self._latest.get(key) for key in ("episodes", "return_mean")}
         return {"steps": steps, **figures, "seconds": seconds, "steps_per_second": steps / seconds}
+
+
+def _require_own(folder: RunFolder, agent: Agent | None) -> None:
+    """A resume drops what came after the agent's step count, so a new agent would cost the run."""
+    config, saved = folder.read_config(), Checkpoints(folder.checkpoints).steps()
+    if not config.get(HAND_WRITTEN):
+        raise InputError(f"{folder.path} holds a run of train. Choose another folder.")
+    if agent is None:
+        return
+    is_behind = saved and agent.steps < saved[-1] and agent.steps not in saved
+    if is_behind or not names.are_same(
+        agent.algorithm.name, config.get("algo", agent.algorithm.name)
+    ):
+        raise InputError(
+            f"This agent is not the one in {folder.path}. Go on with paceline.load of that folder, "
+            "or start again with force=True."
+        )
 
 
 def _config(agent: Agent | None, env: Any) -> dict[str, Any]:

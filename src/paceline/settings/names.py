@@ -14,6 +14,8 @@ UNSTORED = "<Python object: "
 
 FORMS = "module:name or path/file.py:name"
 
+_NAMELESS = {"lambda", "partial", "env"}
+
 
 def name_of(target: Any, nameless: str = "") -> str:
     """A name that `locate` finds from any directory, or else a description in angle brackets."""
@@ -29,8 +31,11 @@ def name_of(target: Any, nameless: str = "") -> str:
 
 def are_same(name: str, other: str) -> bool:
     """Whether two names are of one class or function, wherever its file has gone."""
-    first, second = (text.rpartition(":")[2].strip(" >") for text in (name, other))
-    return first == second and first not in ("lambda", "partial", "env")
+    return _tail(name) == _tail(other) and _tail(name) not in _NAMELESS
+
+
+def may_be_same(name: str, other: str) -> bool:
+    return are_same(name, other) or not _NAMELESS.isdisjoint(map(_tail, (name, other)))
 
 
 def locate(name: str) -> Any:
@@ -51,6 +56,10 @@ def import_place(place: str) -> ModuleType:
     return _import_file(Path(place)) if place.endswith(".py") else _import_module(place)
 
 
+def _tail(name: str) -> str:
+    return name.rpartition(":")[2].rpartition(".")[2].strip(" >")
+
+
 def _import_module(name: str) -> ModuleType:
     if not all(part.isidentifier() for part in name.split(".")):
         raise InputError(f"{name!r} is neither a module nor a .py file. Write {FORMS}.")
@@ -61,6 +70,10 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
+        if name.partition(".")[0] == "pettingzoo" == error.name:
+            raise InputError(
+                "PettingZoo is not installed. Run: pip install '.[pettingzoo]'"
+            ) from None
         raise InputError(
             f"There is no module {name!r}. Install it, or fix the name: the forms are {FORMS}."
         ) from None

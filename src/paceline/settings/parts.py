@@ -1,5 +1,6 @@
 """Settings whose value is the user's own code. A file holds only its name."""
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -29,6 +30,13 @@ class Part:
             )
         return names.locate(self.name) if self.given is None else self.given
 
+    def instance(self, role: str) -> Any:
+        """Like `get`, but a class is instantiated."""
+        if not isinstance(found := self.get(role), type):
+            return found
+        require_signature(found, 0, f"The {role} {self.name} needs arguments. Give an instance.")
+        return found()
+
     @classmethod
     def of(cls, value: Any) -> "Part":
         if isinstance(value, Part):
@@ -38,6 +46,15 @@ class Part:
         if isinstance(value, str | bytes | int | float | list | tuple | dict | None):
             raise ValueError(f"should be your own class or function, or {names.FORMS}")
         return cls(names.name_of(value), value)
+
+
+def require_signature(function: Any, arguments: int, problem: str) -> None:
+    try:
+        inspect.signature(function).bind(*[None] * arguments)
+    except TypeError:
+        raise InputError(problem) from None
+    except ValueError:
+        return  # It has no signature to check.
 
 
 _BY_NAME = PlainSerializer(lambda part: part.name, when_used="unless-none")

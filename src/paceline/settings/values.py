@@ -30,7 +30,7 @@ def _decimal(value: Any) -> Decimal:
     return number * multiplier
 
 
-def _real(value: Any) -> float:
+def read_real(value: Any) -> float:
     return float(_decimal(value))
 
 
@@ -53,7 +53,7 @@ def _seconds(value: Any) -> float:
     if clock := re.fullmatch(r"(\d+):(\d\d):(\d\d)", text):
         return float(3600 * int(clock[1]) + 60 * int(clock[2]) + int(clock[3]))
     try:
-        return _real(value)
+        return read_real(value)
     except ValueError:
         raise ValueError("should be a time, such as 90 (seconds), 15m or 1h30m") from None
 
@@ -68,7 +68,7 @@ def _widths(value: Any) -> Any:
 
 Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
-Real = Annotated[float, BeforeValidator(_real)]
+Real = Annotated[float, BeforeValidator(read_real)]
 NonNegative = Annotated[Real, Field(ge=0)]
 Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]

@@ -1,9 +1,11 @@
 """What surrounds each update: edits, episode counts, reports, checkpoints and evaluations."""
 
+import statistics
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from paceline.data import seeds
+from paceline.data.archive import Archive
 from paceline.data.events import Event
 from paceline.data.tally import MAX_KEYS, Tally
 from paceline.errors import InputError, RunError
@@ -14,8 +16,9 @@ from paceline.runs.journal import Journal
 from paceline.training.callbacks import Callbacks
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits, Report
+from paceline.training.director import Director
 from paceline.training.episodes import RECENT
-from paceline.training.evaluation import Evaluator
+from paceline.training.evaluation import Evaluator, Trial
 from paceline.training.learner import Job, Learner
 from paceline.training.ledger import Ledger
 from paceline.training.loop import crosses
@@ -33,6 +36,7 @@ class Bookkeeper:
         *,
         control: Control,
         journal: Journal,
+        director: Director,
         saver: Saver | None,
         evaluator: Evaluator,
         evaluation_thread: Background,
@@ -42,8 +46,12 @@ class Bookkeeper:
         self._settings, self._learner, self._ledger = settings, learner, ledger
         self._control, self._journal, self._saver = control, journal, saver
         self._evaluator, self._evaluation_thread = evaluator, evaluation_thread
-        self._time_spent, self._callbacks = time_spent, callbacks
-        self._edit_log = EditLog(learner.agent.algorithm, journal.event)
+        self._time_spent, self._callbacks, self._director = time_spent, callbacks, director
+        self._roster = roster = learner.roster
+        self._edit_logs = {
+            name: EditLog(agent.algorithm, journal.event, name * (len(roster.agents) > 1))
+            for name, agent in roster.learning.items()
+        }
         self._info, self._has_warned_of_keys = Tally(), False
         self._reported = self._counters()
         self._last_evaluation: Future[None] | None = None
@@ -61,13 +69,28 @@ class Bookkeeper:
             self._ledger.edits.append(name)
 
     def apply(self, edits: Edits, request: str = "") -> None:
-        if edits:
-            self._learner.agent.set(**edits)
-        self._edit_log.note(self._learner.agent.algorithm, edits, request)
+        routed = self._roster.route(edits)
+        for name, agent in self._roster.learning.items():
+            if name in routed:
+                agent.set(**routed[name])
+            self._edit_logs[name].note(
+                agent.algorithm, self._ledger.steps, routed.get(name, ()), request
+            )
+
+    def save(self) -> Future[str | None] | None:
+        if self._saver is None:
+            return None
+        state = self._roster.to_archive().joined(self._director.to_archive())
+        state.header["run"] = self._ledger.to_json()
+        buffers = {name: lane.buffer for name, lane in self._learner.lanes.items()}
+        return self._saver.save(state, buffers, self._ledger.steps)
 
     def after(self, job: Job) -> None:
-        self._ledger.steps = job.stop
-        self._callbacks.episodes(self._ledger.episodes.add(job.segment.rows, job.start))
+        counts = {name: order.steps.stop for name, order in job.orders.items()}
+        episodes = self._ledger.add(job.segments, counts)
+        self._callbacks.episodes(episodes)
+        span = range(job.start, job.stop)
+        self._director.observe(job.acted_with.lineup, episodes, job.matches, span)
         self._info.merge(job.info)
         if not job.is_complete:
             return
@@ -80,10 +103,10 @@ class Bookkeeper:
             self._evaluate()
         interval_ended = crosses(job.start, job.stop, self._settings.checkpoint_every)
         if self._saver is not None and not is_last and self._saver.is_due(interval_ended):
-            self._saver.save(self._learner.agent, self._learner.buffer, self._ledger)
+            self.save()
 
     def _report(self) -> None:
-        ledger, agent, episodes = self._ledger, self._learner.agent, self._ledger.episodes
+        ledger, episodes = self._ledger, self._ledger.episodes
         before, now = self._reported, self._counters()
         since, self._reported = {key: now[key] - before[key] for key in now}, now
         info = self._info.take_means()
@@ -92,58 +115,75 @@ class Bookkeeper:
             message = f"info has over {MAX_KEYS} numeric keys. Each report keeps the first ones."
             self._journal.event(Event("info_keys", message))
         metrics = {
-            **self._learner.settings,
-            "updates": agent.updates,
+            **self._policy_metrics(since),
+            "updates": self._roster.updates,
             "episodes": episodes.count,
             "seconds": ledger.seconds,
             "return_mean": episodes.return_mean,
             "length_mean": episodes.length_mean,
             "steps_per_second": since["steps"] / since["seconds"],
             "updates_per_step": since["updates"] / since["steps"],
-            **self._learner.metrics.take_means(),
+            **self._director.metrics(),
             **{key: value for key, value in since.items() if key.startswith("time/")},
             **{f"info/{key}": value for key, value in info.items()},
         }
+        metrics.pop("steps", None)
         self._journal.metrics(ledger.steps, metrics)
-        score = episodes.return_mean
+        if (league := self._director.league) is not None:
+            self._judge(statistics.fmean(league.elo.values()), "elo", ledger.steps)
         # The first episodes to end are the shortest, which is no fair sample.
-        is_judge = not self._settings.eval_every and episodes.count > RECENT + (
-            self._settings.envs or 1
-        )
-        if self._saver and is_judge and self._saver.is_best(score):
-            self._saver.save_best(agent.to_archive(), score, ledger.steps, "training")
-        counts = ledger.steps, agent.updates, episodes.count
-        self._callbacks.report(Report(ledger.run_id, *counts, score, now["seconds"], metrics))
+        elif not self._settings.eval_every and episodes.count > RECENT + (self._settings.envs or 1):
+            self._judge(episodes.return_mean, "training", ledger.steps)
+        counts = ledger.steps, self._roster.updates, episodes.count
+        report = Report(ledger.run_id, *counts, episodes.return_mean, now["seconds"], metrics)
+        self._callbacks.report(report)
+
+    def _policy_metrics(self, since: dict[str, float]) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, own in self._ledger.policy_figures(self._roster.agents).items():
+            if (lane := self._learner.lanes.get(name)) is not None:
+                own |= lane.settings | lane.metrics.take_means() | {"updates": lane.agent.updates}
+                own["updates_per_step"] = since[f"updates/{name}"] / max(1, since[f"steps/{name}"])
+            metrics |= {self._roster.key(name, key): value for key, value in own.items()}
+        return metrics
+
+    def _judge(
+        self, score: float, judged_by: str, steps: int, state: Archive | None = None
+    ) -> None:
+        if self._saver is not None and self._saver.is_best(score):
+            self._saver.save_best(state or self._roster.to_archive(), score, steps, judged_by)
 
     def _evaluate(self) -> None:
         """None is ever skipped, so that the best agent does not depend on the machine's speed."""
-        agent, settings, steps = self._learner.agent, self._settings, self._ledger.steps
-        policy, state = agent.policy(), agent.to_archive()
-        seed = seeds.derive(settings.seed, "evaluation") % 2**30
+        roster, settings, steps = self._roster, self._settings, self._ledger.steps
+        policies = {name: agent.policy() for name, agent in roster.agents.items()}
+        seed, state = seeds.derive(settings.seed, "evaluation") % 2**30, roster.to_archive()
+        trial = Trial(settings.eval_episodes, seed, True, settings.eval_max_steps)
 
         def evaluate() -> None:
             try:
-                result = self._evaluator.play(
-                    agent, policy, settings.eval_episodes, seed, True, settings.eval_max_steps
-                )
+                result = self._evaluator.play(roster.agents, policies, roster.frozen, trial)
             except (InputError, RunError) as error:
                 self._evaluator.close()
                 self._journal.event(Event("evaluation_failed", f"Evaluation failed. {error}"))
                 return
             score = result.return_mean
             metrics = {
-                "return_mean": score,
-                "return_std": result.return_std,
-                "capped": result.capped,
+                roster.key(k, "return_mean"): x.return_mean for k, x in result.policies.items()
             }
+            metrics |= {"return_mean": score, "return_std": result.return_std}
+            metrics["capped"] = result.capped
             self._journal.metrics(steps, {f"eval/{key}": x for key, x in metrics.items()})
             self._journal.say(f"Evaluation at step {steps:,}: return {units.number(score)}")
-            if self._saver is not None and self._saver.is_best(score):
-                self._saver.save_best(state, score, steps, "evaluation")
+            if self._director.league is None:
+                self._judge(score, "evaluation", steps, state)
 
         self._last_evaluation = self._evaluation_thread.submit("evaluating", evaluate)
 
     def _counters(self) -> dict[str, float]:
-        spent = {f"time/{key}_s": seconds for key, seconds in self._time_spent().items()}
-        counts = {"steps": self._ledger.steps, "updates": self._learner.agent.updates}
-        return {"seconds": self._ledger.seconds, **counts, **spent}
+        counters = {f"time/{key}_s": seconds for key, seconds in self._time_spent().items()}
+        for name, agent in self._roster.learning.items():
+            counters[f"steps/{name}"] = self._ledger.policy_steps.get(name, 0)
+            counters[f"updates/{name}"] = agent.updates
+        counts = {"steps": self._ledger.steps, "updates": self._roster.updates}
+        return {"seconds": self._ledger.seconds, **counts, **counters}

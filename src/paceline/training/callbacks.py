@@ -1,16 +1,14 @@
 """The user's callbacks. All are called on one watched thread, in the order that things happened."""
 
-import inspect
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from paceline.data.agent import Agent
 from paceline.errors import InputError, suggestion
 from paceline.runs.background import Background
-from paceline.settings.parts import Part
+from paceline.settings.parts import Part, require_signature
 from paceline.training.control import Control, Edits, Report
 from paceline.training.episodes import Episode
 
@@ -28,13 +26,13 @@ class RunHandle:
     """As in config.yaml."""
     first_step: int
     """Above zero on a resume."""
-    _agent: Agent = field(repr=False)
+    _check_edit: Callable[[Edits], None] = field(repr=False)
     _control: Control = field(repr=False)
     _edits: Edits = field(default_factory=dict, repr=False)
 
     def set(self, **settings: Any) -> None:
         """Like `Trainer.set`, made in the loop body of the report at hand, or else the next."""
-        self._agent.check_edit(settings)
+        self._check_edit(settings)
         self._edits.update(settings)
 
     def stop(self) -> None:
@@ -97,27 +95,16 @@ class Callbacks:
 
 def _hooks_of(part: Part) -> dict[str, Callable[[Any], object]]:
     """A class is instantiated. A plain function stands for `on_report`."""
-    callback = part.get("callback")
-    if isinstance(callback, type):
-        _require_signature(callback, (), f"{part.name} needs arguments. Give an instance of it.")
-        callback = callback()
+    callback = part.instance("callback")
     named = [key for key in dir(callback) if key.startswith("on_")]
     hooks = {key: getattr(callback, key) for key in named if callable(getattr(callback, key))}
     for key in hooks.keys() - HOOKS:
         raise InputError(f"{part.name}.{key} would never be called. {suggestion(key, HOOKS)}")
     if not hooks and not callable(callback):
         raise InputError(f"{part.name} is no callback. Give it one of: {', '.join(HOOKS)}.")
-    hooks = hooks or {"on_report": callback}
+    hooks = ({"on_report": callback} if callable(callback) else {}) | hooks
     for key, function in hooks.items():
-        problem = f"{part.name}, as {key}, should take one argument. Change its signature."
-        _require_signature(function, (None,), problem)
+        require_signature(
+            function, 1, f"The callback {part.name}, as {key}, should take one argument."
+        )
     return hooks
-
-
-def _require_signature(function: Any, arguments: tuple[Any, ...], problem: str) -> None:
-    try:
-        inspect.signature(function).bind(*arguments)
-    except TypeError:
-        raise InputError(f"The callback {problem}") from None
-    except ValueError:
-        return  # It has no signature to check.

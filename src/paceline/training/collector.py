@@ -1,11 +1,13 @@
-"""Acting: turns policies, which never change, into segments, which never change."""
+"""Acting: turns lineups, which never change, into segments, which never change."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from paceline.data import seeds
+from paceline.data.batching import select
 from paceline.data.policy import LARGEST_BLOCK, Policy, decide
 from paceline.data.rows import (
     Array,
@@ -18,6 +20,7 @@ from paceline.data.rows import (
 )
 from paceline.data.specs import Spec
 from paceline.runs.background import Background
+from paceline.training.lineup import Lineup, Match, Roles
 from paceline.workers.pool import Pool
 
 
@@ -25,38 +28,51 @@ class Seats:
     """One behaviour's agents across all envs: what each chose last, and its random keys."""
 
     def __init__(self, spec: Spec, envs: int, memory: int, seed: int) -> None:
-        self._spec, count = spec, envs * spec.max_agents
-        self._block = min(count, LARGEST_BLOCK)
-        self._last = np.zeros(count, spec.decision_dtype(memory))
+        self._spec, self.count = spec, envs * spec.max_agents
+        self._block = min(self.count, LARGEST_BLOCK)
+        self._last = np.zeros(self.count, spec.decision_dtype(memory))
         self._blank = np.zeros((), self._last.dtype)
         # A key is its seat's own number plus a count of decisions, wherever the env runs.
-        self._keys = np.array([seeds.derive(seed, seat) for seat in range(count)], np.uint64)
+        self._keys = np.array([seeds.derive(seed, seat) for seat in range(self.count)], np.uint64)
 
-    def arrivals(self, rows: Records) -> tuple[Segment, int]:
-        """`rows`, each with the decision that led to it, and how many steps they complete."""
-        decisions, steps = self._last.take(self._index(rows)), len(rows)
+    def arrivals(self, rows: Records, round_number: int) -> Segment:
+        """`rows`, each with the decision that led to it."""
+        decisions = self._last.take(self.index(rows))
         if not are_all_middle(rows):
-            is_step = completes_step(rows)
-            decisions[~is_step], steps = self._blank, int(np.count_nonzero(is_step))
-        return Segment(rows, decisions), steps
+            decisions[~completes_step(rows)] = self._blank
+        decisions["round"] = round_number
+        return Segment(rows, decisions)
 
-    def decide(self, policy: Policy, arrived: Segment, deterministic: bool) -> Records:
+    def decide(
+        self, policy: Policy, arrived: Segment, deterministic: bool, roles: Roles | None = None
+    ) -> Records:
         """Actions for those rows that need one."""
         rows, led_here = arrived
         if not are_all_middle(rows):
-            waiting = needs_action(rows).nonzero()[0]
-            rows, led_here = rows.take(waiting), led_here.take(waiting)
-        chosen, seats = np.empty(len(rows), self._last.dtype), self._index(rows)
-        actions: Records = chosen["action"]
+            rows, led_here = select(arrived, needs_action(rows).nonzero()[0])
+        chosen, seats = np.empty(len(rows), self._last.dtype), self.index(rows)
         if len(rows):
             keys = self._keys.take(seats) + 1
             self._keys.put(seats, keys)
             inputs = observations(rows), rows["mask"].copy(), led_here["memory"], _as_pairs(keys)
-            decide(policy, inputs, deterministic, self._block, chosen)
+            if roles is None:
+                decide(policy, self._spec, inputs, deterministic, self._block, chosen)
+            for player, positions in roles.players(seats, policy) if roles else ():
+                own, at = chosen[positions], np.array(positions)
+                decide(
+                    player,
+                    self._spec,
+                    tuple(select(x, at) for x in inputs),
+                    deterministic,
+                    self._block,
+                    own,
+                )
+                chosen[positions] = own
             self._last.put(seats, chosen)
+        actions: Records = chosen["action"]
         return actions
 
-    def _index(self, rows: Records) -> Array:
+    def index(self, rows: Records) -> Array:
         envs: Array = rows["env"]
         return envs if self._spec.max_agents == 1 else envs * self._spec.max_agents + rows["agent"]
 
@@ -66,14 +82,25 @@ def _as_pairs(keys: Array) -> Array:
     return keys.view(np.uint32).reshape(-1, 2)
 
 
+class Haul(NamedTuple):
+    """All that was collected between two cuts. Self-play's opponents leave no rows or steps."""
+
+    segments: dict[str, Segment]
+    steps: dict[str, int]
+    info: dict[str, tuple[float, float]]
+    matches: list[Match]
+
+
 class Collector:
     def __init__(
         self,
         pool: Pool,
         memories: Mapping[str, int],
+        lineup: Lineup,
         seed: int,
         thread: Background,
         *,
+        first_round: int = 0,
         in_lockstep: bool = True,
         deterministic: bool = False,
     ) -> None:
@@ -84,44 +111,64 @@ class Collector:
             name: Seats(spec, pool.envs, memories[name], seeds.derive(seed, "actions", name))
             for name, spec in specs.items()
         }
-        self.most_steps_per_round = pool.envs * sum(spec.max_agents for spec in specs.values())
-        self.steps, self.info = 0, pool.info
+        in_self_play = () if lineup.team is None else self._seats.items()
+        self._roles = {name: Roles(name, seats.count) for name, seats in in_self_play}
+        self.steps = 0
+        """Of the agents that learn."""
         self.seconds = {"env": 0.0, "acting": 0.0}
+        self._first_round = self._round = first_round
+        self._env_params = lineup.env_params
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
+        self._counts = dict.fromkeys(specs, 0)
         self._latest: dict[str, Segment] = {}
-        self._receive(from_all=True)
+        self._receive(lineup, from_all=True)
 
-    def collect(
-        self,
-        policies: Mapping[str, Policy],
-        rounds: int,
-        before_round: Callable[[int], None] = lambda rounds_left: None,
-    ) -> None:
-        """Advance every env `rounds` times. `before_round` may delay, but decides nothing."""
-        for rounds_left in range(rounds, 0, -1):
-            before_round(rounds_left)
-            self._thread.begin("acting")
-            began = time.perf_counter()
-            actions = {
-                name: seats.decide(policies[name], self._latest[name], self._deterministic)
-                for name, seats in self._seats.items()
-            }
-            decided = time.perf_counter()
-            self._thread.begin("waiting for the envs", is_timed=False)
-            self._pool.send(actions)
-            self._receive(self._in_lockstep)
-            self.seconds["acting"] += decided - began
-            self.seconds["env"] += time.perf_counter() - decided
+    @property
+    def steps_per_round(self) -> float:
+        rounds = self._round - self._first_round - 1
+        return self.steps / rounds if self.steps else self._pool.envs
 
-    def cut(self) -> dict[str, Segment]:
-        """Each behaviour's experience since the last cut."""
+    def play_round(self, lineup: Lineup) -> None:
+        """Advance every env once."""
+        self._thread.begin("acting")
+        began = time.perf_counter()
+        actions = {
+            name: seats.decide(
+                lineup.policies[name],
+                self._latest[name],
+                self._deterministic,
+                self._roles.get(name),
+            )
+            for name, seats in self._seats.items()
+        }
+        decided = time.perf_counter()
+        self._thread.begin("waiting for the envs", is_timed=False)
+        if lineup.env_params is not self._env_params:
+            self._env_params = lineup.env_params
+            self._pool.announce(dict(lineup.env_params))
+        self._pool.send(actions)
+        self._receive(lineup, self._in_lockstep)
+        self.seconds["acting"] += decided - began
+        self.seconds["env"] += time.perf_counter() - decided
+
+    def cut(self) -> Haul:
         parts, self._parts = self._parts, {name: [] for name in self._parts}
+        counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
         nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
-        return {name: Segment.join(parts[name] or [nothing[name]]) for name in parts}
+        segments = {name: Segment.join(parts[name] or [nothing[name]]) for name in parts}
+        matches = [match for roles in self._roles.values() for match in roles.take_matches()]
+        return Haul(segments, counts, self._pool.info.take(), matches)
 
-    def _receive(self, from_all: bool) -> None:
-        rows = self._pool.receive(from_all)
+    def _receive(self, lineup: Lineup, from_all: bool) -> None:
+        all_rows = self._pool.receive(from_all)
         for name, seats in self._seats.items():
-            self._latest[name], steps = seats.arrivals(rows[name])
-            self._parts[name].append(self._latest[name])
-            self.steps += steps
+            kept = self._latest[name] = seats.arrivals(all_rows[name], self._round)
+            if roles := self._roles.get(name):
+                learns = roles.follow(kept.rows, seats.index(kept.rows), lineup)
+                kept = select(kept, learns.nonzero()[0])
+            self._parts[name].append(kept)
+            rows = kept.rows
+            steps = len(rows) if are_all_middle(rows) else int(completes_step(rows).sum())
+            self._counts[name] += steps
+            self.steps += steps * (name not in lineup.frozen)
+        self._round += 1

@@ -1,13 +1,16 @@
 """The settings of a run that do not belong to its algorithm."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.parts import RequiredPart
 from paceline.settings.values import Count, Seconds, Whole
+from paceline.training.curriculum import Lesson, read_parameters
+from paceline.training.league import SelfPlay
 from paceline.workers.faults import Limits
 
 DEFAULT_STEPS = 100_000
@@ -22,10 +25,25 @@ def _several(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else () if value is None else [value]
 
 
+def _self_play(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return SelfPlay(**{str(key): item for key, item in value.items()})
+    if not isinstance(value, bool | SelfPlay | None):
+        raise ValueError("should be true, or a dict such as {window: 5}")
+    return SelfPlay() if value is True else value or None
+
+
+Patterns = Annotated[
+    tuple[str, ...], BeforeValidator(lambda x: [*map(str, _several(x))]), Field(min_length=1)
+]
+
+
 class RunSettings(Settings):
     """None means "work it out": see `training.recipe`."""
 
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    env_params: Annotated[dict[str, tuple[Lesson, ...]], PlainValidator(read_parameters)] = {}  # noqa: RUF012
+    """For `reset(options=...)`: constants, samplers and lessons."""
     steps: Count | None = None
     """The length of the run. With `max_time` it may have no limit."""
     max_time: Seconds | None = None
@@ -45,6 +63,11 @@ class RunSettings(Settings):
     initialize_from: PathText | None = None
     """A run folder or saved agent to take the first weights from."""
 
+    teams: tuple[Patterns, ...] = ()
+    """For each team, the names of its agents."""
+    self_play: Annotated[SelfPlay | None, PlainValidator(_self_play)] = None
+    max_agents: Annotated[Count, Field(le=65_536)] | None = None
+    """The most agents that one policy plays at once in one env."""
     callbacks: Annotated[tuple[RequiredPart, ...], BeforeValidator(_several)] = ()
 
     report_every: Count | None = None

@@ -17,6 +17,7 @@ class Episode(NamedTuple):
     env: int = 0
     steps: int = 0
     """The run's step count when it ended."""
+    policy: str = ""
 
 
 class Episodes:
@@ -35,7 +36,7 @@ class Episodes:
     def length_mean(self) -> float:
         return _mean([episode.length for episode in self._recent])
 
-    def add(self, rows: Records, steps: int = 0) -> list[Episode]:
+    def add(self, rows: Records, steps: int = 0, policy: str = "") -> list[Episode]:
         """Returns the episodes that ended, but none lost to a fault. `steps` came before `rows`."""
         ended, running = [], self.running
         seats = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
@@ -49,10 +50,14 @@ class Episodes:
                 running[seat] = 0.0, 0
             elif status != Status.LOST:
                 is_final = status == Status.TERMINATED
-                ended.append(Episode(total + reward, length + 1, is_final, seat[0], steps))
-        self.count += len(ended)
-        self._recent = (self._recent + ended)[-RECENT:]
+                ended.append(Episode(total + reward, length + 1, is_final, seat[0], steps, policy))
+        self.note(ended)
         return ended
+
+    def note(self, ended: list[Episode]) -> None:
+        if ended:
+            self.count += len(ended)
+            self._recent = (self._recent + ended)[-RECENT:]
 
     def to_json(self) -> dict[str, Any]:
         return {"count": self.count, "recent": [episode[:2] for episode in self._recent]}

@@ -1,6 +1,7 @@
 """`evaluate`: how well a trained agent plays."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +17,11 @@ from paceline.settings import names
 from paceline.settings.base import Settings
 from paceline.settings.parts import Part
 from paceline.settings.values import Count, Whole
+from paceline.training import policies
 from paceline.training.config import RunSettings
 from paceline.training.errand import Errand
-from paceline.training.evaluation import Evaluation, Evaluator
+from paceline.training.evaluation import Evaluation, Evaluator, Trial
+from paceline.training.recipe import sides_in
 from paceline.training.trainer import Result
 from paceline.workers.faults import Limits
 
@@ -30,7 +33,7 @@ class Request(Settings):
 
 
 def evaluate(
-    run: StrPath | Agent | Result,
+    run: StrPath | Agent | Mapping[str, Agent] | Result,
     env: Any = None,
     *,
     episodes: int = 10,
@@ -39,6 +42,7 @@ def evaluate(
     sample: bool = False,
     max_steps: int | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    env_params: Mapping[str, Any] | None = None,
     workers: int | None = None,
     step_timeout: float | None = None,
     algo: Any = None,
@@ -46,58 +50,82 @@ def evaluate(
     """Play whole episodes, under the same supervision as training. The agent does not change.
 
     Args:
-        run: A run folder, a saved agent's file, an agent, or what `train` returned.
+        run: A run folder, an agent or its file, agents by policy, or what `train` returned.
         env: As for `train`. A run folder knows its own.
         seed: Episode i starts from `reset(seed=seed + i)`.
         checkpoint: "last", "best" or a step.
         sample: Draw actions as in training, rather than taking the likeliest.
         max_steps: Where an episode is capped: by default the env's own limit, or else 10,000.
+        env_params: In place of the run's own, whose last lessons apply otherwise.
         workers: 0 runs the env in this process.
         algo: As for `load`. Without it, the parts that config.yaml names are imported.
     """
     request = Request(episodes=episodes, seed=seed, max_steps=max_steps)
-    if isinstance(run, Result):
-        if env is None:
-            env, env_kwargs = run._source.target, {**run._source.kwargs, **(env_kwargs or {})}
-        own = run.agent.algorithm
-        algo = algo or (type(own)(**own.parts()) if own.is_built_in() else own)
-        run = run.agent if run.out is None else run.out
-    if isinstance(run, Agent):
-        if checkpoint != "last":
-            raise InputError("An agent has no checkpoints to choose from. Give its run folder.")
-        agent, config = run, {}
-    else:
-        state = loading.find(run, checkpoint, lambda text: console.warn(f"Warning: {text}"))
-        config = RunFolder(run).read_config() if Path(run).expanduser().is_dir() else {}
-        agent = loading.rebuild_with(state, algo or _named_algorithm(state, config))
+    agents, config = _agents(run, checkpoint, algo)
+    if isinstance(run, Result) and env is None:
+        own = run._recipe.source
+        env, env_kwargs = own.target, {**own.kwargs, **(env_kwargs or {})}
     if env is None and not config.get("env"):
         raise InputError(
             "This agent does not know its env. Name one with --env, or env= in Python."
         )
-    source = _source(env, dict(env_kwargs or {}), config)
+    if not config and len(agents) > 1:
+        config = {"policies": policies.read_entries(dict.fromkeys(agents))}
+    source = replace(_source(env, dict(env_kwargs or {}), config), sides=sides_in(config))
 
-    inherited = {k: config[k] for k in ("workers", "stall_timeout", *vars(Limits())) if k in config}
-    given: dict[str, Any] = {"workers": workers, "step_timeout": step_timeout}
-    settings = RunSettings(**inherited | {k: v for k, v in given.items() if v is not None})
+    keys = "workers", "stall_timeout", "env_params", *vars(Limits())
+    given = {key: config[key] for key in keys if key in config}
+    given |= {
+        k: v for k, v in {"workers": workers, "step_timeout": step_timeout}.items() if v is not None
+    }
+    given["env_params"] = given.get("env_params", {}) | dict(env_params or {})
+    errand = Errand(settings := RunSettings(**given))
+    evaluator = Evaluator(source, settings, errand.thread, errand.supervision)
     cap = request.max_steps or config.get("eval_max_steps")
-    errand = Errand(settings)
-    evaluator = Evaluator(source, errand.thread, settings.workers == 0, errand.supervision)
+    trial = Trial(request.episodes, request.seed, not sample, cap)
+    frozen = [name for name, entry in config.get("policies", {}).items() if entry.get("frozen")]
     return errand.run(
-        lambda: evaluator.play(
-            agent, agent.policy(), request.episodes, request.seed, not sample, cap
-        ),
+        lambda: evaluator.play(agents, {k: x.policy() for k, x in agents.items()}, frozen, trial),
         close=evaluator.close,
     )
 
 
+def _agents(run: Any, checkpoint: str | int, algo: Any) -> tuple[dict[str, Agent], dict[str, Any]]:
+    """By policy, with the config of their run if they have one."""
+    if isinstance(run, Result) and (checkpoint == "last" or run.out is None):
+        return _agents(run.agents, checkpoint, None)[0], run._recipe.to_config()
+    if isinstance(run, Result):
+        algo = {name: _own_code(agent.algorithm) for name, agent in run.agents.items()}
+        run = run.out
+    if isinstance(run, Agent | Mapping):
+        if checkpoint != "last":
+            raise InputError("An agent has no checkpoints to choose from. Give its run folder.")
+        return dict(run) if isinstance(run, Mapping) else {"agent": run}, {}
+    state = loading.find(run, checkpoint, lambda text: console.warn(f"Warning: {text}"))
+    config = RunFolder(run).read_config() if Path(run).expanduser().is_dir() else {}
+    agents = {}
+    for name, saved in loading.unpack(state).items():
+        given = algo.get(name) if isinstance(algo, Mapping) else algo
+        entry = config.get("policies", {}).get(name, config)
+        agents[name] = loading.rebuild_with(saved, given or _named_algorithm(saved, entry))
+    return agents, config
+
+
+def _own_code(algorithm: Algorithm) -> Algorithm:
+    return type(algorithm).model_construct(None, **algorithm.parts())
+
+
 def _named_algorithm(state: Archive, config: Mapping[str, Any]) -> Algorithm | None:
     """With the user's own code, if config.yaml has a name for all of it."""
-    parts = {key: config.get(key) for key in state.header.get("agent", {}).get("parts", ())}
-    if not config or any(not name or Part.of(name).is_lost for name in parts.values()):
+    saved = state.header["agent"]
+    named = {key: config.get(key) for key in saved["parts"]}
+    if not all(
+        name and names.UNSTORED not in name for name in (*named.values(), config.get("algo"))
+    ):
         return None
-    if names.UNSTORED in config["algo"]:
-        return None
-    return algos.find(config["algo"])(**state.header["agent"]["settings"] | parts)
+    kind = algos.find(config["algo"])
+    parts = {key: Part.of(name) for key, name in named.items()}
+    return kind.model_construct(None, **parts) if kind.name == saved["algo"] else None
 
 
 def _source(env: Any, kwargs: dict[str, Any], config: Mapping[str, Any]) -> Source:

@@ -3,19 +3,23 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from paceline.data.agent import Agent
 from paceline.data.events import Event
 from paceline.data.policy import Policy
 from paceline.data.rows import Status
 from paceline.envs.source import Source
-from paceline.errors import InputError, RunError
+from paceline.errors import RunError
 from paceline.runs.background import Background
 from paceline.training.collector import Collector
+from paceline.training.config import RunSettings
+from paceline.training.curriculum import final_samplers
 from paceline.training.episodes import Episode, Episodes
+from paceline.training.lineup import Lineup
+from paceline.training.roster import cast
 from paceline.workers.faults import Halted, Supervision
 from paceline.workers.pool import Pool
 
@@ -26,9 +30,12 @@ _SPARE_EPISODES = 10
 @dataclass(frozen=True)
 class Evaluation:
     returns: list[float]
+    """One for each episode. With several agents, their mean."""
     lengths: list[int]
     capped: int
     """How many episodes were stopped at the step limit, with the return that they had by then."""
+    policies: dict[str, "Evaluation"] = field(default_factory=dict)
+    """The same for each, if there are several."""
 
     @property
     def return_mean(self) -> float:
@@ -40,92 +47,122 @@ class Evaluation:
 
     def to_json(self) -> dict[str, Any]:
         means = {"return_mean": self.return_mean, "return_std": self.return_std}
-        return means | {"episodes": len(self.returns)} | dataclasses.asdict(self)
-
-
-def behaviour_for(agent: Agent, pool: Pool) -> str:
-    """The env's behaviour that `agent` plays."""
-    (behaviour, spec), *others = pool.description.specs.items()
-    if others or spec != agent.spec:
-        raise InputError(
-            f"The agent was trained on {agent.spec}, and this env has {spec}. Use a matching env."
+        own = {"returns": self.returns, "lengths": self.lengths, "capped": self.capped}
+        policies = {name: part.to_json() for name, part in self.policies.items()}
+        return (
+            means
+            | {"episodes": len(self.returns)}
+            | own
+            | ({"policies": policies} if policies else {})
         )
-    return behaviour
+
+
+class Trial(NamedTuple):
+    episodes: int
+    seed: int
+    deterministic: bool
+    max_steps: int | None
+
+
+class Outcome(NamedTuple):
+    """One episode of the env."""
+
+    episodes: list[Episode]
+    """Each agent's."""
+    was_capped: bool
 
 
 class Evaluator:
     """Owns one env, which starts on first use. Call everything from `thread`."""
 
     def __init__(
-        self, source: Source, thread: Background, in_process: bool, supervision: Supervision
+        self, source: Source, settings: RunSettings, thread: Background, supervision: Supervision
     ) -> None:
         def notify(event: Event) -> None:
             message, facts = f"In evaluation: {event.message}", {**event.facts, "evaluation": True}
             supervision.notify(dataclasses.replace(event, message=message, facts=facts))
 
-        labelled = dataclasses.replace(supervision, notify=notify)
-        self._new_pool = functools.partial(Pool, source, 1, 0 if in_process else 1, 0, labelled)
+        labelled, workers = dataclasses.replace(supervision, notify=notify), settings.workers != 0
+        self._new_pool = functools.partial(Pool, source, 1, int(workers), 0, labelled)
+        self._env_params = final_samplers(settings.env_params)
         self._thread, self._notify, self._halt = thread, supervision.notify, supervision.halt
         self.pool: Pool | None = None
 
     def play(
         self,
-        agent: Agent,
-        policy: Policy,
-        episodes: int,
-        seed: int,
-        deterministic: bool,
-        max_steps: int | None,
+        agents: Mapping[str, Agent],
+        policies: Mapping[str, Policy],
+        frozen: Collection[str],
+        trial: Trial,
     ) -> Evaluation:
         """Episode i starts from `reset(seed=seed + i)`. One lost to a fault is replaced."""
-        self._thread.begin("waiting for the envs", is_timed=False)
-        if self.pool is None:
-            self.pool = self._new_pool()
-            self.pool.start()
-        self.pool.wait()
-        behaviour = behaviour_for(agent, self.pool)
-        max_steps = max_steps or self.pool.description.episode_limit or DEFAULT_MAX_STEPS
-        played: list[tuple[Episode, bool]] = []
-        for episode_seed in range(seed, seed + 2 * episodes + _SPARE_EPISODES):
-            self.pool.reset([episode_seed])
-            memories = {behaviour: agent.memory}
+        pool = self._started_pool()
+        names = cast(agents, pool.description.specs)
+        lineup = Lineup({behaviour: policies[name] for behaviour, name in names.items()})
+        memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
+        max_steps = trial.max_steps or pool.description.episode_limit or DEFAULT_MAX_STEPS
+        played: list[Outcome] = []
+        for seed in range(trial.seed, trial.seed + 2 * trial.episodes + _SPARE_EPISODES):
+            pool.reset([seed])
             collector = Collector(
-                self.pool, memories, episode_seed, self._thread, deterministic=deterministic
+                pool, memories, lineup, seed, self._thread, deterministic=trial.deterministic
             )
-            if outcome := self._play_one(collector, {behaviour: policy}, max_steps):
+            if outcome := self._play_one(collector, lineup, max_steps):
                 played.append(outcome)
-            if len(played) == episodes:
+            if len(played) == trial.episodes:
                 break
         else:
             raise RunError("Faults cut short most evaluation episodes. Fix the env, and try again.")
-        capped = sum(was_capped for _, was_capped in played)
-        if capped:
+        whole = _summarize(played, names.keys() - frozen) or _summarize(played, names)
+        if whole is None:
+            raise RunError("No agent took a step in any evaluation episode. Check the env.")
+        if whole.capped:
             message = (
-                f"{capped} of {episodes} evaluation episodes were capped at {max_steps:,} steps. "
-                "Raise eval_max_steps (--max-steps) if they need longer."
+                f"{whole.capped} of {trial.episodes} evaluation episodes were capped at "
+                f"{max_steps:,} steps. Raise eval_max_steps (--max-steps) if they need longer."
             )
-            self._notify(Event("capped", message, facts={"capped": capped}))
-        return Evaluation(
-            [e.total_reward for e, _ in played], [e.length for e, _ in played], capped
-        )
+            self._notify(Event("capped", message, facts={"capped": whole.capped}))
+        parts = {name: x for name in names if len(names) > 1 and (x := _summarize(played, [name]))}
+        return dataclasses.replace(whole, policies=parts)
 
     def close(self, is_hurried: bool = False) -> None:
         pool, self.pool = self.pool, None
         if pool is not None:
             pool.close(is_hurried)
 
-    def _play_one(
-        self, collector: Collector, policies: Mapping[str, Policy], max_steps: int
-    ) -> tuple[Episode, bool] | None:
-        """The episode and whether it was capped, or None if it was lost."""
-        tracker = Episodes()
+    def _started_pool(self) -> Pool:
+        self._thread.begin("waiting for the envs", is_timed=False)
+        if self.pool is None:
+            self.pool = self._new_pool()
+            self.pool.announce(self._env_params)
+            self.pool.start()
+        self.pool.wait()
+        return self.pool
+
+    def _play_one(self, collector: Collector, lineup: Lineup, max_steps: int) -> Outcome | None:
+        """Until every agent that was playing has ended. None if a fault came first."""
+        trackers, ended = {name: Episodes() for name in lineup.policies}, list[Episode]()
+        for name, segment in collector.cut().segments.items():
+            trackers[name].add(segment.rows)
         for _ in range(max_steps):
             if self._halt.is_set():
                 raise Halted
-            collector.collect(policies, rounds=1)
-            (segment,) = collector.cut().values()
-            if ended := tracker.add(segment.rows):
-                return ended[0], False
-            if (segment.rows["status"] == Status.LOST).any():
+            playing = sum(len(tracker.running) for tracker in trackers.values())
+            collector.play_round(lineup)
+            segments = collector.cut().segments.items()
+            now = [x for name, (rows, _) in segments for x in trackers[name].add(rows, 0, name)]
+            ended += now
+            if now and len(now) >= playing:
+                return Outcome(ended, False)
+            if any((rows["status"] == Status.LOST).any() for _, (rows, _) in segments):
                 return None
-        return Episode(*next(iter(tracker.running.values()))), True
+        running = [(name, own) for name in trackers for own in trackers[name].running.values()]
+        return Outcome(ended or [Episode(*own, policy=name) for name, own in running], True)
+
+
+def _summarize(played: list[Outcome], policies: Collection[str]) -> Evaluation | None:
+    episodes = ([x for x in outcome.episodes if x.policy in policies] for outcome in played)
+    present = [own for own in episodes if own]
+    returns = [statistics.fmean(episode.total_reward for episode in own) for own in present]
+    lengths = [max(episode.length for episode in own) for own in present]
+    return Evaluation(returns, lengths, sum(x.was_capped for x in played)) if present else None

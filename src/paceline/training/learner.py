@@ -1,41 +1,51 @@
-"""The learner thread, which alone changes the agent and its buffer, one segment at a time."""
+"""The learner thread, which alone changes the agents and their buffers, one job at a time."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from paceline.data.agent import Agent
-from paceline.data.buffer import Buffer
 from paceline.data.policy import Policy
 from paceline.data.rows import Segment
-from paceline.data.tally import Tally
 from paceline.runs.background import Background
 from paceline.training.config import Pace
 from paceline.training.control import Control, Edits
+from paceline.training.lane import Lane
+from paceline.training.lineup import Lineup, Match
+from paceline.training.roster import Roster
 
 _GRACE_SECONDS = 1.0  # How long an update may go on once the run has been told to stop.
 
 
 class Version(NamedTuple):
-    """A policy, and how far learning had come when it was made."""
+    lineup: Lineup
+    numbers: Mapping[str, int]
+    """For each learning policy, how many updates its weights have had."""
 
-    policy: Policy
-    number: int
-    """How many segments had been learned from."""
+
+class Order(NamedTuple):
+    """One learning policy's part of a job."""
+
+    steps: range
+    """In its own count."""
+    begins_update: bool
+    portion: float
+    """How much of an update to do."""
 
 
 @dataclass
 class Job:
-    segment: Segment
+    segments: Mapping[str, Segment]
+    orders: Mapping[str, Order]
     start: int
     stop: int
-    """The run's step count before and after the segment."""
+    """The run's step count before and after the segments."""
     acted_with: Version
     edits: Edits = field(default_factory=dict)
     """Settings to change before learning."""
     info: dict[str, tuple[float, float]] = field(default_factory=dict)
+    matches: list[Match] = field(default_factory=list)
     ends_report: bool = False
     is_complete: bool = True
     """False for what was left over when the run stopped. It is stored, for a resume to learn."""
@@ -46,27 +56,32 @@ class Job:
 class Learner:
     def __init__(
         self,
-        agent: Agent,
-        buffer: Buffer,
+        roster: Roster,
+        lanes: dict[str, Lane],
+        lineup: Callable[[Mapping[str, Policy]], Lineup],
         thread: Background,
         control: Control,
         pace: Pace,
-        seconds_per_update: float,
     ) -> None:
-        self.agent, self.buffer = agent, buffer
-        self.seconds_per_update = seconds_per_update
-        self.latest = Version(agent.policy(), 0)
-        self.metrics = Tally()
-        self.settings = agent.algorithm.live_values(agent.steps)
-        """The live ones, as the latest update had them."""
+        self.roster, self.lanes, self._lineup = roster, lanes, lineup
+        self._frozen = {name: roster.agents[name].policy() for name in roster.frozen}
+        self.latest = self._version()
         self.seconds, self.was_cut_short = 0.0, False
-        self._newest: Job | None = None
+        self._newest: dict[str, Order] = {}  # Each policy's latest that begins an update.
         self.before_each: Callable[[Job], None] = lambda job: None
         self.after_each: Callable[[Job], None] = lambda job: None
         self._thread, self._control, self._may_skip = thread, control, pace == "realtime"
 
+    @property
+    def seconds_per_step(self) -> float:
+        """Once warm-up is over."""
+        return sum(
+            share * lane.agent.cadence.updates_per_step * lane.seconds_per_update
+            for lane, share in zip(self.lanes.values(), self.roster.shares.values(), strict=True)
+        )
+
     def submit(self, job: Job) -> Future[Version]:
-        self._newest = job
+        self._newest |= {name: order for name, order in job.orders.items() if order.begins_update}
         return self._thread.submit("learning", lambda: self._work(job))
 
     def seconds_left(self, job: Job) -> float:
@@ -74,42 +89,64 @@ class Learner:
             # A call that has already run for long is not about to end just because it is due.
             now = time.monotonic()
             return max(job.ready_at - now, (now - self._thread.doing.since) / 3)
-        return self.agent.cadence.updates_between(job.start, job.stop) * self.seconds_per_update
+        return sum(self._estimates(job))
+
+    def abandon(self) -> None:
+        """Drop the updates that are under way."""
+        for lane in self.lanes.values():
+            self.was_cut_short |= lane.abandon()
+
+    def _estimates(self, job: Job) -> list[float]:
+        return [
+            lane.agent.cadence.updates_between(steps.start, steps.stop) * lane.seconds_per_update
+            for lane, (steps, _, _) in zip(self.lanes.values(), job.orders.values(), strict=True)
+        ]
 
     def _work(self, job: Job) -> Version:
         began = time.monotonic()
         job.ready_at = began + self.seconds_left(job)
         try:
-            self.buffer.extend(job.segment)
+            for name, lane in self.lanes.items():
+                lane.buffer.extend(job.segments[name])
             self.before_each(job)
-            if self._may_skip and job is not self._newest:  # Behind, so this earns no updates.
-                self.agent.steps += self.buffer.skip_new()
-            elif job.is_complete and not self._is_out_of_time():
-                self._learn(job, began)
-            else:
+            if not (job.is_complete and not self._is_out_of_time() and self._learn(job)):
                 self.was_cut_short = True
+                self.abandon()
         finally:
             self.seconds += time.monotonic() - began
             self.after_each(job)
+        self.latest = self._version()
         return self.latest
 
-    def _learn(self, job: Job, began: float) -> None:
-        done = 0
-        self.settings = self.agent.algorithm.live_values(self.agent.steps)
-        updates = self.agent.advance(self.buffer)
-        for progress in updates:
-            self._thread.begin("learning")
-            done += progress.updates
-            job.ready_at = time.monotonic() + progress.remaining * self.seconds_per_update
-            for key, value in progress.metrics.items():
-                self.metrics.add(key, value, progress.updates)
-            if progress.remaining and self._is_out_of_time():
-                self.was_cut_short = True
-                updates.close()
-        if done:
-            self.seconds_per_update = (time.monotonic() - began) / done
-        self.metrics.add("policy_lag", self.latest.number - job.acted_with.number)
-        self.latest = Version(self.agent.policy(), self.latest.number + 1)
+    def _learn(self, job: Job) -> bool:
+        """Returns whether there was time for it all."""
+        estimates = self._estimates(job)
+
+        def work(lane: Lane, portion: float, afterwards: float) -> bool:
+            for seconds in lane.work(portion):
+                self._thread.begin("learning")
+                job.ready_at = time.monotonic() + seconds + afterwards
+                if seconds and self._is_out_of_time():
+                    return False
+            return True
+
+        for at, (name, lane) in enumerate(self.lanes.items(), 1):
+            order, afterwards = job.orders[name], sum(estimates[at:])
+            if order.begins_update:
+                if not work(lane, 1.0, afterwards):
+                    return False
+                if self._may_skip and order is not self._newest[name]:
+                    lane.skip()
+                else:
+                    lane.begin(job.stop, job.acted_with.numbers[name])
+            if not work(lane, order.portion, afterwards):
+                return False
+        return True
+
+    def _version(self) -> Version:
+        policies = self._frozen | {name: lane.policy for name, lane in self.lanes.items()}
+        numbers = {name: lane.version for name, lane in self.lanes.items()}
+        return Version(self._lineup(policies), numbers)
 
     def _is_out_of_time(self) -> bool:
         is_late = time.monotonic() > self._control.halted_at + _GRACE_SECONDS

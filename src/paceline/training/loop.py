@@ -1,15 +1,24 @@
-"""The training loop itself: collect a segment, hand it to the learner, and again."""
+"""The training loop itself: collect for a tick, hand that to the learner, and again.
+
+With one learning policy, a tick is that policy's whole segment.
+"""
 
 import math
+import time
+from collections.abc import Mapping
 
+from paceline.errors import RunError
 from paceline.runs.background import Background
 from paceline.training.collector import Collector
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits
-from paceline.training.learner import Job, Learner
+from paceline.training.learner import Job, Learner, Order
+from paceline.training.lineup import Lineup
 from paceline.training.pacer import Pacer
 
 AWAITING_OWNER = "waiting for the loop body"
+
+_PATIENT_ROUNDS = 1000
 
 
 def crosses(start: int, stop: int, interval: int | None) -> bool:
@@ -21,51 +30,79 @@ class Loop:
     def __init__(
         self,
         settings: RunSettings,
-        behaviour: str,
-        first_step: int,
+        first_steps: Mapping[str, int],
         collector: Collector,
         learner: Learner,
         control: Control,
         thread: Background,
     ) -> None:
-        self._settings, self._behaviour, self._collector = settings, behaviour, collector
-        self._segment_steps = learner.agent.cadence.segment_steps
-        self._first_step, self._total = first_step, settings.steps or math.inf
+        """`first_steps` is where each learning policy's own count stands."""
+        self._settings, self._collector, self._learner = settings, collector, learner
+        self._tick_steps = learner.roster.cadence.segment_steps
+        self._counts = {name: first_steps.get(name, 0) for name in learner.lanes}
+        self._offset = sum(self._counts.values()) - collector.steps
+        self._total = settings.steps or math.inf
         self.pacer = Pacer(settings.pace, settings.policy_lag, learner, control)
         self._control, self._thread = control, thread
         self._reports = self._go_aheads = 0
 
     @property
     def steps(self) -> int:
-        return self._first_step + self._collector.steps
+        return self._offset + self._collector.steps
 
     def run(self) -> None:
         while (start := self.steps) < self._total:
-            # Segments end at fixed multiples, so rounding up to whole rounds never accumulates.
-            stop = min((start // self._segment_steps + 1) * self._segment_steps, self._total)
+            # Ticks end at fixed multiples, so rounding up to whole rounds never accumulates.
+            stop = min((start // self._tick_steps + 1) * self._tick_steps, self._total)
             self._thread.begin("waiting for the learner", is_timed=False)
             version, is_complete = self.pacer.version(is_last=stop == self._total), False
             edits = self._await_owner()
             try:
-                while self.steps < stop:
-                    rounds = math.ceil((stop - self.steps) / self._collector.most_steps_per_round)
-                    policies = {self._behaviour: version.policy}
-                    self._collector.collect(policies, rounds, self.pacer.before_round)
+                self._collect(version.lineup, stop)
                 is_complete = True
             finally:
                 is_due = crosses(start, self.steps, self._settings.report_every)
+                haul = self._collector.cut()
                 job = Job(
-                    self._collector.cut()[self._behaviour],
+                    haul.segments,
+                    {name: self._order(name, haul.steps[name]) for name in self._counts},
                     start,
                     self.steps,
                     version,
                     edits,
-                    self._collector.info.take(),
+                    haul.info,
+                    haul.matches,
                     ends_report=is_due or self.steps >= self._total,
                     is_complete=is_complete,
                 )
                 self._reports += job.ends_report
                 self.pacer.hand_over(job)
+
+    def _collect(self, lineup: Lineup, stop: float) -> None:
+        collector, idle_rounds, idle_since = self._collector, 0, 0.0
+        while (before := self.steps) < stop:
+            self.pacer.before_round(math.ceil((stop - before) / collector.steps_per_round))
+            collector.play_round(lineup)
+            idle_rounds = 0 if self.steps > before else idle_rounds + 1
+            if idle_rounds == 1:
+                idle_since = time.monotonic()
+            elif idle_rounds > _PATIENT_ROUNDS and (
+                time.monotonic() - idle_since > self._settings.stall_timeout
+            ):
+                raise RunError(
+                    f"The env runs, but no agent that learns has acted in {idle_rounds:,} rounds. "
+                    "Check which agents it asks for actions, or raise stall_timeout."
+                )
+
+    def _order(self, name: str, new_steps: int) -> Order:
+        steps = range(self._counts[name], self._counts[name] + new_steps)
+        self._counts[name] = steps.stop
+        segment = self._learner.lanes[name].agent.cadence.segment_steps
+        is_last = self.steps >= self._total
+        portion = max(new_steps, self._tick_steps / len(self._counts)) / segment
+        if is_last or len(self._counts) == 1 or self._settings.pace == "serial":
+            portion = 1.0
+        return Order(steps, is_last or crosses(steps.start, steps.stop, segment), portion)
 
     def _await_owner(self) -> Edits:
         """Run at most one report ahead of the owner, whose edits apply here and so repeat."""

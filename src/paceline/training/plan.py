@@ -3,25 +3,27 @@
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import psutil
 
-from paceline.data.algorithm import Algorithm
 from paceline.data.rows import Segment
 from paceline.nets import runtime
-from paceline.runs import units
+from paceline.runs import console, units
 from paceline.runs.background import Background
 from paceline.runs.folder import StrPath
 from paceline.training import forecast, preparation
 from paceline.training.collector import Collector
+from paceline.training.director import Director
 from paceline.training.errand import Errand
+from paceline.training.lane import Lane
 from paceline.training.learner import Learner
 from paceline.training.loop import Loop
-from paceline.training.recipe import Recipe, resolve
+from paceline.training.recipe import Algo, Recipe, resolve
+from paceline.training.roster import Roster
 from paceline.workers import system
 from paceline.workers.faults import Halted
 from paceline.workers.pool import Pool
@@ -67,7 +69,7 @@ class Plan:
 
 def plan(
     env: Any = None,
-    algo: Algorithm | str | None = None,
+    algo: Algo = None,
     *,
     config: StrPath | None = None,
     **settings: Any,
@@ -77,37 +79,48 @@ def plan(
     recipe = resolve(env, algo, settings, config)
     errand = Errand(recipe.settings)
     pool = Pool(recipe.source, recipe.envs, recipe.workers, 0, errand.supervision)
-    return errand.run(lambda: Trial(recipe, pool, errand, began).predict(), close=pool.close)
+    return errand.run(lambda: Rehearsal(recipe, pool, errand, began).predict(), close=pool.close)
 
 
-class Trial:
+class Rehearsal:
     def __init__(self, recipe: Recipe, pool: Pool, errand: Errand, began: float) -> None:
         self._recipe, self._pool, self._errand = recipe, pool, errand
         runtime.start(recipe.settings.threads)
         errand.thread.begin("starting the envs", is_timed=False)
+        director = Director(recipe.settings, errand.journal.event)
+        pool.announce(director.curriculum.samplers)
         pool.start()
         pool.wait()
         errand.thread.begin("compiling")
-        self._behaviour, self._agent = preparation.new_agent(recipe, pool)
-        self._buffer = preparation.buffer_for(self._agent, recipe)
-        preparation.rehearse_learning(self._agent.twin())
-        preparation.rehearse_acting(self._agent, recipe.envs, deterministic=False)
-        self._startup = time.monotonic() - began
-        memories = {self._behaviour: self._agent.memory}
-        self._collector = Collector(pool, memories, 0, errand.thread)
-        self._policies = {self._behaviour: self._agent.policy()}
+        self._roster = roster = Roster.new(recipe, pool.description.specs, console.warn)
+        director.begin(roster, pool.description.teams, 0)
+        self._lanes = {
+            name: Lane(
+                x, preparation.buffer_for(x, recipe), preparation.rehearse_learning(x.twin())
+            )
+            for name, x in roster.learning.items()
+        }
+        for name, spec in pool.description.specs.items():
+            preparation.rehearse_acting(roster.agents[name], spec, recipe.envs, deterministic=False)
+        self._startup, self._director = time.monotonic() - began, director
+        self._lineup = director.lineup({name: x.policy() for name, x in roster.agents.items()})
+        memories = {name: agent.memory for name, agent in roster.agents.items()}
+        self._collector = Collector(pool, memories, self._lineup, 0, errand.thread)
 
     def predict(self) -> Plan:
-        recipe, settings, cadence = self._recipe, self._recipe.settings, self._agent.cadence
+        recipe, settings, cadence = self._recipe, self._recipe.settings, self._roster.cadence
         cpu_before, began = self._workers_cpu(), time.monotonic()
         collecting = self._time(self._collect())
         busy_cores = (self._workers_cpu() - cpu_before) / (time.monotonic() - began)
         env_share = self._collector.seconds["env"] / sum(self._collector.seconds.values())
-        sample = self._collector.cut()[self._behaviour]
-        learning = self._time(self._learn(sample))
+        sample = self._collector.cut().segments
+        learning = self._time_learning(sample)
+        longest = [
+            x.cadence.segment_steps * len(self._lanes) for x in self._roster.learning.values()
+        ]
         affordable = int(2 * _SAMPLE_SECONDS / max(collecting, learning))
-        if affordable >= _FEWEST_SEGMENTS * max(cadence.segment_steps, recipe.envs):
-            per_step = self._time_loop(affordable, learning)
+        if affordable >= _FEWEST_SEGMENTS * max(*longest, recipe.envs):
+            per_step = self._time_loop(affordable)
         else:
             costs = forecast.Costs(collecting, learning, *self._time_both(sample))
             per_step = costs.per_step(settings.pace)
@@ -150,23 +163,31 @@ class Trial:
         """Yields the steps that each piece of work was worth, as `_learn` does."""
         while True:
             before = self._collector.steps
-            self._collector.collect(self._policies, rounds=1)
+            self._collector.play_round(self._lineup)
             yield self._collector.steps - before
 
-    def _learn(self, sample: Segment) -> Iterator[float]:
+    def _learn(self, lane: Lane, sample: Segment) -> Iterator[float]:
         """Updates of the real size, on `sample` repeated as often as that takes."""
-        cadence = self._agent.cadence
+        agent, cadence = lane.agent, lane.agent.cadence
         length = max(cadence.segment_steps, self._recipe.envs)
-        usual = length * cadence.updates_per_step
-        segment = preparation.blank_segment(self._agent, length)
-        for name in self._agent.spec.inputs:
+        segment = preparation.blank_segment(agent, length)
+        for name in agent.spec.inputs if len(sample.rows) else ():
             segment.rows[name] = sample.rows[name][np.arange(length + 1) % len(sample.rows)]
         while True:
-            self._buffer.extend(segment)
-            self._agent.policy()
-            for progress in self._agent.advance(self._buffer, max(1, round(usual))):
+            lane.buffer.extend(segment)
+            agent.policy()
+            for progress in agent.advance(
+                lane.buffer, max(1, round(length * cadence.updates_per_step))
+            ):
                 if progress.updates:
                     yield progress.updates / cadence.updates_per_step
+
+    def _time_learning(self, sample: Mapping[str, Segment]) -> float:
+        """Seconds for each of the run's steps."""
+        shares = self._roster.shares
+        return sum(
+            shares[k] * self._time(self._learn(x, sample[k])) for k, x in self._lanes.items()
+        )
 
     def _time(self, work: Iterator[float]) -> float:
         """Seconds for each step."""
@@ -178,24 +199,18 @@ class Trial:
             steps += next(work)
         return elapsed / steps
 
-    def _time_loop(self, steps: int, learning: float) -> float:
+    def _time_loop(self, steps: int) -> float:
         """Seconds for each step of the real loop, where its segments are short enough to time."""
-        control, cadence, collector = self._errand.control, self._agent.cadence, self._collector
+        control, roster = self._errand.control, self._roster
         settings = self._recipe.settings.model_copy(update={"steps": steps, "report_every": None})
-        self._buffer.steps += cadence.warmup_steps
-        self._buffer.skip_new()
+        for lane in self._lanes.values():
+            lane.buffer.steps += lane.agent.cadence.warmup_steps
+            lane.buffer.skip_new()
         with contextlib.closing(Background("learner", control.fail)) as thread:
-            per_update = learning / cadence.updates_per_step
-            learner = Learner(self._agent, self._buffer, thread, control, settings.pace, per_update)
-            loop = Loop(
-                settings,
-                self._behaviour,
-                -collector.steps,
-                collector,
-                learner,
-                control,
-                self._errand.thread,
+            learner = Learner(
+                roster, self._lanes, self._director.lineup, thread, control, settings.pace
             )
+            loop = Loop(settings, {}, self._collector, learner, control, self._errand.thread)
             control.go_ahead()
             began = time.perf_counter()
             loop.run()
@@ -203,10 +218,10 @@ class Trial:
                 control.result(thread.drained())
             return (time.perf_counter() - began) / loop.steps
 
-    def _time_both(self, sample: Segment) -> tuple[float, float]:
+    def _time_both(self, sample: Mapping[str, Segment]) -> tuple[float, float]:
         """Seconds for each step of collecting and of learning, while the other is going on."""
         with contextlib.closing(Background("learner", self._errand.control.fail)) as thread:
-            learning = thread.submit("learning", lambda: self._time(self._learn(sample)))
+            learning = thread.submit("learning", lambda: self._time_learning(sample))
             collecting = self._time(self._collect())
             self._errand.thread.begin("waiting for the learner")
             return collecting, self._errand.control.result(learning)
@@ -230,4 +245,6 @@ class Trial:
     def _memory(self) -> int:
         processes = {psutil.Process(), *self._processes()}
         resident = sum(process.memory_info().rss for process in processes)
-        return resident + preparation.buffer_bytes(self._agent, self._recipe)
+        return resident + sum(
+            preparation.buffer_bytes(x.agent, self._recipe) for x in self._lanes.values()
+        )

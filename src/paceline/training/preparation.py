@@ -10,23 +10,15 @@ from paceline.data.agent import Agent
 from paceline.data.buffer import Buffer
 from paceline.data.ring import LINK_BYTES, slots_for
 from paceline.data.rows import Segment, Status
+from paceline.data.specs import Spec
 from paceline.errors import InputError, RunError
 from paceline.runs import units
 from paceline.training.collector import Seats
 from paceline.training.recipe import Recipe
 from paceline.workers import system
-from paceline.workers.pool import Pool
 
 _USABLE_SHARE = 0.9
 _REHEARSAL_STEPS = 64
-
-
-def new_agent(recipe: Recipe, pool: Pool) -> tuple[str, Agent]:
-    """The env's behaviour, and an untrained agent for it."""
-    (behaviour, spec), *others = pool.description.specs.items()
-    if others:
-        raise InputError("This env has several behaviours, and a run trains only one.")
-    return behaviour, recipe.algorithm.create(spec, recipe.settings.seed)
 
 
 def buffer_bytes(agent: Agent, recipe: Recipe) -> int:
@@ -58,22 +50,23 @@ def blank_segment(agent: Agent, steps: int = 0) -> Segment:
     """One episode of zeros."""
     rows = np.zeros(steps + 1, agent.spec.row_dtype)
     rows["status"][1:], rows["mask"] = Status.MIDDLE, True
-    return Segment(rows, np.zeros(steps + 1, agent.spec.decision_dtype(agent.memory)))
+    decisions = np.zeros(steps + 1, agent.spec.decision_dtype(agent.memory))
+    decisions["round"] = np.arange(steps + 1)
+    return Segment(rows, decisions)
 
 
-def rehearse_acting(agent: Agent, envs: int, deterministic: bool) -> None:
-    Seats(agent.spec, envs, agent.memory, 0).decide(
-        agent.policy(), blank_segment(agent), deterministic
-    )
+def rehearse_acting(agent: Agent, spec: Spec, envs: int, deterministic: bool) -> None:
+    """`spec` is the env's, which may have more agents than the agent was trained with."""
+    Seats(spec, envs, agent.memory, 0).decide(agent.policy(), blank_segment(agent), deterministic)
 
 
 def rehearse_learning(twin: Agent) -> float:
     """Compile the update, on an agent that can be spoiled. Returns seconds per gradient step."""
-    buffer = Buffer(2 * _REHEARSAL_STEPS)
     usual = math.ceil(twin.cadence.segment_steps * twin.cadence.updates_per_step)
     fresh = twin.arrays()
     for updates in (1, usual):
         twin.restore(fresh)
+        buffer = Buffer(2 * _REHEARSAL_STEPS)
         buffer.extend(blank_segment(twin, _REHEARSAL_STEPS))
         began = time.perf_counter()
         progress = None

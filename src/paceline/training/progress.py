@@ -22,7 +22,7 @@ class Progress:
     def __init__(self, session: Session, journal: Journal, is_quiet: bool, ends_at: float) -> None:
         assert session.learner is not None
         self._session, self._learner, self._journal = session, session.learner, journal
-        self._settings, self._cadence = session.recipe.settings, session.learner.agent.cadence
+        self._settings, self._cadence = session.recipe.settings, session.learner.roster.cadence
         self._has_bar, self._ends_at = not is_quiet and console.out.is_terminal, ends_at
         self._samples = collections.deque([(time.monotonic(), session.steps)])
         self._line_at, self._line_tenth = time.monotonic(), self._tenth()
@@ -67,7 +67,7 @@ class Progress:
             if self._learning_since is not None:
                 limits.append((total - steps) / rate)
             else:
-                learning = self._learner.seconds_per_update * self._cadence.updates_per_step
+                learning = self._learner.seconds_per_step
                 costs = forecast.Costs(1 / rate, learning, 1 / rate, learning)
                 later = costs.per_step(self._settings.pace)
                 limits.append(
@@ -103,7 +103,7 @@ class Progress:
         self._journal.event(Event("bottleneck", message, "info"))
 
     def _counters(self) -> dict[str, float]:
-        counts = {"steps": self._session.steps, "updates": self._learner.agent.updates}
+        counts = {"steps": self._session.steps, "updates": self._learner.roster.updates}
         return {"clock": time.monotonic(), **counts, **self._session.time_spent()}
 
     def _tenth(self) -> int:

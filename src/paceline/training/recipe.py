@@ -5,7 +5,7 @@ a preset, a config file, the algorithm object, and keyword arguments or flags.
 """
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +13,33 @@ import numpy as np
 
 from paceline import algos
 from paceline.data.algorithm import Algorithm
+from paceline.envs.sides import Sides
 from paceline.envs.source import Source
 from paceline.errors import InputError
 from paceline.runs.folder import HAND_WRITTEN, StrPath, check_version
-from paceline.settings import names, text
+from paceline.settings import text
 from paceline.settings.base import SettingError, refuse_search_range, unknown_key
 from paceline.settings.names import UNSTORED
 from paceline.settings.schedule import Schedule
+from paceline.training import policies, resuming
 from paceline.training.config import CHANGEABLE_ON_RESUME, DEFAULT_STEPS, RunSettings
+from paceline.training.curriculum import parameters_to_config
+from paceline.training.policies import PolicyRecipe, Role
 from paceline.workers import system
 
 _PRESETS = Path(__file__).parent / "presets"
 _RUN_KEYS = RunSettings.model_fields.keys()
+
+Algo = Algorithm | str | Mapping[str, Any] | None
 
 
 @dataclass(frozen=True)
 class Recipe:
     source: Source
     algorithm: Algorithm
+    """For every policy that `policies` does not name."""
     settings: RunSettings
+    policies: Mapping[str, PolicyRecipe] = field(default_factory=dict)
     from_preset: tuple[str, ...] = ()
     """The keys whose values a preset supplied."""
     warnings: tuple[str, ...] = ()
@@ -44,12 +52,32 @@ class Recipe:
     def workers(self) -> int:
         return min(self.settings.workers or 0, self.envs)
 
+    @property
+    def title(self) -> str:
+        """Such as "ppo" or "ppo+sac"."""
+        algorithms = [policy.algorithm for policy in self.policies.values()] or [self.algorithm]
+        return "+".join(dict.fromkeys(algorithm.name for algorithm in algorithms))
+
+    def policy(self, name: str) -> PolicyRecipe:
+        return self.policies.get(name) or PolicyRecipe(Role(agents=(name,)), self.algorithm)
+
     def to_config(self) -> dict[str, Any]:
         """The contents of config.yaml."""
         settings = dict(self.settings) | {"env_kwargs": _plain(self.settings.env_kwargs)}
         settings["callbacks"] = [part.name for part in self.settings.callbacks]
+        settings["env_params"] = parameters_to_config(self.settings.env_params)
+        settings["teams"] = [list(team) for team in self.settings.teams]
+        settings["self_play"] = self.settings.self_play and self.settings.self_play.model_dump()
+        settings["policies"] = {name: policy.to_config() for name, policy in self.policies.items()}
         head = {"env": self.source.name, "algo": algos.name_of(type(self.algorithm))}
         return head | settings | self.algorithm.model_dump(mode="json")
+
+
+def sides_in(config: Mapping[str, Any]) -> Sides:
+    """From the contents of config.yaml."""
+    patterns = {name: entry["agents"] for name, entry in config.get("policies", {}).items()}
+    needs_teams = config.get("self_play") is not None
+    return Sides(patterns, config.get("teams", ()), needs_teams, config.get("max_agents"))
 
 
 def resolve(
@@ -71,20 +99,42 @@ def resolve(
             "--out, and pass this one as --initialize-from."
         )
     values.pop(HAND_WRITTEN, None)
+    if isinstance(algo, Mapping):
+        if "policies" in given:
+            raise InputError("A dict of algorithms is the same as policies. Give only one.")
+        algo, given = None, {**given, "policies": algo}
     overrides = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
     overrides = {key: value for key, value in overrides.items() if value is not None} | dict(given)
     if isinstance(values.get("env_kwargs"), dict) and isinstance(given.get("env_kwargs"), dict):
         overrides["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
     try:
-        asked = values | overrides
+        asked = _with_dotted_keys(values | overrides)
         recipe = _fresh(asked) if stored is None else _resumed(asked, stored)
     except SettingError as error:
         if error.key in places and error.key not in overrides:
             raise SettingError(f"{places[error.key]}: {error}", error.key) from None
         raise
-    return replace(
-        recipe, warnings=(*recipe.warnings, *_outgrown_schedules(recipe, stored or values))
-    )
+    source = replace(recipe.source, sides=sides_in(recipe.to_config()))
+    warnings = *recipe.warnings, *_outgrown_schedules(recipe, stored or values)
+    return replace(recipe, source=source, warnings=warnings)
+
+
+def _with_dotted_keys(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """So that `self_play.window=5` reaches into a nested setting."""
+
+    def put(tree: Any, path: list[str], value: Any) -> Any:
+        if not path:
+            return value
+        if not isinstance(
+            tree, Mapping
+        ):  # Such as `self_play: true`, or a policy's bare algorithm.
+            tree = {"algo": tree} if isinstance(tree, str | Algorithm) else {}
+        return {**tree, path[0]: put(tree.get(path[0]), path[1:], value)}
+
+    nested = {key: value for key, value in asked.items() if "." not in key}
+    for key, value in asked.items():
+        nested = put(nested, key.split("."), value) if "." in key else nested
+    return nested
 
 
 def _outgrown_schedules(recipe: Recipe, earlier: Mapping[str, Any]) -> Iterator[str]:
@@ -102,6 +152,8 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
     refuse_search_range("env", asked["env"])
     kind = _algorithm_class(asked.get("algo", "ppo"))
     settings, algorithm = _split(asked, kind)
+    entries = policies.read_entries(asked.get("policies"))
+    own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
     source = Source.of(asked["env"], settings.env_kwargs)
     preset = _preset(source.name, kind.name) if settings.preset and kind.is_built_in() else {}
     chosen = {key for key, value in asked.items() if value is not None}
@@ -113,7 +165,8 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
         run["steps"] = run["steps"] or DEFAULT_STEPS
     if settings.envs is None:
         instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
-        run["envs"] = min(run["envs"] or kind.default_envs, instances)
+        usual = max([x.algorithm.default_envs for x in own.values()] or [kind.default_envs])
+        run["envs"] = min(run["envs"] or usual, instances)
     if settings.workers is None:  # One core is the learner's.
         run["workers"] = min(run["envs"], max(1, system.usable_cores() - 1))
     length = run["steps"] or 10**6
@@ -121,47 +174,52 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
     run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)
 
     tuned = {key: value for key, value in preset.items() if key not in _RUN_KEYS}
-    algorithm = algorithm.resolved(run["steps"], tuned)
-    return Recipe(source, algorithm, RunSettings(**run), tuple(preset))
+    own = {k: replace(x, algorithm=x.algorithm.resolved(run["steps"])) for k, x in own.items()}
+    return Recipe(
+        source, algorithm.resolved(run["steps"], tuned), RunSettings(**run), own, (*preset,)
+    )
 
 
 def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
-    kind = _algorithm_class(asked.get("algo", stored["algo"]))
-    if kind.name != stored["algo"].rpartition(":")[2].rpartition(".")[2].strip(" >"):
-        raise _cannot_change("algo", stored["algo"], kind.name)
+    kind, warnings = _algorithm_class(asked.get("algo", stored["algo"])), list[str]()
+    resuming.require_same_algorithm(kind, stored["algo"])
     _split(asked, kind)  # Only to check the keys, before any is compared.
-    changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
+    if isinstance(asked.get("self_play"), Mapping):
+        asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
     wanted, wanted_algorithm = _split({**stored, **asked}, kind)
-    for key, part in wanted_algorithm.parts().items():  # The stored name gives way to the code.
-        if stored.get(key) and (UNSTORED in stored[key] or names.are_same(part.name, stored[key])):
-            changes[key] = part
-    lost = [part for part in wanted.callbacks if part.is_lost]
-    changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
-    settings, algorithm = _split({**stored, **changes}, kind)
     source = Source.of(asked.get("env", stored["env"]), wanted.env_kwargs)
-    before = Recipe(source, algorithm, settings).to_config()
-    after = Recipe(source, wanted_algorithm, wanted).to_config()
-    # Python objects have no lasting name. The spaces are checked later.
-    are_named = UNSTORED not in source.name and UNSTORED not in stored["env"]
-    if are_named and not names.are_same(source.name, stored["env"]):
-        raise _cannot_change("env", stored["env"], source.name)
-    warnings = [f"The env was {stored['env']}, and is now {source.name}."] * (
-        are_named and source.name != stored["env"]
-    )
-    warnings += [f"The callback {part.name} was not given again, so it is off." for part in lost]
-    for key, value in after.items():
-        old, new = getattr(algorithm, key, None), getattr(wanted_algorithm, key, None)
-        if isinstance(old, Schedule) and isinstance(new, Schedule) and not new.steps:
-            if new.fraction and new.over(stored["steps"] or 1).steps != old.steps:
-                warnings.append(f"The schedule for {key} keeps its length of {old.steps:,} steps.")
-            value = {k: v for k, v in value.items() if k != "fraction"} | {"steps": old.steps}
-        if key not in CHANGEABLE_ON_RESUME and value is not None and value != before[key]:
-            raise _cannot_change(key, before[key], value)
-    return Recipe(source, algorithm, settings, warnings=tuple(warnings))
+    resuming.require_same_env(source.name, stored["env"], warnings)
+    algorithm = resuming.continued(wanted_algorithm, stored, stored["steps"], warnings)
+
+    changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
+    changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
+    lost = [part.name for part in wanted.callbacks if part.is_lost]
+    warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
+    settings, _ = _split({**stored, **changes}, kind)
+    before, after = (Recipe(source, algorithm, x).to_config() for x in (settings, wanted))
+    for key in _RUN_KEYS:
+        resuming.require_same(key, before[key], after[key])
+
+    entries, own = policies.read_entries(asked.get("policies")), {}
+    if entries.keys() - stored["policies"].keys():
+        resuming.require_same("policies", [*stored["policies"]], [*entries])
+    for name, earlier in stored["policies"].items():
+        entry = entries.get(name, {})
+        inherited = {k: x for k, x in wanted_algorithm.parts().items() if earlier.get(k)}
+        usual = {"agents": name, **inherited}
+        if earlier["algo"] != stored["algo"]:
+            usual["algo"] = earlier["algo"]
+        given = policies.split(name, usual | entry, kind.model_construct())
+        role = Role(**{key: earlier[key] for key in Role.model_fields})
+        if "frozen" in entry:
+            resuming.require_same("frozen", role.frozen, given.role.frozen)
+        continued = resuming.continued(given.algorithm, earlier, stored["steps"], warnings)
+        own[name] = PolicyRecipe(role, continued)
+    return Recipe(source, algorithm, settings, own, warnings=tuple(warnings))
 
 
 def _split(values: Mapping[str, Any], kind: type[Algorithm]) -> tuple[RunSettings, Algorithm]:
-    known = {"env", "algo", *_RUN_KEYS, *kind.model_fields}
+    known = {"env", "algo", "policies", *_RUN_KEYS, *kind.model_fields}
     for key in kind.model_fields.keys() & {"env", "algo", *_RUN_KEYS}:
         raise InputError(f"{kind.__name__} has a setting {key!r}, and so has a run. Rename it.")
     for key in values:
@@ -190,15 +248,6 @@ def _algorithm_class(algo: Any) -> type[Algorithm]:
 def _preset(env_name: str, algo: str) -> dict[str, Any]:
     path = _PRESETS / f"{algo}.yaml"
     return dict(text.read_file(path).values.get(env_name, {})) if path.exists() else {}
-
-
-def _cannot_change(key: str, stored: Any, wanted: Any) -> SettingError:
-    return SettingError(
-        f"--resume cannot change {key}: the run has {stored}, and you gave {wanted}. Leave it out, "
-        "or start a new run with --initialize-from. Only these may change: "
-        f"{', '.join(CHANGEABLE_ON_RESUME)}.",
-        key,
-    )
 
 
 def _plain(value: Any) -> Any:

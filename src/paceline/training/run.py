@@ -11,7 +11,6 @@ import time
 from concurrent import futures
 from typing import Any
 
-from paceline.data.agent import Agent
 from paceline.data.events import Event
 from paceline.errors import InputError, RunError
 from paceline.runs import console, units
@@ -23,6 +22,7 @@ from paceline.training import interpreter
 from paceline.training.control import POLL_SECONDS, Control
 from paceline.training.progress import Progress
 from paceline.training.recipe import Recipe
+from paceline.training.roster import Roster
 from paceline.training.session import Session, Threads
 from paceline.training.watchdog import Watchdog
 from paceline.workers import stacks
@@ -36,7 +36,7 @@ _LAST_WORD = 30.0  # The same for `on_end`, which often has an upload to finish.
 class Run:
     def __init__(self, recipe: Recipe, claim: Claim | None, is_quiet: bool) -> None:
         self.control = Control()
-        self.agent: Agent | None = None
+        self.roster: Roster | None = None
         self.summary: dict[str, Any] = {}
         self.is_ready, self.has_ended = threading.Event(), threading.Event()
         self._recipe, self._claim, self._is_quiet = recipe, claim, is_quiet
@@ -76,7 +76,7 @@ class Run:
             self._wait(threads.acting, threads.acting.submit("setting up", self._set_up))
             if session.loop is not None and not self.control.halt.is_set():
                 self._progress = Progress(session, self._journal, self._is_quiet, self._ends_at)
-                self.agent = session.agent
+                self.roster = session.roster
                 self.is_ready.set()
                 with interpreter.responsive():
                     self._wait(threads.acting, threads.acting.submit("training", session.loop.run))
@@ -122,7 +122,7 @@ class Run:
             journal.event(Event("preset", message, "info"))
         verb = f"Resuming from step {steps:,}:" if steps else "Training"
         message = (
-            f"{verb} {recipe.algorithm.name} on {recipe.source.name} with envs={recipe.envs}, "
+            f"{verb} {recipe.title} on {recipe.source.name} with envs={recipe.envs}, "
             f"workers={recipe.workers}" + (f", into {claim.folder.path}" if claim else "")
         )
         journal.event(Event("resume" if steps else "start", message, "info"))
@@ -142,7 +142,7 @@ class Run:
         self._wait(threads.saver, threads.saver.drained(), patience=math.inf)
         self._wait(threads.closer, threads.closer.submit("closing", session.close_envs), math.inf)
         self._wait(threads.callbacks, threads.callbacks.drained())
-        self.agent = session.agent
+        self.roster = session.roster
         self._conclude()
         self._wait(threads.callbacks, session.callbacks.end(self.summary), _LAST_WORD)
 
@@ -155,7 +155,7 @@ class Run:
                 self.summary = earlier
             else:
                 self.summary = earlier | {"status": "finished", "reason": None}
-        if self._is_bad_input or (earlier and session.agent is None):
+        if self._is_bad_input or (earlier and session.roster is None):
             return  # Nothing has happened to the run that the folder holds.
         error, message = self.control.error, _last_words(self.summary, claim is not None)
         journal.event(Event(self.summary["status"], message, "record" if error else "info"))
@@ -186,19 +186,27 @@ class Run:
         else:
             status, reason = "interrupted", control.reason
         totals, mean = ledger.totals(), ledger.episodes.return_mean
+        roster = session.roster
+        policies: dict[str, Any] = ledger.policy_figures(roster.agents if roster else ())
+        for name, agent in roster.agents.items() if roster else ():
+            policies[name] = {k: None if math.isnan(x) else x for k, x in policies[name].items()}
+            policies[name] |= {"updates": agent.updates, "weights_sha256": agent.weights_sha256()}
+            if name in session.elo:
+                policies[name]["elo"] = session.elo[name]
         return {
             "version": FORMAT_VERSION,
             "run_id": ledger.run_id,
             "status": status,
             "reason": reason,
             "steps": ledger.steps,
-            "updates": session.agent.updates if session.agent else 0,
+            "updates": roster.updates if roster else 0,
             "episodes": ledger.episodes.count,
             "return_mean": None if math.isnan(mean) else mean,
             "steps_per_second": ledger.steps / totals["seconds"],
             **totals,
-            "weights_sha256": session.agent.weights_sha256() if session.agent else None,
+            "weights_sha256": roster.weights_sha256() if roster else None,
             "best": session.saver.best if session.saver else None,
+            "policies": policies,
         }
 
     def _wait(

@@ -3,12 +3,11 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
 from paceline.data import archive
-from paceline.data.agent import Agent
 from paceline.data.archive import Archive, DamagedError
 from paceline.data.buffer import Buffer
 from paceline.data.events import Event
@@ -16,7 +15,6 @@ from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.journal import Journal
 from paceline.training.config import RunSettings
-from paceline.training.ledger import Ledger
 
 _MOST_WAITING = 2
 
@@ -39,16 +37,14 @@ class Saver:
         self._is_due = self._is_due or interval_ended or is_old
         return self._is_due and self._thread.backlog < _MOST_WAITING
 
-    def save(self, agent: Agent, buffer: Buffer, ledger: Ledger) -> Future[str | None]:
+    def save(self, state: Archive, buffers: Mapping[str, Buffer], step: int) -> Future[str | None]:
         """The future holds what went wrong, if anything did."""
         self._saved_at, self._is_due = time.monotonic(), False
-        header, arrays = agent.to_archive()
-        state, step = Archive(header | {"run": ledger.to_json()}, arrays), ledger.steps
-        snapshot = buffer.snapshot() if self._settings.save_replay else None
+        snapshots = {k: x.snapshot() for k, x in buffers.items() if self._settings.save_replay}
         label, keep = "writing a checkpoint", self._settings.keep_checkpoints
 
         def write() -> None:
-            self._store.save(step, state, snapshot, keep, lambda: self._thread.begin(label))
+            self._store.save(step, state, snapshots, keep, lambda: self._thread.begin(label))
             self._journal.event(
                 Event("checkpoint", f"Saved step {step:,}.", "record", {"at": step})
             )

@@ -7,13 +7,11 @@ from concurrent.futures import Future
 from typing import NamedTuple
 
 from paceline.data import seeds
-from paceline.data.agent import Agent
 from paceline.data.archive import Archive
 from paceline.data.buffer import Buffer
 from paceline.data.events import Event
 from paceline.errors import InputError
 from paceline.nets import runtime
-from paceline.runs import loading
 from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.edits import Mailbox
@@ -23,11 +21,14 @@ from paceline.training.bookkeeper import Bookkeeper
 from paceline.training.callbacks import Callbacks, RunHandle
 from paceline.training.collector import Collector
 from paceline.training.control import Control
-from paceline.training.evaluation import Evaluator, behaviour_for
+from paceline.training.director import Director
+from paceline.training.evaluation import Evaluator
+from paceline.training.lane import Lane
 from paceline.training.learner import Learner
 from paceline.training.ledger import Ledger
 from paceline.training.loop import Loop
 from paceline.training.recipe import Recipe
+from paceline.training.roster import Roster, cast
 from paceline.training.saver import Saver
 from paceline.workers import system
 from paceline.workers.faults import Halted, Supervision
@@ -60,11 +61,12 @@ class Session:
             self._settings.limits, journal.event, journal.env_output, control.halt
         )
         self.evaluator = Evaluator(
-            recipe.source, threads.evaluator, not recipe.workers, self._supervision
+            recipe.source, self._settings, threads.evaluator, self._supervision
         )
+        self._director = Director(self._settings, journal.event)
         self.callbacks = Callbacks(threads.callbacks, control)
         self._mailbox: Mailbox | None = None
-        self.agent: Agent | None = None
+        self.roster: Roster | None = None
         self.learner: Learner | None = None
         self.loop: Loop | None = None
         """None until the run is ready, and for good if it has nothing left to do."""
@@ -84,6 +86,10 @@ class Session:
             self.learner.was_cut_short or self._bookkeeper.owes_evaluation
         )
 
+    @property
+    def elo(self) -> dict[str, float]:
+        return self._director.league.elo if self._director.league else {}
+
     def set_up(self) -> None:
         if not runtime.start(self._settings.threads):
             self._warn(
@@ -94,35 +100,30 @@ class Session:
             )
         if (folder := self._journal.folder) is not None:
             self.ledger.run_id = folder.run_id()
-        buffer = self._resume()
+        buffers = self._resume() or {}
         if self.is_complete:
             return
         self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
         pool = self._start_envs()
-        if self.agent is None:
-            self.agent = self._new_agent(pool)
-        self.agent.planned_steps = self._settings.steps
-        behaviour = behaviour_for(self.agent, pool)
-        buffer = buffer or preparation.buffer_for(self.agent, self.recipe)
-        seconds_per_update = self._compile(self.agent)
+        roster = self.roster = self._cast(pool)
+        self._director.begin(roster, pool.description.teams, self.ledger.steps)
+        for name in roster.learning.keys() - buffers.keys():
+            buffers[name] = preparation.buffer_for(roster.agents[name], self.recipe)
+        timings = self._compile(roster, pool)
+        lanes = {name: Lane(x, buffers[name], timings[name]) for name, x in roster.learning.items()}
         if folder is not None:
             self._mailbox = Mailbox(folder, self.ledger.edits, self._journal.event)
             self.collect_requests()
-        facts = (
-            self.ledger.run_id,
-            folder.path if folder else None,
-            self.recipe.to_config(),
-            self.steps,
-        )
-        handle = RunHandle(*facts, self.agent, self._control)
+        facts = self.ledger.run_id, folder.path if folder else None, self.recipe.to_config()
+        handle = RunHandle(*facts, self.steps, roster.check_edit, self._control)
         self._on_callback_thread(lambda: self.callbacks.start(handle))
-        self._assemble(self.agent, buffer, pool, behaviour, seconds_per_update)
+        self._assemble(roster, lanes, pool)
 
     def collect_requests(self) -> None:
         """Look for edits from other processes."""
-        if self._mailbox is not None and self.agent is not None:
+        if self._mailbox is not None and self.roster is not None:
             with contextlib.suppress(OSError):
-                self._control.requests.extend(self._mailbox.take(self.agent.check_edit))
+                self._control.requests.extend(self._mailbox.take(self.roster.check_edit))
 
     def time_spent(self) -> dict[str, float]:
         """Seconds so far. Learning overlaps the other three."""
@@ -134,10 +135,10 @@ class Session:
         """Once the learner has stopped."""
         if self.learner is None or self.loop is None:
             return None
+        if self._threads.learner.doing.label == "idle":
+            self.learner.abandon()
         self._bookkeeper.apply({} if self.is_complete else self._control.unapplied_edits())
-        if self.saver is None:
-            return None
-        return self.saver.save(self.learner.agent, self.learner.buffer, self.ledger)
+        return self._bookkeeper.save()
 
     def close_envs(self) -> None:
         self._threads.closer.begin("closing the envs", is_timed=False)
@@ -150,11 +151,11 @@ class Session:
 
     def release(self) -> None:
         """Free the buffer now, rather than whenever the garbage collector finds this cycle."""
-        if self.learner is not None:
-            self.learner.buffer = Buffer(1)
+        for lane in self.learner.lanes.values() if self.learner else ():
+            lane.buffer = Buffer(1)
         system.return_freed_memory()
 
-    def _resume(self) -> Buffer | None:
+    def _resume(self) -> dict[str, Buffer] | None:
         if self._store is None:
             return None
         try:
@@ -164,23 +165,24 @@ class Session:
             state = self._store.newest_sound(lambda state: state, lambda text: None)
             if state is None or not state.header.pop("replay", None):
                 raise
-        buffer = self._restore(state)
+        buffers = self._restore(state)
         self._warn_of_damage("The saved replay is damaged. It is left out, and will fill again.")
-        return buffer
+        return buffers
 
-    def _restore(self, state: Archive) -> Buffer | None:
+    def _restore(self, state: Archive) -> dict[str, Buffer]:
         assert self._store is not None
-        algorithm = self.recipe.algorithm
-        agent, buffer = loading.rebuild(state, type(algorithm), algorithm.parts()), None
+        roster, buffers = Roster.restored(self.recipe, state), {}
         steps = state.header["run"]["steps"]
         if self._settings.steps is None or steps < self._settings.steps:
-            buffer = preparation.buffer_for(agent, self.recipe)
-            blank = preparation.blank_segment(agent)
-            self._store.restore_buffer(state, buffer, blank, self._sign_of_life)
+            for name, agent in roster.learning.items():
+                buffers[name] = preparation.buffer_for(agent, self.recipe)
+                blank = preparation.blank_segment(agent)
+                self._store.restore_buffer(state, name, buffers[name], blank, self._sign_of_life)
             self._store.set_aside_after(steps)
-        self.agent = agent
+        self.roster = roster
         self.ledger.restore(state.header["run"])
-        return buffer
+        self._director.restore(state)
+        return buffers
 
     def _on_callback_thread(self, job: Callable[[], None]) -> None:
         self._threads.acting.begin("waiting for a callback", is_timed=False)
@@ -211,60 +213,63 @@ class Session:
         pool = Pool(recipe.source, recipe.envs, recipe.workers, seed, self._supervision)
         self.ledger.pool = pool
         self._threads.acting.begin("starting the envs", is_timed=False)
+        pool.announce(self._director.curriculum.samplers)
         pool.start()
         pool.wait()
         self._threads.acting.begin("building the agent")
         return pool
 
-    def _new_agent(self, pool: Pool) -> Agent:
-        _, agent = preparation.new_agent(self.recipe, pool)
-        if self._settings.initialize_from is not None:
-            state = loading.find(self._settings.initialize_from, "last", self._warn_of_damage)
-            loading.initialize(agent, state)
-        return agent
+    def _cast(self, pool: Pool) -> Roster:
+        specs = pool.description.specs
+        if self.roster is None:
+            return Roster.new(self.recipe, specs, self._warn_of_damage)
+        if list(cast(self.roster.agents, specs).values()) != list(specs):
+            raise InputError(
+                f"The env's policies are now {', '.join(specs)}. Use the run's own env."
+            )
+        return self.roster
 
-    def _compile(self, agent: Agent) -> float:
+    def _compile(self, roster: Roster, pool: Pool) -> dict[str, float]:
+        """Returns each learning policy's seconds for a gradient step."""
         self._threads.acting.begin("compiling")
-        twin = agent.twin()
-        timing = self._threads.learner.submit(
-            "compiling", lambda: preparation.rehearse_learning(twin)
+        twins = {name: agent.twin() for name, agent in roster.learning.items()}
+        timings = self._threads.learner.submit(
+            "compiling", lambda: {k: preparation.rehearse_learning(x) for k, x in twins.items()}
         )
-        preparation.rehearse_acting(agent, self.recipe.envs, deterministic=False)
-        if self._settings.eval_every:
-            preparation.rehearse_acting(agent, 1, deterministic=True)
+        for name, spec in pool.description.specs.items():
+            agent = roster.agents[name]
+            preparation.rehearse_acting(agent, spec, self.recipe.envs, deterministic=False)
+            if self._settings.eval_every:
+                preparation.rehearse_acting(agent, spec, 1, deterministic=True)
         self._threads.acting.begin("waiting for the learner", is_timed=False)
-        seconds_per_update = self._control.result(timing)
+        seconds = self._control.result(timings)
         if self._control.halt.is_set():
             raise Halted
-        return seconds_per_update
+        return seconds
 
-    def _assemble(
-        self, agent: Agent, buffer: Buffer, pool: Pool, behaviour: str, seconds_per_update: float
-    ) -> None:
+    def _assemble(self, roster: Roster, lanes: dict[str, Lane], pool: Pool) -> None:
         settings, threads, control = self._settings, self._threads, self._control
-        is_realtime = settings.pace == "realtime"
-        if agent.cadence.warmup_steps >= (settings.steps or math.inf):
-            self._warn(
-                "warmup",
-                f"The run ends at step {settings.steps:,}, before "
-                f"warmup_steps={agent.cadence.warmup_steps:,} is over, so nothing will be learned.",
-            )
-        seed = seeds.derive(settings.seed, "actions from", self.ledger.steps)
-        self._collector = Collector(
-            pool, {behaviour: agent.memory}, seed, threads.acting, in_lockstep=not is_realtime
-        )
+        for agent in roster.learning.values():
+            if agent.cadence.warmup_steps >= (settings.steps or math.inf):
+                self._warn(
+                    "warmup",
+                    f"The run ends at step {settings.steps:,}, before warmup_steps="
+                    f"{agent.cadence.warmup_steps:,} is over, so nothing will be learned.",
+                )
         self.learner = Learner(
-            agent, buffer, threads.learner, control, settings.pace, seconds_per_update
+            roster, lanes, self._director.lineup, threads.learner, control, settings.pace
         )
-        loop = Loop(
-            settings,
-            behaviour,
-            self.ledger.steps,
-            self._collector,
-            self.learner,
-            control,
+        self._collector = Collector(
+            pool,
+            {name: agent.memory for name, agent in roster.agents.items()},
+            self.learner.latest.lineup,
+            seeds.derive(settings.seed, "actions from", self.ledger.steps),
             threads.acting,
+            first_round=self.ledger.steps << 20,  # Later than any round before a resume.
+            in_lockstep=settings.pace != "realtime",
         )
+        counts = self.ledger.policy_steps
+        loop = Loop(settings, counts, self._collector, self.learner, control, threads.acting)
         self._pacer = loop.pacer
         self._bookkeeper = Bookkeeper(
             settings,
@@ -272,6 +277,7 @@ class Session:
             self.ledger,
             control=control,
             journal=self._journal,
+            director=self._director,
             saver=self.saver,
             evaluator=self.evaluator,
             evaluation_thread=threads.evaluator,

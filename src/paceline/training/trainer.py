@@ -10,13 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from paceline.data.agent import Agent
-from paceline.data.algorithm import Algorithm
-from paceline.envs.source import Source
 from paceline.errors import InputError, RunError
 from paceline.runs.folder import Claim, RunFolder, StrPath
 from paceline.training import interpreter, signals
 from paceline.training.control import POLL_SECONDS, Report
-from paceline.training.recipe import resolve
+from paceline.training.recipe import Algo, Recipe, resolve
+from paceline.training.roster import Roster, only
 from paceline.training.run import Run
 
 _ABANDONED_SECONDS = 120
@@ -24,12 +23,18 @@ _ABANDONED_SECONDS = 120
 
 @dataclass(frozen=True)
 class Result:
-    agent: Agent
+    agents: dict[str, Agent]
+    """By policy."""
     summary: dict[str, Any]
     """The same as summary.json."""
     out: Path | None
-    _source: Source = field(repr=False)
+    _recipe: Recipe = field(repr=False)
     """For `evaluate`."""
+
+    @property
+    def agent(self) -> Agent:
+        """Of a run with one policy."""
+        return only(self.agents)
 
 
 class Trainer:
@@ -40,7 +45,7 @@ class Trainer:
 
     Args:
         env: A Gymnasium id, "module:callable", "path/file.py:callable", or any callable or env.
-        algo: Such as `PPO(lr=1e-3)` or "sac". The default is PPO.
+        algo: Such as `PPO(lr=1e-3)` or "sac", or a dict of them by policy. The default is PPO.
         out: The run folder. Without one, nothing is written.
         resume: Continue the run in `out`, if there is one.
         force: Move the run in `out` aside.
@@ -52,7 +57,7 @@ class Trainer:
     def __init__(
         self,
         env: Any = None,
-        algo: Algorithm | str | None = None,
+        algo: Algo = None,
         *,
         out: StrPath | None = None,
         resume: bool = False,
@@ -67,7 +72,7 @@ class Trainer:
         folder = None if out is None else RunFolder(out)
         stored = folder.read_config() if folder and resume and folder.config.exists() else None
         recipe = resolve(env, algo, settings, config, stored)
-        self.out, self._source = folder.path if folder else None, recipe.source
+        self.out, self._recipe = folder.path if folder else None, recipe
         self._run = Run(recipe, Claim(folder, resume, force) if folder else None, not progress)
         self._owes_go_ahead, self._is_exhausted = True, False
         self._finalizer = weakref.finalize(self, _abandon, self._run)
@@ -79,11 +84,20 @@ class Trainer:
                 self._raise_outcome()
 
     @property
+    def agents(self) -> dict[str, Agent]:
+        """By policy. While the run goes on, these are the very agents that are learning."""
+        return dict(self._roster.agents)
+
+    @property
     def agent(self) -> Agent:
-        """While the run goes on, this is the very agent that is learning."""
-        if self._run.agent is None:
+        """Of a run with one policy."""
+        return only(self.agents)
+
+    @property
+    def _roster(self) -> Roster:
+        if self._run.roster is None:
             raise RunError("The run stopped before its env had started, so there is no agent.")
-        return self._run.agent
+        return self._run.roster
 
     @property
     def run_id(self) -> str:
@@ -95,11 +109,14 @@ class Trainer:
         """Empty until the run has ended or been closed."""
         return self._run.summary
 
-    def set(self, **settings: Any) -> None:
-        """Change live settings, such as `lr`, from the next report's step count on."""
+    def set(self, /, **settings: Any) -> None:
+        """Change live settings, such as `lr`, from the next report's step count on.
+
+        A key such as "red.lr" is for that policy alone.
+        """
         if self._is_exhausted:
             raise InputError("This run has ended, so its settings can no longer change.")
-        self.agent.check_edit(settings)  # Refused here, if at all, not on another thread.
+        self._roster.check_edit(settings)  # Refused here, if at all, not on another thread.
         self._run.control.edits |= settings
 
     def __iter__(self) -> Iterator[Report]:
@@ -164,12 +181,12 @@ class Trainer:
             raise
 
 
-def train(env: Any = None, algo: Algorithm | str | None = None, **options: Any) -> Result:
+def train(env: Any = None, algo: Algo = None, **options: Any) -> Result:
     """Train to the end. The arguments are `Trainer`'s."""
     with Trainer(env, algo, **options) as trainer:
         for _ in trainer:
             pass
-    return Result(trainer.agent, trainer.summary, trainer.out, trainer._source)
+    return Result(trainer.agents, trainer.summary, trainer.out, trainer._recipe)
 
 
 def _abandon(run: Run) -> None:

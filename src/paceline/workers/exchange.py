@@ -26,6 +26,7 @@ _NUMBERS = float, int, np.floating, np.integer, np.bool_
 class Description(NamedTuple):
     specs: dict[str, Spec]
     episode_limit: int | None
+    teams: dict[str, tuple[int, ...]]
 
 
 def seal(letter: Any) -> bytes:

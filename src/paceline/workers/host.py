@@ -103,6 +103,8 @@ class Host:
                 self._vitals.begin(call, index)
                 self._out.withdraw(index, only_waiting=True)
                 self._out.env, self._playing[index] = index, 0
+                if index in self._letters:
+                    env.receive(pickle.loads(self._letters[index]))
                 env.reset(seed, self._out)
             except Stop:
                 raise
@@ -144,7 +146,7 @@ class Host:
         if self._description is None:
             self._out = SharedOutbox(self._rows_file, env.specs, self._size)
             self._codecs = {name: ActionCodec(spec) for name, spec in env.specs.items()}
-            self._description = Description(env.specs, env.episode_limit)
+            self._description = Description(env.specs, env.episode_limit, env.teams)
         if env.specs != self._description.specs:
             raise InputError("Its spaces differ from another copy's. Give every copy the same.")
         return env

@@ -133,6 +133,10 @@ class Pool:
         for request, (worker, _) in zip(requests, self._answered, strict=True):
             worker.step(request, sealed and {k: sealed[k] for k in worker.envs if k in sealed})
 
+    def announce(self, letter: Any) -> None:
+        """A letter for every env, and for any that starts or restarts later."""
+        self._shared.notice = seal(letter)
+
     def take_letters(self) -> dict[int, Any]:
         """By env, the last that each has posted since the previous call."""
         letters, self._shared.letters = self._shared.letters, {}

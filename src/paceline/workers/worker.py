@@ -8,7 +8,7 @@ import contextlib
 import selectors
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,8 @@ class Shared:
     restarts: int = 0
     letters: dict[int, bytes] = field(default_factory=dict)
     """The latest from each env."""
+    notice: bytes | None = None
+    """The letter that every env should have had, whenever it started."""
 
 
 class Worker:
@@ -60,6 +62,7 @@ class Worker:
         self._down: dict[int, int] = {env: self._next_seed(env) for env in envs}
         self._retries = Retries(self._limits.retry_time)
         self._pulse: Pulse | None = None
+        self._notice = shared.notice
         self._waited = 0.0  # On the call in `_pulse`.
         self._kill_at: float | None = None
         self._proceed()
@@ -82,6 +85,9 @@ class Worker:
         if self._has_stepped:
             self.longest_wait = max(self.longest_wait, self.runner.vitals.seconds_in_call())
         self._has_stepped = True
+        if self._notice is not self._shared.notice:
+            letters = self._notices(self.envs) | letters
+            self._notice = self._shared.notice
         self._ask(("step", actions, letters))
 
     def reset(self, seeds: dict[int, int]) -> None:
@@ -155,7 +161,10 @@ class Worker:
             self._shared.selector.register(self.runner.channel, selectors.EVENT_READ, self)
         else:
             starting, self._down = self._down, {}
-            self._ask(("start", starting, {}))
+            self._ask(("start", starting, self._notices(starting)))
+
+    def _notices(self, envs: Iterable[int]) -> dict[int, bytes]:
+        return {} if self._shared.notice is None else dict.fromkeys(envs, self._shared.notice)
 
     def _ask(self, request: Any) -> None:
         assert self.runner is not None
@@ -260,7 +269,8 @@ class Worker:
             )
         self._shared.restarts += fault.kind != "non_finite"
         self._down |= {env: self._next_seed(env) for env in lost}
-        for behaviour, spec in (self._shared.description or Description({}, None)).specs.items():
+        description = self._shared.description
+        for behaviour, spec in description.specs.items() if description else ():
             rows = np.zeros((len(lost), spec.max_agents), spec.row_dtype)
             rows["env"], rows["agent"] = np.array(lost)[:, None], np.arange(spec.max_agents)
             rows["status"] = Status.LOST

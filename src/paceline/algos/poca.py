@@ -1,0 +1,197 @@
+"""Posthumous credit assignment (MA-POCA, arXiv:2111.05992): PPO for agents paid as a group.
+
+Each agent acts on its own observation. The critic sees the whole group through attention, so the
+group may have any size. It gives two numbers: the group's value, and a baseline which also knows
+what every other member did. An agent's advantage is the group's return less that baseline. One that
+leaves early bootstraps from the value of those who remain, and so is credited with what they earn.
+"""
+
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.algos import ppo
+from paceline.algos.base import Context
+from paceline.algos.groups import NOBODY, company
+from paceline.algos.returns import generalized_advantages, importance_weights
+from paceline.algos.rollout import Batch, Networks, Objective, Targets
+from paceline.data.agent import Progress
+from paceline.data.batching import select
+from paceline.data.buffer import Buffer
+from paceline.data.ring import Transitions
+from paceline.data.rows import Array, Observations
+from paceline.data.specs import Spec
+from paceline.nets.attention import HEADS, SetEncoder
+from paceline.nets.descent import Outputs
+from paceline.nets.distributions import one_hot
+from paceline.nets.layers import MLP
+from paceline.nets.normalizers import Features
+from paceline.settings.values import Count
+
+_BASELINE_WEIGHT = 0.5
+_WIDEST_MEMBER = 128
+_USUAL_GROUP, _LARGEST_GROUP = 8, 32
+
+
+class POCA(ppo.PPO):
+    group_size: Count | None = None
+    """The most members that the critic sees at once."""
+    posthumous_credit: bool = True
+    """Credit an agent with what its group earns after it has left."""
+
+    def create(self, spec: Spec, seed: int) -> "POCAAgent":
+        return POCAAgent(self, spec, seed)
+
+
+# Networks
+
+
+class Members(NamedTuple):
+    """Every array starts with [N, group_size]. A step's own agent, if present, is the first."""
+
+    obs: Observations
+    memory: Array
+    continuous: Array
+    discrete: Array
+    present: Array
+    has_acted: Array
+
+
+class GroupCritic(eqx.Module):
+    encoder: SetEncoder
+    body: MLP
+
+    def __call__(self, x: jax.Array, actions: jax.Array, present: Any) -> jax.Array:
+        """[N, M, width], [N, M, A] and [N, M] -> [N, streams]"""
+        return self.body(self.encoder(jnp.concatenate([x, actions], axis=-1), present))
+
+
+class Critics(NamedTuple):
+    value: GroupCritic
+    baseline: GroupCritic
+
+
+def encode(networks: Networks, features: Features, members: Members) -> jax.Array:
+    """[N, M, width]"""
+    rows = members.present.size
+    flat = jax.tree.map(lambda x: x.reshape(rows, *x.shape[2:]), members)
+    x, _ = networks.trunk(features(flat.obs), flat.memory)
+    return x.reshape(*members.present.shape, -1)
+
+
+def group_value(networks: Networks, x: jax.Array, members: Members) -> jax.Array:
+    return jnp.asarray(networks.critic.value(x, x[..., :0], members.present))
+
+
+def counterfactual_baseline(networks: Networks, x: jax.Array, members: Members) -> jax.Array:
+    """It knows which member is being judged, and every action but that member's."""
+    count, size = members.present.shape
+    choices = one_hot(members.discrete.reshape(count * size, -1), networks.actor.spec.branches)
+    parts = members.continuous, choices.reshape(count, size, -1), jnp.ones((count, size, 1))
+    is_own = jnp.broadcast_to(jnp.arange(size) == 0, (count, size))[..., None]
+    known = jnp.concatenate(parts, axis=-1) * (members.has_acted[..., None] & ~is_own)
+    actions = jnp.concatenate([known, is_own], axis=-1)
+    return jnp.asarray(networks.critic.baseline(x, actions, members.present))
+
+
+class Assessment(NamedTuple):
+    log_prob: Any  # [N]
+    value: Any  # [N, streams], like the rest
+    baseline: Any
+    next_value: Any
+
+
+@jax.jit
+def assess(
+    networks: Networks, features: Features, steps: Transitions, now: Members, later: Members
+) -> Assessment:
+    x, next_x = encode(networks, features, now), encode(networks, features, later)
+    _, log_prob = networks.actor.review(x[:, 0], steps.mask, steps.continuous, steps.discrete)
+    value, next_value = group_value(networks, x, now), group_value(networks, next_x, later)
+    return Assessment(log_prob, value, counterfactual_baseline(networks, x, now), next_value)
+
+
+# Loss
+
+
+def value_loss(networks: Networks, own: jax.Array, batch: Batch, context: Context) -> Outputs:
+    """Both critics learn the group's return."""
+    x, returns = encode(networks, context.features, batch.group), batch.targets.value
+    value = jnp.mean(jnp.square(group_value(networks, x, batch.group) - returns))
+    baseline = jnp.mean(jnp.square(counterfactual_baseline(networks, x, batch.group) - returns))
+    return {"value_loss": value + _BASELINE_WEIGHT * baseline, "baseline_loss": baseline}
+
+
+# Update
+
+
+class POCAAgent(ppo.PPOAgent):
+    algorithm: POCA
+    _objective = Objective(ppo.policy_loss, value_loss)
+
+    def _new_critic(self, poca: Any, spec: Spec, rng: np.random.Generator, inputs: int) -> Critics:
+        self._size = poca.group_size or min(spec.max_group or _USUAL_GROUP, _LARGEST_GROUP)
+        self._rows_per_step = self._size
+        width = -(-min([*poca.hidden[:1], _WIDEST_MEMBER]) // HEADS) * HEADS
+
+        def critic(inputs: int) -> GroupCritic:
+            encoder = SetEncoder(rng, inputs, width)
+            widths = (encoder.width, *poca.hidden[1:], spec.streams)
+            return GroupCritic(encoder, MLP(rng, widths, poca.activation, output_gain=0.1))
+
+        return Critics(critic(inputs), critic(inputs + spec.continuous + sum(spec.branches) + 2))
+
+    def _prepare(
+        self, buffer: Buffer, ids: Array, continues: Array, pause: Progress
+    ) -> Generator[Progress, None, Callable[[Array], Batch]]:
+        settings, steps = self.live_settings(), buffer.transitions(ids)
+        group = company(buffer.whereabouts(ids), continues, steps.reward, self._size)
+        steps, restarts = self._take_in(steps._replace(reward=group.reward), continues)
+        members = _member_finder(steps, buffer.memories(ids))
+
+        def assess_rows(rows: Array) -> Any:
+            inputs = select(steps, rows), members(group.now[rows]), members(group.later[rows])
+            return assess(self.state.weights, self.normalizer.features, *inputs)
+
+        seen: Assessment = yield from self._assess(assess_rows, len(ids), pause)
+        is_over = group.later[:, 0] == NOBODY
+        returns = seen.value + generalized_advantages(
+            self.normalizer.rewards(steps.reward),
+            seen.value,
+            seen.next_value,
+            is_over if self.algorithm.posthumous_credit else steps.terminated,
+            continues,
+            settings["gamma"],
+            settings["gae_lambda"],
+        )
+        targets = Targets(
+            log_prob=seen.log_prob,
+            importance=importance_weights(seen.log_prob, steps.log_prob, ppo.MAX_IMPORTANCE),
+            advantage=ppo.standardized((returns - seen.baseline).sum(axis=1), returns.sum(axis=1)),
+            value=returns,
+        )
+        own = Batch.of(steps, restarts, targets)
+        return lambda rows: select(own, rows)._replace(group=members(group.now[rows]))
+
+    def _values(self, x: jax.Array, mask: Array) -> jax.Array:
+        """Of a group that has only this agent."""
+        present = np.ones((len(x), 1), np.bool_)
+        return jnp.asarray(self.state.weights.critic.value(x[:, None], x[:, None, :0], present))
+
+
+def _member_finder(steps: Transitions, next_memory: Array) -> Callable[[Array], Members]:
+    """From `groups`' numbers for observations, [..., group_size], to what the critic is given."""
+    obs = {name: np.concatenate([x, steps.next_obs[name]]) for name, x in steps.obs.items()}
+    memory, count = np.concatenate([steps.memory, next_memory]), len(next_memory)
+
+    def members(numbers: Array) -> Members:
+        present, step = numbers != NOBODY, numbers % count
+        actions = steps.continuous[step], steps.discrete[step]
+        seen = select(obs, numbers), memory[numbers]
+        return Members(*seen, *actions, present, present & (numbers < count))
+
+    return members

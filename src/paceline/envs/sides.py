@@ -1,0 +1,110 @@
+"""Which policy plays each of an env's agents, and on which team."""
+
+import re
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from typing import NamedTuple
+
+from paceline.data.specs import Spec
+from paceline.errors import InputError
+
+_USUAL_SEATS, _MOST_SEATS = 64, 1024
+
+
+class Place(NamedTuple):
+    behaviour: str
+    team: int
+    """From 1, or 0 for none. Agents with the same behaviour and team are a group."""
+
+
+@dataclass(frozen=True)
+class Sides:
+    """What the user asked for. Agents are matched by patterns, such as "red_*"."""
+
+    policies: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    teams: Sequence[Sequence[str]] = ()
+    needs_teams: bool = False
+    max_agents: int | None = None
+
+
+class Seating:
+    """`Sides`, applied to one env. An agent that no pattern names shares by its spaces."""
+
+    def __init__(self, sides: Sides, known: Mapping[Hashable, Spec], is_complete: bool) -> None:
+        """Unless `known` is complete, agents with other names may join later."""
+        self._sides, self._spaces, self._shared = sides, dict[str, Spec](), dict[Spec, str]()
+        names = [str(agent) for agent in known]
+        for patterns in (*sides.policies.values(), *sides.teams) if is_complete else ():
+            if not any(_matches(name, patterns) for name in names):
+                raise InputError(
+                    f"No agent matches {', '.join(patterns)}. The env has {_listed(names)}."
+                )
+        for spec in known.values():
+            alike = [str(a) for a, own in known.items() if own == spec and not self._policy(a)]
+            if alike and spec not in self._shared:
+                self._shared[spec] = self._unused_name(alike)
+        self._teams = sides.teams or (self._natural_teams(known) if sides.needs_teams else ())
+        places = [self.place(agent, spec) for agent, spec in known.items()]
+
+        self.specs, self.teams = dict[str, Spec](), dict[str, tuple[int, ...]]()
+        for behaviour, spaces in self._spaces.items():
+            teams = [place.team for place in places if place.behaviour == behaviour]
+            seats = min(len(teams), _MOST_SEATS) if is_complete else max(len(teams), _USUAL_SEATS)
+            seats = sides.max_agents or seats
+            group = min(seats, max(map(teams.count, set(teams)))) if is_complete else seats
+            self.specs[behaviour] = Spec(spaces.observations, spaces.actions, seats, 1, group)
+            self.teams[behaviour] = tuple(sorted(set(teams)))
+
+    def place(self, agent: Hashable, spaces: Spec) -> Place:
+        behaviour = self._policy(agent) or self._shared.get(spaces)
+        if behaviour is None or (hasattr(self, "specs") and behaviour not in self._spaces):
+            raise InputError(
+                f"The agent {agent!r} is of a kind that the env did not start with. List one such "
+                "agent in possible_agents."
+            )
+        if self._spaces.setdefault(behaviour, spaces) != spaces:
+            raise InputError(
+                f"The policy {behaviour} would play {agent!r}, which has {spaces}, and others with "
+                f"{self._spaces[behaviour]}. Give them separate policies."
+            )
+        teams = (n for n, patterns in enumerate(self._teams, 1) if _matches(str(agent), patterns))
+        if not (team := next(teams, 0)) and self._teams:
+            raise InputError(f"The agent {agent!r} is in none of the teams. Add it to one.")
+        return Place(behaviour, team)
+
+    def _policy(self, agent: Hashable) -> str | None:
+        policies = self._sides.policies.items()
+        return next((name for name, patterns in policies if _matches(str(agent), patterns)), None)
+
+    def _unused_name(self, agents: list[str]) -> str:
+        stems = {_stem(agent) for agent in agents}
+        wishes = [*(stems if len(stems) == 1 else ["agent"]), re.sub(r"[^\w-]", "_", agents[0])]
+        taken = {*self._sides.policies, *self._shared.values()}
+        return next((name for name in wishes if name not in taken), f"{wishes[-1]}_{len(taken)}")
+
+    def _natural_teams(self, known: Iterable[Hashable]) -> list[list[str]]:
+        """By name, as in red_0 and blue_0. Failing that, two agents are opponents."""
+        names = [str(agent) for agent in known]
+        stems = list(dict.fromkeys(map(_stem, names)))
+        if len(stems) > 1:
+            return [[f"{x}", f"{x}[0-9]*", f"{x}[_ .-][0-9]*"] for x in stems]
+        if len(names) == 2:
+            return [[name] for name in names]
+        raise InputError(
+            f"Self-play needs teams, and {_listed(names)} do not show theirs. Give them, as in "
+            f"teams: [[{names[0]}], [{names[-1]}]]."
+        )
+
+
+def _matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+
+
+def _stem(name: str) -> str:
+    """ "red" for red_0."""
+    return re.sub(r"[^\w-]", "_", re.sub(r"[_ .-]?\d+$", "", name)) or "agent"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + ", ..." * (len(names) > 12)

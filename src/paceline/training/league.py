@@ -1,0 +1,148 @@
+"""Self-play: one team learns at a time, against the latest weights or a window of past ones."""
+
+import statistics
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from paceline.data import seeds
+from paceline.data.agent import Agent
+from paceline.data.archive import Archive
+from paceline.data.policy import Policy
+from paceline.data.rows import Array
+from paceline.errors import InputError
+from paceline.settings.base import Settings
+from paceline.settings.values import Count, Real, Share
+from paceline.training.lineup import Match, Opponent
+
+_ELO_STEP = 4.0
+_ONLY_FOR_LEARNING = "optimizer/", "target/"
+
+
+class SelfPlay(Settings):
+    save_steps: Count = 10_000
+    """Steps between snapshots."""
+    window: Annotated[Count, Field(le=1000)] = 10
+    """How many snapshots are kept."""
+    swap_steps: Count = 1000
+    """Steps between draws of an opponent."""
+    latest_share: Share = 0.5
+    """The chance that the opponent has the latest weights."""
+    team_change: Count = 1000
+    """Steps between changes of the team that learns."""
+    initial_elo: Real = 1200.0
+
+
+def elo_change(rating: float, opponents: float, score: float) -> float:
+    """What the first gains, and its opponents lose."""
+    return float(_ELO_STEP * (score - 1 / (1 + 10 ** ((opponents - rating) / 400))))
+
+
+@dataclass
+class Snapshot:
+    arrays: Mapping[str, Array]
+    policy: Policy
+    elo: float
+
+
+class League:
+    """Only the learner's thread changes it."""
+
+    def __init__(
+        self,
+        settings: SelfPlay,
+        agents: Mapping[str, Agent],
+        teams: Mapping[str, tuple[int, ...]],
+        seed: int,
+    ) -> None:
+        """`agents` are those that learn, and `teams` has every behaviour's."""
+        if len({team for own in teams.values() for team in own}) < 2:
+            raise InputError("Self-play needs an env with two or more teams. Remove self_play.")
+        self._settings, self._agents, self._teams, self._seed = settings, agents, teams, seed
+        self._turns = sorted({team for name in agents for team in teams[name]})
+        self._changes = 0
+        self.elo = dict.fromkeys(agents, settings.initial_elo)
+        self._windows: dict[str, dict[int, Snapshot]] = {name: {} for name in agents}
+        self._take_snapshots(0)
+        self._draw(0)
+
+    @property
+    def team(self) -> int:
+        return self._turns[self._changes % len(self._turns)]
+
+    def observe(self, matches: Iterable[Match], start: int, stop: int) -> None:
+        def is_due(interval: int) -> bool:
+            return stop // interval > start // interval
+
+        for match in matches:
+            self._rate(match)
+        if is_due(self._settings.save_steps):
+            self._take_snapshots(stop)
+        self._changes += is_due(self._settings.team_change)
+        if is_due(self._settings.swap_steps) or is_due(self._settings.team_change):
+            self._draw(stop)
+
+    def to_archive(self) -> Archive:
+        windows: dict[str, Any] = {name: [] for name in self._windows}
+        arrays: dict[str, Array] = {}
+        for name, window in self._windows.items():
+            for step, snapshot in window.items():
+                windows[name].append([step, snapshot.elo])
+                arrays |= {f"{name}/{step}/{key}": x for key, x in snapshot.arrays.items()}
+        return Archive(
+            {"changes": self._changes, "elo": dict(self.elo), "windows": windows}, arrays
+        )
+
+    def restore(self, saved: Archive, steps: int) -> None:
+        self._changes, self.elo = saved.header["changes"], dict(saved.header["elo"])
+        for name, window in saved.header["windows"].items():
+            self._windows[name] = {
+                step: self._snapshot(name, saved.within(f"{name}/{step}/"), elo)
+                for step, elo in window
+            }
+        self._draw(steps)
+
+    def _take_snapshots(self, step: int) -> None:
+        for name, window in self._windows.items():
+            arrays = self._agents[name].arrays().items()
+            kept = {key: x for key, x in arrays if not key.startswith(_ONLY_FOR_LEARNING)}
+            window[step] = self._snapshot(name, kept, self.elo[name])
+            for old in list(window)[: -self._settings.window]:
+                del window[old]
+
+    def _snapshot(self, name: str, arrays: Mapping[str, Array], elo: float) -> Snapshot:
+        twin = self._agents[name].twin()
+        twin.restore(self._agents[name].arrays() | dict(arrays))
+        return Snapshot(arrays, twin.policy(), elo)
+
+    def _draw(self, step: int) -> None:
+        self.opponents: dict[str, Opponent] = {}
+        for name in (name for name, teams in self._teams.items() if teams != (self.team,)):
+            rng, window = (
+                seeds.generator(self._seed, "opponent", name, step),
+                self._windows.get(name),
+            )
+            self.opponents[name] = Opponent(name)
+            if window and rng.random() >= self._settings.latest_share:
+                saved_at = list(window)[rng.integers(len(window))]
+                self.opponents[name] = Opponent(name, saved_at, window[saved_at].policy)
+
+    def _rate(self, match: Match) -> None:
+        """A match against oneself says nothing, nor does one whose opponent has been forgotten."""
+        ratings = []
+        for name, saved_at, _ in match.opponents:
+            if saved_at is None and name != match.behaviour:
+                ratings.append(self.elo.get(name, self._settings.initial_elo))
+            elif saved_at in self._windows.get(name, {}):
+                ratings.append(self._windows[name][saved_at].elo)
+        if not ratings or match.behaviour not in self.elo:
+            return
+        change = elo_change(self.elo[match.behaviour], statistics.fmean(ratings), match.score)
+        self.elo[match.behaviour] += change
+        for name, saved_at, _ in match.opponents:
+            if saved_at in self._windows.get(name, {}):
+                self._windows[name][saved_at].elo -= change
+            elif saved_at is None and name != match.behaviour and name in self.elo:
+                self.elo[name] -= change
