@@ -17,7 +17,7 @@ sys.path.append(str(common.HERE.parent / "tests"))
 from games import Sacrifice
 
 SPREAD = {"steps": 600_000, "gamma": 0.9, "rollout_steps": 2400, "batch_size": 240, "epochs": 5}
-TICTACTOE = {"steps": 400_000, "envs": 32, "hidden": [128, 128], "entropy_coef": 0.05}
+TICTACTOE = {"steps": 300_000, "envs": 32, "hidden": [128, 128], "entropy_coef": 0.3}
 TICTACTOE |= {"batch_size": 256, "epochs": 5, "self_play": {"window": 40, "latest_share": 0.2}}
 
 

@@ -27,6 +27,7 @@ SMALL = {
     "sac": {"hidden": [16], "warmup_steps": 64, "batch_size": 16, "replay_size": 5000},
 }
 """Settings under which a run takes a moment. Sharing them shares the compiled code."""
+SMALL["poca"] = SMALL["ppo"]
 
 SMALL_FLAGS = [word for key, value in SMALL["ppo"].items() for word in ("--set", f"{key}={value}")]
 

@@ -393,7 +393,7 @@ def test_a_loop_logs_to_a_folder_that_the_tools_read(out):
 )
 def test_pictures_of_any_layout_get_a_cnn(space):
     agent = pl.DQN(hidden=[]).build(space, spaces.Discrete(2))
-    first = agent.state.weights.trunk.encoder.cnns["obs"].convolutions[0]
+    first = agent.state.weights.trunk.encoder.cnns["obs"].layers[0]
     channels = np.prod(space.shape) // np.prod(sorted(space.shape)[-2:])
     assert len(first.dense.weight) == first.size**2 * channels
     assert agent.act(space.sample()) in (0, 1)

@@ -13,9 +13,11 @@ from test_learning import QUICK, learn, score
 from test_manual import no_compiling
 
 import paceline as pl
-from paceline.algos.groups import company
+from paceline.algos.groups import company, earnings
+from paceline.algos.poca import _group_rewards
 from paceline.data.ring import Whereabouts
-from paceline.data.rows import Status
+from paceline.data.rows import Segment, Status
+from paceline.data.specs import Spec
 
 SMALL_MIX = {"cat": pl.PPO(**helpers.SMALL["ppo"]), "dog": pl.SAC(**helpers.SMALL["sac"])}
 
@@ -102,8 +104,10 @@ def test_edits_reach_the_right_policies_and_survive_a_resume(out):
 
 def test_a_frozen_policy_plays_but_neither_learns_nor_counts(out, tmp_path):
     first = train(games.Signs, SMALL_MIX, steps=600, out=tmp_path / "first")
-    for number, source in enumerate([tmp_path / "first", first.agents["dog"]]):
-        policies = {"dog": {"frozen": source}}
+    for number, source in enumerate(
+        [{"frozen": tmp_path / "first", "from_policy": "dog"}, first.agents["dog"]]
+    ):
+        policies = {"dog": source}
         options = {"policies": policies, "out": out / str(number), **helpers.SMALL["ppo"]}
         train(games.Signs, steps=128, **options)
         summary = train(games.Signs, steps=256, resume=True, **options).summary
@@ -162,6 +166,8 @@ def test_a_crash_costs_only_the_episodes_in_that_worker(tmp_path):
         (games.Signs, {"policies": {"cat": {"taus": 1}}}, "policies: cat: PPO has no setting"),
         (games.Signs, {"policies": {"dog": "dqn"}}, "needs a Discrete"),
         (games.Signs, {"teams": [["cat_*"]]}, "'dog' is in none of the teams"),
+        (games.Signs, {"policies": {"x": {"agents": ["cat_0", "cta_1"]}}}, "matches cta_1"),
+        (games.Signs, {"policies": {"dog": {"frozen": "run", "lr": 1}}}, "plays as it was saved"),
         (games.Signs, {"max_agents": 1}, "Raise max_agents"),
         (games.Sacrifice, {"policies": {"agent": {"frozen": True}}}, "Every policy is frozen"),
         (toys.Match, {"policies": {"red": "ppo"}}, "red would play no agent"),
@@ -219,10 +225,17 @@ def test_a_group_is_whoever_is_there_as_it_last_reported():
     ]
     steps = Whereabouts(np.zeros(6, int), *map(np.array, zip(*rows, strict=True)))
     continues = np.array([0, 1, 0, 0, 0, 0], bool)
-    found = company(steps, continues, np.float32([[1], [2], [4], [8], [16], [32]]), size=2)
+    found = company(steps, continues, size=2)
     assert found.now.tolist() == [[0, 1], [1, 0], [2, -1], [3, -1], [4, 2], [5, -1]]
     assert found.later.tolist() == [[2, -1], [2, -1], [8, -1], [9, -1], [8, -1], [-1, -1]]
-    assert found.reward.ravel().tolist() == [3, 3, 20, 8, 20, 32]
+    assert earnings(steps, np.float32([[1], [2], [4], [8], [16], [32]])).ravel().tolist() == [
+        3,
+        3,
+        20,
+        8,
+        20,
+        32,
+    ]
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
@@ -237,3 +250,51 @@ def test_attention_reads_a_set_of_any_size_in_any_order(is_padded):
         agent.act({"things": (), "own": [0, 0]})
         with pytest.raises(pl.InputError, match="max_length"):
             agent.act({"things": np.ones((7, 2)), "own": [0, 0]})
+
+
+def test_a_slow_member_is_paid_what_the_group_earned_before_the_rollout_began():
+    buffer = pl.Buffer(100)
+    rows = np.zeros(7, Spec.from_spaces(games.BOX, games.BOX).row_dtype)
+    decisions = np.zeros(7, Spec.from_spaces(games.BOX, games.BOX).decision_dtype(0))
+    rows["group"], rows["agent"], decisions["round"] = (
+        1,
+        [0, 1, 0, 0, 0, 0, 1],
+        [0, 0, 1, 2, 3, 4, 4],
+    )
+    rows["status"][2:], rows["reward"][2:6] = Status.MIDDLE, 1
+    buffer.extend(Segment(rows[:4], decisions[:4]))
+    buffer.skip_new()
+    buffer.extend(Segment(rows[4:], decisions[4:]))
+    assert _group_rewards(buffer, buffer.take_new()).ravel().tolist() == [1, 1, 4]
+
+
+def test_poca_says_so_when_opponents_share_a_group():
+    with pytest.warns(UserWarning, match="separate teams"):
+        train(games.Duel, "poca", steps=128, **helpers.SMALL["ppo"])
+
+
+def test_evaluation_lasts_as_long_as_the_env_and_counts_survivors():
+    class Relay(games.Game):
+        possible_agents = ("a_0", "a_1")
+
+        def begin(self):
+            self.agents = ["a_0"]
+
+        def observe(self, agent):
+            return np.zeros(2, np.float32)
+
+        def play(self, actions):
+            self.agents += ["a_1"] * (self.time == 2)
+            return dict.fromkeys(actions, float(self.time)), ["a_0"] * (self.time == 2)
+
+    agent = pl.PPO(hidden=[16]).build(games.BOX, Relay().action_space(0))
+    for cap, wanted in (None, (3 + 12) / 2), (3, (3 + 3) / 2):
+        assert pl.evaluate(agent, Relay, episodes=1, max_steps=cap, workers=0).returns == [wanted]
+
+
+def test_each_policy_may_have_its_own_length():
+    policies = {"cat": {"steps": 320}}
+    result = train(games.Signs, policies=policies, policy_steps=640, **helpers.SMALL["ppo"])
+    steps = [figures["steps"] for figures in result.summary["policies"].values()]
+    assert 320 <= steps[0] < 400
+    assert sum(steps) == pytest.approx(960, abs=4)

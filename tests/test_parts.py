@@ -79,7 +79,6 @@ def test_parts_by_name_work_from_the_command_line(out):
         ({"encoder": lambda: None}, r"built as encoder\(observation_space, key=key\)"),
         ({"encoder": lambda space, key: eqx.nn.Linear(5, 5, key=key)}, "does not work"),
         ({"encoder": parts.Encoder, "cnn": "small"}, "cnn has no effect"),
-        ({"cnn": "nature"}, "holds no picture"),
         ({"sequence_length": 4}, "no effect without memory"),
         ({"memory": 4, "sequence_length": 5}, "multiple of sequence_length"),
         ({"exploration": lambda choice: 7}, "exploration rule .*action holds 7"),

@@ -152,3 +152,26 @@ def test_a_wrong_parameter_gets_its_fix(value, message):
 def test_an_env_that_takes_no_options_is_told_so():
     with pytest.raises(pl.InputError, match="reset takes no options"):
         helpers.train(toys.OldApi, workers=0, env_params={"level": 1})
+
+
+def test_episodes_of_an_earlier_lesson_do_not_pass_a_later_one(out):
+    class Long(games.Signs):
+        length = 30
+
+        def play(self, actions):
+            return dict.fromkeys(actions, float(self.options["level"] == 1)), ()
+
+    lessons = [{"value": level, "reward": 1, "episodes": 3} for level in (1, 2)]
+    helpers.train(
+        Long, steps=1500, envs=2, env_params={"level": {"lessons": [*lessons, 3]}}, out=out
+    )
+    assert [event["lesson"] for event in helpers.events(out, "lesson")] == [2]
+
+
+def test_long_episodes_in_step_starve_no_team():
+    class Long(games.Duel):
+        length = 64
+
+    options = {"self_play": {"team_change": 128}, "env_kwargs": {"is_symmetric": False}, "envs": 4}
+    policies = helpers.train(Long, steps=3072, **options).summary["policies"]
+    assert min(policies["red"]["steps"], policies["blue"]["steps"]) >= 1024

@@ -20,9 +20,11 @@ if TYPE_CHECKING:
     from paceline.data.algorithm import Algorithm as Algorithm
     from paceline.data.buffer import Buffer as Buffer
     from paceline.data.policy import Decision as Decision
+    from paceline.envs.unity.settings import UnityEnv as UnityEnv
     from paceline.errors import InputError as InputError
     from paceline.errors import RunError as RunError
     from paceline.runs.edits import set as set
+    from paceline.runs.export import export as export
     from paceline.runs.loading import load as load
     from paceline.runs.log import RunLog as RunLog
     from paceline.runs.status import status as status
@@ -57,9 +59,11 @@ _HOMES = {
     "Schedule": "settings.schedule",
     "SimpleQ": "algos.simpleq",
     "Trainer": "training.trainer",
+    "UnityEnv": "envs.unity.settings",
     "VectorEnv": "training.vector",
     "check": "training.check",
     "evaluate": "training.evaluate",
+    "export": "runs.export",
     "load": "runs.loading",
     "plan": "training.plan",
     "set": "runs.edits",

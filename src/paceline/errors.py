@@ -1,6 +1,7 @@
-"""The two ways in which Paceline fails, and the helper that makes a refusal useful."""
+"""The ways in which Paceline fails, and the helpers that make a refusal useful."""
 
 import difflib
+import importlib.util
 from collections.abc import Iterable
 
 
@@ -10,6 +11,17 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """Work began and cannot go on. Whatever could be saved has been. Exit code 1."""
+
+
+class EnvQuit(RunError):
+    """The user ended the simulator on purpose. A run stops as it does on closing, with no error."""
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if not all(importlib.util.find_spec(module) for module in modules):
+        raise InputError(
+            f"This needs the extra {extra}. In Paceline's folder: pip install '.[{extra}]'"
+        )
 
 
 def nearest(word: str, options: Iterable[str]) -> str | None:

@@ -163,9 +163,9 @@ class NetworkAgent(Agent, Generic[Weights]):
 
     def policy(self) -> Policy:
         if self._rule is None:
-            return self._compiled_policy()
+            return self.compiled_policy()
         settings = self.live_settings()
-        return Exploring(self._compiled_policy(), self._rule, self.spec, self.steps, settings)
+        return Exploring(self.compiled_policy(), self._rule, self.spec, self.steps, settings)
 
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> float:
         """The discounted return that the agent expects from `obs`, in the env's own units."""
@@ -179,7 +179,7 @@ class NetworkAgent(Agent, Generic[Weights]):
     ) -> Decision:
         if not self.algorithm.memory and self.cadence.replay_size is not None:
             return Decision(continuous, discrete)  # Replay has no use for likelihoods.
-        review = self._compiled_policy().review(obs, mask, memory, continuous, discrete)
+        review = self.compiled_policy().review(obs, mask, memory, continuous, discrete)
         return Decision(continuous, discrete, review.log_prob, review.memory)
 
     def twin(self) -> Self:
@@ -203,7 +203,7 @@ class NetworkAgent(Agent, Generic[Weights]):
         self.state = jax.device_put(state)
         self.normalizer.restore({k.removeprefix("normalizer/"): v for k, v in arrays.items()})
 
-    def _compiled_policy(self) -> CompiledPolicy:
+    def compiled_policy(self) -> CompiledPolicy:
         state, features, cached = self.state, self.normalizer.features, self._policy
         sources = id(state), id(features), id(self.algorithm), self.steps + self.steps_elsewhere
         if cached is None or cached[0][:4] != sources:

@@ -22,7 +22,7 @@ from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.descent import Outputs, adam_step
-from paceline.nets.distributions import pick, uniform_noise
+from paceline.nets.distributions import pick
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
 from paceline.settings.base import SettingError
@@ -97,10 +97,9 @@ class EpsilonGreedy(NamedTuple):
     epsilon: Any
     reward_scale: Any
 
-    def choose(self, x: jax.Array, mask: Any, keys: Any, deterministic: bool) -> Decision:
+    def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
         scores = self.head(x)
-        if not deterministic:
-            noise = uniform_noise(keys, 1 + scores.shape[1])
+        if noise is not None:
             scores = jnp.where(noise[:, :1] < self.epsilon, noise[:, 1:], scores)
         return Decision(discrete=best_allowed(scores, mask)[:, None])
 

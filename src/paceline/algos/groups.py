@@ -19,24 +19,17 @@ class Company(NamedTuple):
     """[N, size]. The observations of the members as the step began, the agent's own first."""
     later: Array
     """[N, size]. The same when it ended. An agent that has terminated is not among them."""
-    reward: Array
-    """[N, streams], summed over the group while the step lasted."""
 
 
-def company(steps: Whereabouts, continues: Array, rewards: Array, size: int) -> Company:
-    """A group larger than `size` is seen only in part, but is paid in full."""
-    # Two instants for each round: endings come first, and then any new episodes begin.
-    ranks = np.unique([steps.first_round, steps.last_round], return_inverse=True)[1].reshape(2, -1)
-    began, ended = 2 * ranks[0] + steps.is_first, 2 * ranks[1]
-    span, seats = int(ended.max()) + 2, int(steps.agent.max()) + 1
+def company(steps: Whereabouts, continues: Array, size: int) -> Company:
+    """A group larger than `size` is seen only in part."""
+    began, ended, span = _instants(steps)
+    seats, group = int(steps.agent.max()) + 1, _groups(steps)
     seat = steps.env.astype(np.int64) * seats + steps.agent
-    # An agent without a group is a group of one.
-    pairs = np.stack([steps.env, np.where(steps.group, steps.group, -1 - steps.agent)])
-    group = np.unique(pairs, axis=1, return_inverse=True)[1].ravel()
 
     # An observation stands until the next. The last of a chain does too, if the agent plays on.
-    stands = np.flatnonzero(np.append(np.ones_like(continues), ~continues))
-    stands = stands[(stands < len(seat)) | (np.tile(steps.status, 2)[stands] != Status.TERMINATED)]
+    is_last = ~continues & (steps.status != Status.TERMINATED)
+    stands = np.flatnonzero(np.append(np.ones_like(continues), is_last))
     since = np.tile(seat, 2) * span + np.append(began, ended)
     until = np.tile(seat, 2) * span + np.append(ended, np.where(steps.is_open, span, ended + 1))
     stands = stands[np.argsort(since[stands])]
@@ -52,14 +45,32 @@ def company(steps: Whereabouts, continues: Array, rewards: Array, size: int) -> 
         chosen = np.take_along_axis(np.where(is_there, found, NOBODY), order, axis=1)
         return np.pad(chosen, [(0, 0), (0, size - chosen.shape[1])], constant_values=NOBODY)
 
-    paid_at = group * span + ended
-    order = np.argsort(paid_at, kind="stable")
+    return Company(members(began | 1), members(ended + (continues | steps.is_open)))
+
+
+def earnings(steps: Whereabouts, rewards: Array) -> Array:
+    """[N, streams]: the sum of the rewards that each step's group got while it lasted."""
+    began, ended, span = _instants(steps)
+    origin = _groups(steps) * span
+    order = np.argsort(origin + ended, kind="stable")
     totals = np.cumsum(np.pad(rewards[order], [(1, 0), (0, 0)]), axis=0, dtype=np.float64)
     before, after = (
-        totals[np.searchsorted(paid_at[order], group * span + instant, side="right")]
+        totals[np.searchsorted((origin + ended)[order], origin + instant, side="right")]
         for instant in (began, ended)
     )
-    goes_on = continues | steps.is_open
-    return Company(
-        members(began | 1), members(ended + goes_on), (after - before).astype(np.float32)
-    )
+    return np.asarray(after - before, np.float32)
+
+
+def _instants(steps: Whereabouts) -> tuple[Array, Array, int]:
+    """When each step began and ended, and a bound on those.
+
+    A round has two instants: endings come first, and then any new episodes begin.
+    """
+    ranks = np.unique([steps.first_round, steps.last_round], return_inverse=True)[1].reshape(2, -1)
+    return 2 * ranks[0] + steps.is_first, 2 * ranks[1], 2 * int(ranks.max()) + 2
+
+
+def _groups(steps: Whereabouts) -> Array:
+    """Numbered across all envs. An agent without a group is a group of one."""
+    own = np.where(steps.group, steps.group, -1 - steps.agent)
+    return np.asarray(np.unique((steps.env.astype(np.int64) << 32) + own, return_inverse=True)[1])

@@ -6,6 +6,7 @@ what every other member did. An agent's advantage is the group's return less tha
 leaves early bootstraps from the value of those who remain, and so is credited with what they earn.
 """
 
+import warnings
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ import numpy as np
 
 from paceline.algos import ppo
 from paceline.algos.base import Context
-from paceline.algos.groups import NOBODY, company
+from paceline.algos.groups import NOBODY, company, earnings
 from paceline.algos.returns import generalized_advantages, importance_weights
 from paceline.algos.rollout import Batch, Networks, Objective, Targets
 from paceline.data.agent import Progress
@@ -149,8 +150,9 @@ class POCAAgent(ppo.PPOAgent):
         self, buffer: Buffer, ids: Array, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Batch]]:
         settings, steps = self.live_settings(), buffer.transitions(ids)
-        group = company(buffer.whereabouts(ids), continues, steps.reward, self._size)
-        steps, restarts = self._take_in(steps._replace(reward=group.reward), continues)
+        group = company(buffer.whereabouts(ids), continues, self._size)
+        steps = steps._replace(reward=_group_rewards(buffer, ids))
+        steps, restarts = self._take_in(steps, continues)
         members = _member_finder(steps, buffer.memories(ids))
 
         def assess_rows(rows: Array) -> Any:
@@ -181,6 +183,20 @@ class POCAAgent(ppo.PPOAgent):
         """Of a group that has only this agent."""
         present = np.ones((len(x), 1), np.bool_)
         return jnp.asarray(self.state.weights.critic.value(x[:, None], x[:, None, :0], present))
+
+
+def _group_rewards(buffer: Buffer, ids: Array) -> Array:
+    """[N, streams]. A step that began before this rollout is owed some of the earlier rewards."""
+    paying = np.append(ids, buffer.steps_during(ids))
+    own, shared = buffer.rewards(paying), np.zeros_like(buffer.rewards(paying))
+    shared[:, 0] = buffer.group_rewards(paying)  # What all members get alike counts only once.
+    total = (earnings(buffer.whereabouts(paying), own - shared) + shared)[: len(ids)]
+    if np.abs(total).sum() < 1e-3 * np.abs(own).sum():
+        problem = (
+            "The rewards in each of POCA's groups cancel out. Put opponents on separate teams."
+        )
+        warnings.warn(problem, stacklevel=1)
+    return np.asarray(total)
 
 
 def _member_finder(steps: Transitions, next_memory: Array) -> Callable[[Array], Members]:

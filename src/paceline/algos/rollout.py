@@ -28,7 +28,7 @@ from paceline.data.ring import Transitions
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
 from paceline.nets.descent import Outputs, adam_step
-from paceline.nets.distributions import Branches, ClippedNormal, to_normal, uniform_noise
+from paceline.nets.distributions import Branches, ClippedNormal, to_normal
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk
@@ -47,6 +47,8 @@ class RolloutAlgorithm(NetworkAlgorithm):
     epochs: Count = 1
     """How many times each step is learned from."""
     entropy_coef: LiveNonNegative = 0.0
+    mean_entropy: bool = False
+    """Average the entropy of continuous actions over their elements, rather than summing it."""
     value_coef: LiveNonNegative = 0.5
     max_grad_norm: LivePositive = 0.5
     initial_std: Positive = 0.6
@@ -92,15 +94,14 @@ class Actor(eqx.Module):
             Branches.of(logits, mask, self.spec.branches),
         )
 
-    def choose(self, x: jax.Array, mask: Any, keys: Any, deterministic: bool) -> Decision:
+    def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
         normal, branches = self(x, mask)
-        if deterministic:
+        if noise is None:
             continuous, discrete = normal.mode(), branches.mode()
         else:
             split = self.spec.continuous
-            noise = uniform_noise(keys, split + sum(self.spec.branches))
             continuous = normal.sample(to_normal(noise[:, :split]))
-            discrete = branches.sample(noise[:, split:])
+            discrete = branches.sample(noise[:, split:-1])
         log_prob = normal.log_prob(continuous) + branches.log_prob(discrete)
         return Decision(continuous, discrete, log_prob)
 
@@ -186,7 +187,7 @@ def loss(
     log_prob = normal.log_prob(batch.continuous) + branches.log_prob(batch.discrete)
     outputs = objective.policy_loss(log_prob, batch.targets, settings)
     outputs |= objective.value_loss(networks, x, batch, context)
-    entropy = jnp.mean(normal.entropy() + branches.entropy())
+    entropy = jnp.mean(normal.entropy() * settings["entropy_share"] + branches.entropy())
     total = outputs["policy_loss"] + settings["value_coef"] * outputs["value_loss"]
     total -= settings["entropy_coef"] * entropy
     return total, {"loss": total, **outputs, "entropy": entropy}
@@ -244,6 +245,8 @@ class RolloutAgent(NetworkAgent[Networks]):
         remaining = updates or max(1, round(len(ids) * self.cadence.updates_per_step))
         batch_of = yield from self._prepare(buffer, ids, continues, Progress(0, remaining, {}))
         step, context = gradient_step_for(self._objective), self._context()
+        elements = max(1, self.spec.continuous * self.algorithm.mean_entropy)
+        context.settings["entropy_share"] = np.float32(1 / elements)
         for rows in self._minibatches(len(ids), remaining):
             outputs = self._descend(step, batch_of(rows), context)
             remaining -= len(rows)

@@ -23,7 +23,7 @@ from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.descent import Outputs, adam_step
-from paceline.nets.distributions import Branches, one_hot, squashed_normal, to_normal, uniform_noise
+from paceline.nets.distributions import Branches, one_hot, squashed_normal, to_normal
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
 from paceline.settings.schedule import (
@@ -123,12 +123,11 @@ class Explorer(NamedTuple):
     actor: Actor
     at_random: Any
 
-    def choose(self, x: jax.Array, mask: Any, keys: Any, deterministic: bool) -> Decision:
+    def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
         mean, log_std, branches = self.actor(x, mask)
-        if deterministic:
+        if noise is None:
             return Decision(jnp.tanh(mean), branches.mode())
-        noise = uniform_noise(keys, mean.shape[1] + mask.shape[1])
-        noise, choice_noise = jnp.split(noise, [mean.shape[1]], axis=-1)
+        noise, choice_noise = jnp.split(noise[:, :-1], [mean.shape[1]], axis=-1)
         sample, _ = squashed_normal(mean, log_std, to_normal(noise))
         uniform = Branches.of(jnp.zeros(mask.shape), mask, self.actor.spec.branches)
         return Decision(

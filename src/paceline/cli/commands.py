@@ -156,6 +156,40 @@ def status(
     _print(state if json else describe(state, stacks))
 
 
+@app.command()
+def export(
+    run: options.Run,
+    out: Annotated[str, typer.Option(metavar="FILE", help="The .onnx file to write.")],
+    form: Annotated[
+        str | None, typer.Option("--form", metavar="FORM", help="plain or unity.")
+    ] = None,
+    sample: Annotated[bool, typer.Option("--sample", help="Draw actions as in training.")] = False,
+    checkpoint: Annotated[str, typer.Option(metavar="C", help="last, best or a step.")] = "last",
+    policy: Annotated[
+        str | None, typer.Option(metavar="NAME", help="If the run has several.")
+    ] = None,
+) -> None:
+    """Write an agent as one ONNX file, checked against the agent itself."""
+    choices: dict[str, Any] = {"form": form, "checkpoint": checkpoint, "policy": policy}
+    _print(f"Wrote {paceline.export(run, out, sample=sample, **choices)}")
+
+
+@app.command(
+    add_help_option=False,
+    context_settings={
+        "allow_extra_args": True,
+        "ignore_unknown_options": True,
+        "allow_interspersed_args": False,
+    },
+)
+def mlagents(context: typer.Context) -> None:
+    """Train a Unity game, with the trainer file and the flags of mlagents-learn."""
+    from paceline.cli import mlagents_flags
+    from paceline.compat.mlagents.learn import learn
+
+    learn(*mlagents_flags.parse(context.args))
+
+
 @app.command("set")
 def set_settings(
     run: options.Run,

@@ -11,7 +11,7 @@ def _text(help: str, metavar: str, *names: str) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False)
 
 
-_ENV_HELP = "A Gymnasium id, module:callable or path/file.py:callable."
+_ENV_HELP = "A Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
 
 Env = Annotated[str, Argument(help=_ENV_HELP, metavar="ENV", show_default=False)]
 OptionalEnv = Annotated[

@@ -94,7 +94,7 @@ class ActionCodec:
         self._centre, self._radius = (high + low) / 2, (high - low) / 2
         self.low = np.where(has_low, -1, -np.inf).astype(np.float32)
         self.high = np.where(has_high, 1, np.inf).astype(np.float32)
-        self._readers = [_reader(_action_name(p), p, leaf) for p, leaf in spec.actions.leaves()]
+        self._readers = [_reader(action_name(p), p, leaf) for p, leaf in spec.actions.leaves()]
         self._branch_starts = np.cumsum([0, *spec.branches])[:-1]
 
     @staticmethod
@@ -118,24 +118,32 @@ class ActionCodec:
             raise InputError(f"The action {reprlib.repr(action)} is one that its mask forbids.")
         return continuous, discrete
 
+    def leaves(self, continuous: Any, discrete: Any, xp: Any = np) -> list[Any]:
+        """Each array of the env's action, [N, *shape]. `xp` may be a NumPy that traces."""
+        if self._centre.size:
+            continuous = self._centre + self._radius * continuous
+            continuous = xp.minimum(xp.maximum(continuous, self._env_low), self._env_high)
+        arrays = []
+        for leaf, columns in self._leaves:
+            if leaf.kind != "Box":
+                part = discrete[:, columns] + self._starts[columns]
+            elif leaf.dtype.startswith("float"):
+                part = continuous[:, columns]
+            else:
+                part = xp.rint(continuous[:, columns]).astype(int)
+            arrays.append(part.reshape(len(part), *leaf.shape))
+        return arrays
+
     def decode(self, actions: Records) -> list[Any]:
         """One env action for each record. Always inside the space, and never shared."""
-        continuous: Array = actions["continuous"]
-        if continuous.size:
-            continuous = self._centre + self._radius * continuous
-            continuous = np.minimum(np.maximum(continuous, self._env_low), self._env_high)
-        batches = []
-        for leaf, columns in self._leaves:
-            if leaf.kind == "Discrete":  # Plain integers, which are quickest as plain Python.
-                start = int(leaf.low[0])
-                batches.append([start + row[columns.start] for row in actions["discrete"].tolist()])
-                continue
-            if leaf.kind != "Box":
-                part = actions["discrete"][:, columns] + self._starts[columns]
-            else:
-                part = continuous[:, columns]
-                part = part if leaf.dtype.startswith("float") else np.rint(part)
-            batches.append(list(part.astype(leaf.dtype).reshape(len(actions), *leaf.shape)))
+        if self._space.kind == "Discrete":  # The usual case is quickest as plain Python.
+            start = int(self._space.low[0])
+            return [start + row[0] for row in actions["discrete"].tolist()]
+        arrays = self.leaves(actions["continuous"], actions["discrete"])
+        batches = [
+            x.tolist() if leaf.kind == "Discrete" else list(x.astype(leaf.dtype))
+            for (leaf, _), x in zip(self._leaves, arrays, strict=True)
+        ]
         if not self._space.children:
             return batches[0]
         return [self._space.assemble(iter(leaves)) for leaves in zip(*batches, strict=True)]
@@ -159,7 +167,7 @@ def _flatten(mask: Any, space: Space) -> Array:
     return np.concatenate([_flatten(part, space) for part in mask])
 
 
-def _action_name(path: Path) -> str:
+def action_name(path: Path) -> str:
     return "action" + leaf_name(path).removeprefix("obs")
 
 

@@ -164,8 +164,15 @@ class Intake:
                     (*step.seat, step.group, 0),
                     codec.stack([step.obs, step.next_obs]).values(),
                 )
-                before[at] = *seat, 0, Status.FIRST, mask, *(pair[0] for pair in pairs)
-                after[at] = *seat, step.reward, step.status, next_mask, *(pair[1] for pair in pairs)
+                before[at] = *seat, 0, 0, Status.FIRST, mask, *(pair[0] for pair in pairs)
+                after[at] = (
+                    *seat,
+                    step.reward,
+                    0,
+                    step.status,
+                    next_mask,
+                    *(pair[1] for pair in pairs),
+                )
                 decisions["action"][at] = action_codec.encode(step.action, mask)
             except InputError as error:
                 del self.waiting[at]

@@ -232,6 +232,11 @@ class Ring:
             next_mask=after["mask"],
         )
 
+    def steps_during(self, ids: Array) -> Array:
+        """The steps older than all of `ids` that ended after one of those had begun."""
+        earlier = np.arange(self._previous[ids % self._slots].min() + 1, ids.min())
+        return earlier[self._is_step(earlier)]
+
     def whereabouts(self, ids: Array) -> Whereabouts:
         slots = ids % self._slots
         before, rounds = self._previous[slots] % self._slots, self._decisions["round"]
@@ -246,6 +251,9 @@ class Ring:
             status=status,
             is_open=(status == Status.MIDDLE) & (self._next[slots] == NO_ROW),
         )
+
+    def group_rewards(self, ids: Array) -> Array:
+        return np.asarray(self._rows["group_reward"][ids % self._slots])
 
     def memories(self, ids: Array) -> Array:
         """[..., memory], as each step left it."""

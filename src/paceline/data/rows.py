@@ -6,6 +6,7 @@ A row (`Spec.row_dtype`) has:
     env, agent    whose row it is. `agent` is a seat below `max_agents`, reused once it is free
     group, team   who shares its rewards, and whose side it is on; 0 for none
     reward        [streams], earned since this agent's previous row
+    group_reward  the part of that which every member of the group gets alike
     status        see `Status`
     mask          [sum(branches)], true where a discrete choice is allowed
     obs...        one field for each array of the observation

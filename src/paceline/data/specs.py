@@ -1,12 +1,14 @@
 """What one kind of agent sees and does, and the record layouts that follow from that."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from paceline.data.spaces import Path, Space, describe
+
+_COUNTS = "max_agents", "streams", "max_group", "open_ended"
 
 
 def leaf_name(path: Path) -> str:
@@ -28,8 +30,10 @@ class Spec:
     """The most agents of this behaviour that one env holds at a time."""
     streams: int = 1
     """How many kinds of reward arrive with each step."""
-    max_group: int = 0
+    max_group: int = field(default=0, compare=False)
     """The most agents in one group, or 0 if that is not known."""
+    open_ended: bool = False
+    """As in a Unity game: few of the seats are taken, and agents never all end, nor repeat."""
 
     @classmethod
     def from_spaces(cls, observation_space: Any, action_space: Any) -> "Spec":
@@ -62,6 +66,7 @@ class Spec:
         fields: list[Any] = [
             *((name, np.int32) for name in ("env", "agent", "group", "team")),
             ("reward", np.float32, (self.streams,)),
+            ("group_reward", np.float32),
             ("status", np.uint8),
             ("mask", np.bool_, (sum(self.branches),)),
             *obs,
@@ -79,12 +84,12 @@ class Spec:
 
     def to_json(self) -> dict[str, Any]:
         spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
-        return spaces | {key: getattr(self, key) for key in ("max_agents", "streams", "max_group")}
+        return spaces | {key: getattr(self, key) for key in _COUNTS}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
         spaces = Space.from_json(data["observations"]), Space.from_json(data["actions"])
-        return cls(*spaces, data["max_agents"], data["streams"], data["max_group"])
+        return cls(*spaces, *(data[key] for key in _COUNTS))
 
     def __str__(self) -> str:
         return f"observations {self.observations} and actions {self.actions}"

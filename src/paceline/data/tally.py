@@ -4,6 +4,8 @@ import math
 from collections.abc import Mapping
 
 MAX_KEYS = 256
+SUM_SUFFIX = "/sum"
+"""A key that ends so is totalled, not averaged."""
 
 
 class Tally:
@@ -28,4 +30,7 @@ class Tally:
         return sums
 
     def take_means(self) -> dict[str, float]:
-        return {key: total / weight for key, (total, weight) in self.take().items()}
+        return {
+            key: total / (1 if key.endswith(SUM_SUFFIX) else weight)
+            for key, (total, weight) in self.take().items()
+        }

@@ -1,9 +1,20 @@
 """The interface that every simulator is adapted to."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from paceline.data.specs import Spec
+
+
+class Start(NamedTuple):
+    """For a simulator that needs these before it can describe itself."""
+
+    number: int = 0
+    """Of this copy."""
+    seed: int = 0
+    letter: Any = None
+    keep_alive: Callable[[], None] = lambda: None
+    """Restarts the deadline of the current call."""
 
 
 class Outbox(Protocol):
@@ -19,6 +30,7 @@ class Outbox(Protocol):
         mask: Any = None,
         group: int = 0,
         team: int = 0,
+        group_reward: float = 0.0,
     ) -> None:
         """Add one row (see `data.rows`). `obs` is in the behaviour's own observation space."""
 

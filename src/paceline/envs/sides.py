@@ -27,6 +27,10 @@ class Sides:
     needs_teams: bool = False
     max_agents: int | None = None
 
+    def policy_of(self, agent: Hashable) -> str | None:
+        policies = self.policies.items()
+        return next((name for name, patterns in policies if _matches(str(agent), patterns)), None)
+
 
 class Seating:
     """`Sides`, applied to one env. An agent that no pattern names shares by its spaces."""
@@ -35,17 +39,16 @@ class Seating:
         """Unless `known` is complete, agents with other names may join later."""
         self._sides, self._spaces, self._shared = sides, dict[str, Spec](), dict[Spec, str]()
         names = [str(agent) for agent in known]
-        for patterns in (*sides.policies.values(), *sides.teams) if is_complete else ():
-            if not any(_matches(name, patterns) for name in names):
-                raise InputError(
-                    f"No agent matches {', '.join(patterns)}. The env has {_listed(names)}."
-                )
+        self._is_settled = False
+        if is_complete:
+            _check_patterns(sides, names)
         for spec in known.values():
-            alike = [str(a) for a, own in known.items() if own == spec and not self._policy(a)]
+            alike = [str(a) for a, own in known.items() if own == spec and not sides.policy_of(a)]
             if alike and spec not in self._shared:
                 self._shared[spec] = self._unused_name(alike)
         self._teams = sides.teams or (self._natural_teams(known) if sides.needs_teams else ())
         places = [self.place(agent, spec) for agent, spec in known.items()]
+        self._is_settled = True
 
         self.specs, self.teams = dict[str, Spec](), dict[str, tuple[int, ...]]()
         for behaviour, spaces in self._spaces.items():
@@ -57,8 +60,8 @@ class Seating:
             self.teams[behaviour] = tuple(sorted(set(teams)))
 
     def place(self, agent: Hashable, spaces: Spec) -> Place:
-        behaviour = self._policy(agent) or self._shared.get(spaces)
-        if behaviour is None or (hasattr(self, "specs") and behaviour not in self._spaces):
+        behaviour = self._sides.policy_of(agent) or self._shared.get(spaces)
+        if behaviour is None or (self._is_settled and behaviour not in self._spaces):
             raise InputError(
                 f"The agent {agent!r} is of a kind that the env did not start with. List one such "
                 "agent in possible_agents."
@@ -72,10 +75,6 @@ class Seating:
         if not (team := next(teams, 0)) and self._teams:
             raise InputError(f"The agent {agent!r} is in none of the teams. Add it to one.")
         return Place(behaviour, team)
-
-    def _policy(self, agent: Hashable) -> str | None:
-        policies = self._sides.policies.items()
-        return next((name for name, patterns in policies if _matches(str(agent), patterns)), None)
 
     def _unused_name(self, agents: list[str]) -> str:
         stems = {_stem(agent) for agent in agents}
@@ -95,6 +94,24 @@ class Seating:
             f"Self-play needs teams, and {_listed(names)} do not show theirs. Give them, as in "
             f"teams: [[{names[0]}], [{names[-1]}]]."
         )
+
+
+def family(name: str) -> list[str]:
+    """The patterns for a name, alone or with a suffix."""
+    return [name, f"{name}_*", f"{name}[0-9]*"]
+
+
+def _check_patterns(sides: Sides, names: list[str]) -> None:
+    for patterns in (*sides.policies.values(), *sides.teams):
+        wanted = [patterns] if list(patterns) == family(patterns[0]) else [[x] for x in patterns]
+        for own in wanted:
+            if not any(_matches(name, own) for name in names):
+                raise InputError(f"No agent matches {own[0]}. The env has {_listed(names)}.")
+    for policy in sides.policies.keys() - set(map(sides.policy_of, names)):
+        raise InputError(f"Earlier policies take all the agents of {policy}. List it first.")
+    for name in names:
+        if sum(_matches(name, team) for team in sides.teams) > 1:
+            raise InputError(f"The agent {name} is in several teams. Leave it in one.")
 
 
 def _matches(name: str, patterns: Iterable[str]) -> bool:

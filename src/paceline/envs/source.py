@@ -8,18 +8,19 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paceline.envs import zoo
-from paceline.envs.base import Env
+from paceline.envs.base import Env, Start
 from paceline.envs.gym import GymEnv
 from paceline.envs.sides import Sides
-from paceline.errors import InputError, nearest
+from paceline.envs.unity.settings import PREFIX, UnityEnv
+from paceline.errors import InputError, nearest, require_extra
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
 
-_FORMS = "ENV is a Gymnasium id, module:callable or path/file.py:callable."
+_FORMS = "ENV is a Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,14 @@ class Source:
                     f"The env's argument {key} was {value}, which the run's folder could not "
                     "store. Give it again, in env_kwargs."
                 )
+        if env is UnityEnv or isinstance(env, UnityEnv):
+            own = env.chosen() if isinstance(env, UnityEnv) else {}
+            env, kwargs = PREFIX, own | dict(kwargs)
+        if isinstance(env, str) and env.startswith(PREFIX):
+            require_extra("unity", "grpc", "PIL")
+            game = UnityEnv(**{"path": env.removeprefix(PREFIX), **kwargs})
+            own = game.model_dump(mode="json", exclude_unset=True)
+            return cls(PREFIX + (own.pop("path") or "editor"), own)
         if inspect.ismodule(env):  # As PettingZoo's envs come.
             env = getattr(env, "parallel_env", None) or getattr(env, "env", env)
         if isinstance(env, str) or (callable(env) and (inspect.isclass(env) or not _is_env(env))):
@@ -56,7 +65,24 @@ class Source:
         """An ENV string that finds this env again, or else a description in angle brackets."""
         return names.name_of(self.target, nameless="env")
 
-    def open(self) -> Env:
+    @property
+    def game(self) -> UnityEnv | None:
+        """If this is a Unity game."""
+        if not (isinstance(self.target, str) and self.target.startswith(PREFIX)):
+            return None
+        return UnityEnv(self.target.removeprefix(PREFIX), **self.kwargs)
+
+    def beside_others(self) -> "Source":
+        """For a copy that runs outside the numbered ones, and so must not take their ports."""
+        if (game := self.game) is None or game.path is None:
+            return self
+        return replace(self, kwargs={**self.kwargs, "port": None, "log_folder": None})
+
+    def open(self, start: Start = Start()) -> Env:  # noqa: B008
+        if (game := self.game) is not None:
+            from paceline.envs.unity.game import Game
+
+            return Game(game, self.sides, start)
         make = _find(self.target) if isinstance(self.target, str) else self.target
         try:
             made = make(**self.kwargs)

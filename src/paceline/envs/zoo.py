@@ -137,6 +137,8 @@ class ZooEnv(ABC):
 class ParallelEnv(ZooEnv):
     """An agent decides whenever it is given an observation."""
 
+    _is_over = False
+
     def _begin(self, result: Any, out: Outbox) -> None:
         obs, infos = result if isinstance(result, tuple) else (result, {})
         self._ask_all(obs, infos, (), out)

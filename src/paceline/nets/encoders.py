@@ -32,8 +32,6 @@ class StandardEncoder(eqx.Module):
 
     def __init__(self, rng: np.random.Generator, spec: Spec, cnn: CnnName) -> None:
         pictures = {name: axes for name, x in spec.inputs.items() if (axes := picture_axes(x))}
-        if cnn not in ("auto", "none") and not pictures:
-            raise InputError(f"cnn has no effect: {spec.observations} holds no picture. Remove it.")
         self.names = tuple(spec.inputs)
         self.cnns = {
             name: CNN(rng, spec.inputs[name], axes, cnn)

@@ -12,7 +12,7 @@ from paceline.data.spaces import Space
 from paceline.errors import InputError
 from paceline.nets.layers import Dense
 
-CnnName = Literal["auto", "none", "small", "simple", "nature"]
+CnnName = Literal["auto", "none", "small", "simple", "nature", "match3", "resnet"]
 
 
 class Design(NamedTuple):
@@ -20,12 +20,16 @@ class Design(NamedTuple):
     layers: tuple[tuple[int, int, int], ...]
     """Filters, kernel size and stride."""
     width: int
+    is_residual: bool = False
+    """Each layer is then padded, and followed by pooling and two residual blocks."""
 
 
 _DESIGNS = {  # "auto" takes the first that fits.
     "nature": Design(64, ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512),
     "simple": Design(20, ((16, 8, 4), (32, 4, 2)), 256),
     "small": Design(3, ((16, 3, 1),), 128),
+    "match3": Design(5, ((35, 3, 1), (144, 3, 1)), 128),
+    "resnet": Design(15, ((16, 3, 1), (32, 3, 1), (32, 3, 1)), 256, is_residual=True),
 }
 
 
@@ -64,34 +68,62 @@ class Convolution(eqx.Module):
         return self.dense(patches).reshape(count, *windows.shape[:2], -1)
 
 
+class ResidualStage(eqx.Module):
+    """One of the three stages of IMPALA's deep network. It halves the sides."""
+
+    entry: Convolution
+    blocks: tuple[tuple[Convolution, Convolution], ...]
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = self.entry(_padded(x)).transpose(0, 3, 1, 2)
+        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
+        x = x.transpose(0, 2, 3, 1)
+        for first, second in self.blocks:
+            x += second(_padded(jax.nn.relu(first(_padded(jax.nn.relu(x))))))
+        return jnp.asarray(x)
+
+
 class CNN(eqx.Module):
-    convolutions: tuple[Convolution, ...]
+    layers: tuple[Convolution | ResidualStage, ...]
     dense: Dense
     axes: tuple[int, int] = eqx.field(static=True)
 
     def __init__(
         self, rng: np.random.Generator, leaf: Space, axes: tuple[int, int], name: CnnName
     ) -> None:
-        height, width = (leaf.shape[axis] for axis in axes)
-        channels = leaf.size // (height * width)
-        fitting = (d for d in _DESIGNS.values() if d.smallest_side <= min(height, width))
-        design, convolutions = next(fitting) if name == "auto" else _DESIGNS[name], []
+        def convolution(
+            channels: int, filters: int, size: int, stride: int, gain: float
+        ) -> Convolution:
+            return Convolution(Dense(rng, size * size * channels, filters, gain), size, stride)
+
+        sides = np.array([leaf.shape[axis] for axis in axes])
+        channels, layers = leaf.size // int(sides.prod()), list[Convolution | ResidualStage]()
+        fitting = (d for d in _DESIGNS.values() if d.smallest_side <= sides.min())
+        design = next(fitting) if name == "auto" else _DESIGNS[name]
         for filters, size, stride in design.layers:
-            if min(height, width) < size:
+            if sides.min() < size:
                 raise InputError(
                     f"A picture of {leaf.shape} is too small for cnn={name}. Use auto."
                 )
-            dense = Dense(rng, size * size * channels, filters, gain=2**0.5)
-            convolutions.append(Convolution(dense, size, stride))
-            height, width = ((side - size) // stride + 1 for side in (height, width))
-            channels = filters
-        self.convolutions, self.axes = tuple(convolutions), axes
-        self.dense = Dense(rng, height * width * channels, design.width, gain=1.0)
+            entry, channels = convolution(channels, filters, size, stride, 2**0.5), filters
+            if design.is_residual:
+                a, b, c, d = (convolution(filters, filters, 3, 1, gain) for gain in (1.4, 0.3) * 2)
+                layers.append(ResidualStage(entry, ((a, b), (c, d))))
+                sides = (sides + 1) // 2
+            else:
+                layers.append(entry)
+                sides = (sides - size) // stride + 1
+        self.layers, self.axes = tuple(layers), axes
+        self.dense = Dense(rng, int(sides.prod()) * channels, design.width, gain=1.0)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[N, *leaf.shape] -> [N, width]"""
         x = jnp.moveaxis(x, [axis + 1 for axis in self.axes], [1, 2])
         x = x.reshape(*x.shape[:3], -1)
-        for convolution in self.convolutions:
-            x = jax.nn.relu(convolution(x))
+        for layer in self.layers:
+            x = jax.nn.relu(layer(x))
         return jax.nn.relu(self.dense(x.reshape(len(x), -1)))
+
+
+def _padded(x: jax.Array) -> jax.Array:
+    return jnp.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)])

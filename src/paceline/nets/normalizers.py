@@ -90,7 +90,7 @@ class Features(eqx.Module):
                 present = jnp.any(x != 0, axis=-1, keepdims=True)
                 x = jnp.concatenate([self._standardized(name, x) * present, present], axis=-1)
             elif _is_categorical(leaf):
-                x = one_hot(x - np.array(leaf.low, np.int32), leaf.choices)
+                x = one_hot(x.astype(jnp.int32) - np.array(leaf.low, np.int32), leaf.choices)
             elif name in self.mean:
                 x = self._standardized(name, x)
             else:

@@ -15,6 +15,7 @@ import numpy as np
 from paceline.data.policy import Decision, Sound
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
+from paceline.nets.distributions import uniform_noise
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk
 
@@ -24,8 +25,8 @@ _SMALL = 4096  # Elements. Copying this many out of a vector is quicker than pas
 class Head(Protocol):
     """The part of an algorithm that acts. `x` is the trunk's output, [N, width]."""
 
-    def choose(self, x: jax.Array, mask: Any, keys: Any, deterministic: bool) -> Decision:
-        """Its `memory` is left out."""
+    def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
+        """`noise` is uniform, [N, noise_columns], or None for the likeliest action."""
 
     def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
         """A score for each discrete choice, [N, choices], and the actions' `log_prob`, [N]."""
@@ -43,9 +44,14 @@ class Parts(NamedTuple):
     head: Head
 
 
-def decide(parts: Parts, obs: Any, mask: Any, memory: Any, keys: Any, is_greedy: bool) -> Decision:
+def noise_columns(spec: Spec) -> int:
+    """One for each continuous element and each choice, and one to spare."""
+    return spec.continuous + sum(spec.branches) + 1
+
+
+def decide(parts: Parts, obs: Any, mask: Any, memory: Any, noise: Any) -> Decision:
     x, memory = parts.trunk(parts.features(obs), memory)
-    return parts.head.choose(x, mask, keys, is_greedy)._replace(memory=memory)
+    return parts.head.choose(x, mask, noise)._replace(memory=memory)
 
 
 class CompiledPolicy(Sound):
@@ -98,7 +104,8 @@ def _compile(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, 
     def act(deterministic: bool, weights: tuple[jax.Array, ...], *inputs: Any) -> jax.Array:
         obs, mask, memory, keys = inputs
         parts = jax.tree.unflatten(structure, part(*weights))
-        chosen = decide(parts, obs, mask, memory, keys, deterministic)
+        noise = None if deterministic else uniform_noise(keys, noise_columns(parts.trunk.spec))
+        chosen = decide(parts, obs, mask, memory, noise)
         log_prob = jnp.broadcast_to(chosen.log_prob, len(mask))[:, None]
         columns = [x for x in chosen._replace(log_prob=log_prob) if np.ndim(x) and x.size]
         return jnp.concatenate(columns, axis=1, dtype=jnp.float32)

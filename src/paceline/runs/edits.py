@@ -60,7 +60,9 @@ def _check(config: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """An algorithm of the user's own may not be importable here, so its run checks instead."""
     if config.get("algo") is None:
         raise InputError("This run was not given an agent, so it has no settings to change.")
-    entries = {**config.get("policies", {}), "": config}
+    entries = {k: x for k, x in config.get("policies", {}).items() if not x["frozen"]} | {
+        "": config
+    }
     if not all(entry["algo"] in algos.CLASS_NAMES for entry in entries.values()):
         return
     algorithms = {}

@@ -105,7 +105,8 @@ class Claim:
         if not self._was_empty:
             return
         folder = self.folder
-        shutil.rmtree(folder.checkpoints, ignore_errors=True)
+        for made in (folder.checkpoints, folder.game_logs):
+            shutil.rmtree(made, ignore_errors=True)
         own = (
             folder.config,
             folder.summary,

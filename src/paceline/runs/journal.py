@@ -73,7 +73,7 @@ class Journal:
         if folder is not None and events is not None:
             self._append(folder.metrics, to_json({"steps": step, **values}))
             finite = {key: value for key, value in values.items() if math.isfinite(value)}
-            self._submit(events.path, lambda: _append(events.path, events.scalars(step, finite)))
+            self._submit(events.path, lambda: append(events.path, events.scalars(step, finite)))
 
     def env_output(self, text: str) -> None:
         console.out.write(text)
@@ -110,7 +110,7 @@ class Journal:
         console.warn(text)
 
     def _append(self, path: Path, text: str) -> None:
-        self._submit(path, lambda: _append(path, text.encode(errors="replace")))
+        self._submit(path, lambda: append(path, text.encode(errors="replace")))
 
     def _submit(self, path: Path, write: Callable[[], None]) -> None:
         def attempt() -> None:
@@ -125,7 +125,7 @@ class Journal:
         self._thread.submit(f"writing {path.name}", attempt)
 
 
-def _append(path: Path, data: bytes) -> None:
+def append(path: Path, data: bytes) -> None:
     """All of `data` or none, so that a full disk leaves no half record."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()

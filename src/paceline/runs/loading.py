@@ -1,9 +1,9 @@
 """From a saved file or a run folder back to an agent. Nothing in the file is ever run."""
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from paceline import algos
 from paceline.data import archive
@@ -12,11 +12,14 @@ from paceline.data.algorithm import Algorithm
 from paceline.data.archive import Archive
 from paceline.data.specs import Spec
 from paceline.errors import InputError
+from paceline.runs import console
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder, StrPath
 from paceline.settings import names
 from paceline.settings.parts import Part
 from paceline.settings.schedule import Schedule
+
+T = TypeVar("T")
 
 
 def load(
@@ -28,7 +31,7 @@ def load(
     supplies the user's own code, such as `PPO(encoder=Mine)`. The saved settings stand.
     """
     state = find(path, checkpoint, lambda text: warnings.warn(text, stacklevel=4))
-    return rebuild_with(one_policy(state, policy), algo)
+    return rebuild_with(choose(unpack(state), policy), algo)
 
 
 def pack(agents: Mapping[str, Archive]) -> Archive:
@@ -51,15 +54,41 @@ def unpack(state: Archive) -> dict[str, Archive]:
     }
 
 
-def one_policy(state: Archive, name: str | None, or_only: bool = False) -> Archive:
+def choose(
+    policies: Mapping[str, T], name: str | None, or_only: bool = False, key: str = "policy"
+) -> T:
     """With `or_only`, a single policy will do whatever its name."""
-    saved = unpack(state)
-    if name in saved:
-        return saved[name]
-    if len(saved) == 1 and (name is None or or_only):
-        return next(iter(saved.values()))
+    if name is not None and name in policies:
+        return policies[name]
+    if len(policies) == 1 and (name is None or or_only):
+        return next(iter(policies.values()))
     problem = "several policies" if name is None else f"no policy {name!r}"
-    raise InputError(f"This run has {problem}. Choose one, as policy=NAME: {', '.join(saved)}.")
+    raise InputError(f"This run has {problem}. Choose one, as {key}=NAME: {', '.join(policies)}.")
+
+
+def load_named(
+    path: StrPath, checkpoint: str | int, algo: Any, policies: Iterable[str | None] | None = None
+) -> tuple[dict[str, Agent], dict[str, Any]]:
+    """Agents by policy, and their run's config. Parts that `algo` lacks are imported by name."""
+    saved = unpack(find(path, checkpoint, lambda text: console.warn(f"Warning: {text}")))
+    config = RunFolder(path).read_config() if Path(path).expanduser().is_dir() else {}
+    agents, own_names = {}, {name: name for name in saved}
+    for name in (choose(own_names, wanted) for wanted in policies or saved):
+        given = algo.get(name) if isinstance(algo, Mapping) else algo
+        entry = config.get("policies", {}).get(name, config)
+        agents[name] = rebuild_with(saved[name], given or _named_algorithm(saved[name], entry))
+    return agents, config
+
+
+def _named_algorithm(state: Archive, config: Mapping[str, Any]) -> Algorithm | None:
+    """With the user's own code, if config.yaml has a name for all of it."""
+    saved = state.header["agent"]
+    named = {key: config.get(key) for key in saved["parts"]}
+    if not all(x and names.UNSTORED not in x for x in (*named.values(), config.get("algo"))):
+        return None
+    kind = algos.find(config["algo"])
+    parts = {key: Part.of(name) for key, name in named.items()}
+    return kind.model_construct(None, **parts) if kind.name == saved["algo"] else None
 
 
 def rebuild_with(state: Archive, algo: Any) -> Agent:

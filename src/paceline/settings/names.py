@@ -7,7 +7,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from paceline.errors import InputError, suggestion
+from paceline.errors import InputError, require_extra, suggestion
 
 UNSTORED = "<Python object: "
 """How a stored config begins the name of something that it could not hold."""
@@ -70,10 +70,8 @@ def _import_module(name: str) -> ModuleType:
     except ModuleNotFoundError as error:
         if not f"{name}.".startswith(f"{error.name}."):
             raise
-        if name.partition(".")[0] == "pettingzoo" == error.name:
-            raise InputError(
-                "PettingZoo is not installed. Run: pip install '.[pettingzoo]'"
-            ) from None
+        if error.name == "pettingzoo":
+            require_extra("pettingzoo", "pettingzoo")
         raise InputError(
             f"There is no module {name!r}. Install it, or fix the name: the forms are {FORMS}."
         ) from None

@@ -5,7 +5,7 @@ import codecs
 import contextlib
 import io
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ _CURLY_QUOTED = re.compile("(?<=[ \\[{,])[\u2018\u201c]([^\u2019\u201d'\"\n]*)[\
 
 
 class Document(NamedTuple):
-    """The top-level keys of a settings file, and for each the "file:line" where it stands."""
+    """The contents of a settings file, and the "file:line" of each key, such as "a" or "a.b.0"."""
 
     values: dict[str, Any]
     places: dict[str, str]
@@ -55,7 +55,7 @@ def read_file(path: Path) -> Document:
         raise
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} has a value that cannot be read: {error}.") from None
-    places = {str(key.value): f"{path}:{key.start_mark.line + 1}" for key, _ in root.value}
+    places = {key: f"{path}:{line}" for key, line in _lines(root, "")}
     return Document({str(key): value for key, value in values.items()}, places)
 
 
@@ -79,6 +79,16 @@ def to_yaml(values: Mapping[str, Any]) -> str:
     text = io.StringIO()
     yaml.dump(dict(values), text)
     return text.getvalue()
+
+
+def _lines(node: Node, prefix: str) -> Iterator[tuple[str, int]]:
+    if isinstance(node, ScalarNode):
+        return
+    for number, item in enumerate(node.value):
+        key, value = item if isinstance(node, MappingNode) else (item, item)
+        name = f"{prefix}{key.value if isinstance(node, MappingNode) else number}"
+        yield name, key.start_mark.line + 1
+        yield from _lines(value, f"{name}.")
 
 
 def _yaml() -> YAML:

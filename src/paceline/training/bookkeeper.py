@@ -1,6 +1,5 @@
 """What surrounds each update: edits, episode counts, reports, checkpoints and evaluations."""
 
-import statistics
 from collections.abc import Callable
 from concurrent.futures import Future
 
@@ -89,8 +88,7 @@ class Bookkeeper:
         counts = {name: order.steps.stop for name, order in job.orders.items()}
         episodes = self._ledger.add(job.segments, counts)
         self._callbacks.episodes(episodes)
-        span = range(job.start, job.stop)
-        self._director.observe(job.acted_with.lineup, episodes, job.matches, span)
+        self._director.observe(job, episodes)
         self._info.merge(job.info)
         if not job.is_complete:
             return
@@ -130,7 +128,8 @@ class Bookkeeper:
         metrics.pop("steps", None)
         self._journal.metrics(ledger.steps, metrics)
         if (league := self._director.league) is not None:
-            self._judge(statistics.fmean(league.elo.values()), "elo", ledger.steps)
+            if len(league.elo) == 1:  # Else one side's gain is the other's loss.
+                self._judge(max(league.elo.values()), "elo", ledger.steps)
         # The first episodes to end are the shortest, which is no fair sample.
         elif not self._settings.eval_every and episodes.count > RECENT + (self._settings.envs or 1):
             self._judge(episodes.return_mean, "training", ledger.steps)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from paceline.data.agent import Agent
 from paceline.errors import InputError, suggestion
 from paceline.runs.background import Background
 from paceline.settings.parts import Part, require_signature
@@ -26,6 +27,8 @@ class RunHandle:
     """As in config.yaml."""
     first_step: int
     """Above zero on a resume."""
+    agents: dict[str, Agent]
+    """By policy. They are learning on another thread."""
     _check_edit: Callable[[Edits], None] = field(repr=False)
     _control: Control = field(repr=False)
     _edits: Edits = field(default_factory=dict, repr=False)

@@ -104,11 +104,15 @@ class Examination:
         self._errand.thread.begin("waiting for the envs", is_timed=False)
         self.pool.start()
         self.pool.wait()
-        self._findings.facts += [
-            f"The env has {spec}." for spec in self.pool.description.specs.values()
-        ]
+        description = self.pool.description
+        for name, spec in description.specs.items():
+            is_alone = len(description.specs) == spec.max_agents == 1
+            who = "The env" if is_alone else f"The policy {name}"
+            count = "" if is_alone or spec.open_ended else f", for up to {spec.max_agents} agents"
+            self._findings.facts.append(f"{who} has {spec}{count}.")
         ends_at = time.monotonic() + budget.max_time
-        self._check_seeds(ends_at - budget.max_time / 2)
+        if not any(spec.open_ended for spec in self.pool.description.specs.values()):
+            self._check_seeds(ends_at - budget.max_time / 2)  # A game is seeded only as it starts.
         self._check_episodes(budget.steps, ends_at)
         median, slowest = statistics.median(self._step_seconds), max(self._step_seconds)
         self._findings.facts.append(
@@ -138,10 +142,11 @@ class Examination:
 
     def _check_episodes(self, most_steps: int, ends_at: float) -> None:
         episodes, steps, has_reward = Episodes(), -1, False
+        trackers = {name: Episodes() for name in self.pool.description.specs}
         for round_ in self._play(most_steps, ends_at):
             steps += 1
-            for rows in round_.values():
-                episodes.add(rows)
+            for name, rows in round_.items():
+                episodes.note(trackers[name].add(rows))
                 has_reward = has_reward or bool(rows["reward"].any())
             if episodes.count >= 3 and steps >= _ENOUGH_STEPS:
                 break

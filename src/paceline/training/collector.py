@@ -20,8 +20,10 @@ from paceline.data.rows import (
 )
 from paceline.data.specs import Spec
 from paceline.runs.background import Background
-from paceline.training.lineup import Lineup, Match, Roles
+from paceline.training.lineup import Lineup, Match, Matchmaker
 from paceline.workers.pool import Pool
+
+_SPARSE_BLOCK = 32
 
 
 class Seats:
@@ -29,7 +31,7 @@ class Seats:
 
     def __init__(self, spec: Spec, envs: int, memory: int, seed: int) -> None:
         self._spec, self.count = spec, envs * spec.max_agents
-        self._block = min(self.count, LARGEST_BLOCK)
+        self._block = min(self.count, _SPARSE_BLOCK if spec.open_ended else LARGEST_BLOCK)
         self._last = np.zeros(self.count, spec.decision_dtype(memory))
         self._blank = np.zeros((), self._last.dtype)
         # A key is its seat's own number plus a count of decisions, wherever the env runs.
@@ -44,7 +46,11 @@ class Seats:
         return Segment(rows, decisions)
 
     def decide(
-        self, policy: Policy, arrived: Segment, deterministic: bool, roles: Roles | None = None
+        self,
+        policy: Policy,
+        arrived: Segment,
+        deterministic: bool,
+        matchmaker: Matchmaker | None = None,
     ) -> Records:
         """Actions for those rows that need one."""
         rows, led_here = arrived
@@ -55,9 +61,9 @@ class Seats:
             keys = self._keys.take(seats) + 1
             self._keys.put(seats, keys)
             inputs = observations(rows), rows["mask"].copy(), led_here["memory"], _as_pairs(keys)
-            if roles is None:
+            if matchmaker is None:
                 decide(policy, self._spec, inputs, deterministic, self._block, chosen)
-            for player, positions in roles.players(seats, policy) if roles else ():
+            for player, positions in matchmaker.players(seats, policy) if matchmaker else ():
                 own, at = chosen[positions], np.array(positions)
                 decide(
                     player,
@@ -112,7 +118,7 @@ class Collector:
             for name, spec in specs.items()
         }
         in_self_play = () if lineup.team is None else self._seats.items()
-        self._roles = {name: Roles(name, seats.count) for name, seats in in_self_play}
+        self._matchmakers = {name: Matchmaker(name, seats.count) for name, seats in in_self_play}
         self.steps = 0
         """Of the agents that learn."""
         self.seconds = {"env": 0.0, "acting": 0.0}
@@ -137,7 +143,7 @@ class Collector:
                 lineup.policies[name],
                 self._latest[name],
                 self._deterministic,
-                self._roles.get(name),
+                self._matchmakers.get(name),
             )
             for name, seats in self._seats.items()
         }
@@ -156,19 +162,24 @@ class Collector:
         counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
         nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
         segments = {name: Segment.join(parts[name] or [nothing[name]]) for name in parts}
-        matches = [match for roles in self._roles.values() for match in roles.take_matches()]
+        matches = [
+            match
+            for matchmaker in self._matchmakers.values()
+            for match in matchmaker.take_matches()
+        ]
         return Haul(segments, counts, self._pool.info.take(), matches)
 
     def _receive(self, lineup: Lineup, from_all: bool) -> None:
         all_rows = self._pool.receive(from_all)
         for name, seats in self._seats.items():
             kept = self._latest[name] = seats.arrivals(all_rows[name], self._round)
-            if roles := self._roles.get(name):
-                learns = roles.follow(kept.rows, seats.index(kept.rows), lineup)
+            if matchmaker := self._matchmakers.get(name):
+                learns = matchmaker.follow(kept.rows, seats.index(kept.rows), lineup)
                 kept = select(kept, learns.nonzero()[0])
             self._parts[name].append(kept)
             rows = kept.rows
             steps = len(rows) if are_all_middle(rows) else int(completes_step(rows).sum())
-            self._counts[name] += steps
-            self.steps += steps * (name not in lineup.frozen)
+            if name not in lineup.frozen:
+                self._counts[name] += steps
+                self.steps += steps
         self._round += 1

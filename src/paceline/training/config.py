@@ -46,6 +46,8 @@ class RunSettings(Settings):
     """For `reset(options=...)`: constants, samplers and lessons."""
     steps: Count | None = None
     """The length of the run. With `max_time` it may have no limit."""
+    policy_steps: Count | None = None
+    """In place of `steps`: each policy learns for this many of its own, unless it has a number."""
     max_time: Seconds | None = None
     """Save and stop after this long."""
     seed: Whole = 0
@@ -100,6 +102,8 @@ class RunSettings(Settings):
     def _settings_agree(self) -> Self:
         if self.pace != "exact":
             self._refuse_changes("unless pace is exact", "policy_lag")
+        if self.steps and self.policy_steps:
+            raise SettingError("steps and policy_steps both set the length. Keep one.", "steps")
         if self.eval_every is None:
             self._refuse_changes("without eval_every", "eval_episodes", "eval_max_steps")
         needed = (self.envs or 1) + (self.eval_every is not None)
@@ -119,6 +123,7 @@ class RunSettings(Settings):
 
 CHANGEABLE_ON_RESUME = (
     "steps",
+    "policy_steps",
     "max_time",
     "workers",
     "callbacks",

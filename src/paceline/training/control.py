@@ -8,6 +8,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from paceline.errors import EnvQuit
 from paceline.runs.edits import Request
 from paceline.workers.faults import Halted
 
@@ -85,7 +86,9 @@ class Control:
             self.halt.set()
 
     def fail(self, error: BaseException) -> None:
-        if self.error is None and not isinstance(error, Halted):
+        if isinstance(error, EnvQuit):
+            self.stop(str(error))
+        elif self.error is None and not isinstance(error, Halted):
             self.error = error
             self.stop("error")
 

@@ -1,11 +1,12 @@
 """Env parameters, and the lessons that change them as the agents get better."""
 
 import collections
+import math
 import statistics
-from collections.abc import Collection, Iterable, Mapping
-from typing import Annotated, Any, Self
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Annotated, Any
 
-from pydantic import PlainSerializer, PlainValidator, model_validator
+from pydantic import PlainSerializer, PlainValidator
 
 from paceline.data.events import Event, Notify
 from paceline.errors import suggestion
@@ -22,17 +23,16 @@ class Lesson(Settings):
     name: str | None = None
     reward: Real | None = None
     """The mean return to reach, over the latest `episodes` of this lesson."""
-    episodes: Count = 100
+    episodes: Count | None = None
+    """The fewest that it lasts. With `reward`, 100 by default."""
     policy: str | None = None
-    """Whose returns count. By default, all that learn."""
+    """Whose episodes count, and whose own `steps` if it has some. By default, all that learn."""
     progress: Share | None = None
     """The share of the run's steps to reach."""
 
-    @model_validator(mode="after")
-    def _is_gated_on_reward(self) -> Self:
-        if self.reward is None:
-            self._refuse_changes("without reward", "episodes", "policy")
-        return self
+    @property
+    def window(self) -> int:
+        return self.episodes or (0 if self.reward is None else 100)
 
 
 def read_parameters(given: Any) -> dict[str, tuple[Lesson, ...]]:
@@ -65,6 +65,11 @@ def final_samplers(parameters: Mapping[str, tuple[Lesson, ...]]) -> dict[str, Sa
 def _read_lessons(value: Any) -> tuple[Lesson, ...]:
     if isinstance(value, tuple) and value and isinstance(value[0], Lesson):
         return value
+    is_bare = isinstance(value, list) and any(
+        isinstance(x, Mapping) and "value" in x for x in value
+    )
+    if is_bare or (isinstance(value, Mapping) and {"lesson", "curriculum"} & value.keys()):
+        raise SettingError("lessons go in a list under the key lessons.")
     if not (isinstance(value, Mapping) and "lessons" in value):
         return (_lesson({"value": value}),)
     listed = value["lessons"]
@@ -88,7 +93,9 @@ def _read_lessons(value: Any) -> tuple[Lesson, ...]:
 def _lesson(values: Mapping[Any, Any]) -> Lesson:
     """The sampler is read first, or it would be taken for a sweep's search range."""
     try:
-        sampler = {"value": Sampler.read(values["value"])} if "value" in values else {}
+        sampler: dict[str, Any] = (
+            {"value": Sampler.read(values["value"])} if "value" in values else {}
+        )
     except ValueError as error:
         raise SettingError(f"value {error}.") from None
     return Lesson(**{str(key): x for key, x in values.items()} | sampler)
@@ -97,17 +104,18 @@ def _lesson(values: Mapping[Any, Any]) -> Lesson:
 class Curriculum:
     """Which lesson each parameter is at. Only the learner's thread changes it."""
 
-    def __init__(
-        self, parameters: Mapping[str, tuple[Lesson, ...]], run_steps: int | None, notify: Notify
-    ) -> None:
-        self._parameters, self._run_steps, self._notify = parameters, run_steps, notify
+    def __init__(self, parameters: Mapping[str, tuple[Lesson, ...]], notify: Notify) -> None:
+        self._parameters, self._notify = parameters, notify
         self._numbers = dict.fromkeys(parameters, 0)
-        self._begin()
+        self.samplers: dict[str, Sampler]
+        self._returns: dict[str, collections.deque[float]]
+        self._since: float
+        self._begin(since=-1)
 
-    def check(self, policies: Collection[str]) -> None:
+    def check(self, policies: Collection[str], has_length: bool) -> None:
         for name, lessons in self._parameters.items():
             for lesson in lessons:
-                if lesson.progress is not None and self._run_steps is None:
+                if lesson.progress is not None and not has_length:
                     raise SettingError(f"env_params: {name} goes by progress, so give steps.")
                 if lesson.policy not in (None, *policies):
                     hint = suggestion(lesson.policy or "", policies)
@@ -117,22 +125,34 @@ class Curriculum:
         staged = (name for name, lessons in self._parameters.items() if len(lessons) > 1)
         return {f"lesson/{name}": self._numbers[name] + 1 for name in staged}
 
-    def observe(self, episodes: Iterable[Episode], played_with: object, steps: int) -> None:
-        """Episodes count only if `played_with` is today's `samplers`, which envs get a bit late."""
-        for episode in episodes if played_with is self.samplers else ():
+    def observe(
+        self,
+        episodes: Iterable[Episode],
+        played_with: object,
+        span: range,
+        progress: Callable[[str | None], float],
+    ) -> None:
+        """An episode counts only if it began after the envs had got today's `samplers`."""
+        if played_with is self.samplers:
+            self._since = min(self._since, span.start)
+        for episode in (episode for episode in episodes if episode.first_step > self._since):
             for name, returns in self._returns.items():
                 if self._lesson(name).policy in (None, episode.policy):
                     returns.append(episode.total_reward)
-        passed = [name for name in self._parameters if self._is_passed(name, steps)]
+        passed = [
+            name
+            for name in self._parameters
+            if self._is_passed(name, progress(self._lesson(name).policy))
+        ]
         for name in passed:
             self._numbers[name] += 1
             number, lesson = self._numbers[name] + 1, self._lesson(name)
             title = f" ({lesson.name})" if lesson.name else ""
             message = f"{name} moves to lesson {number}{title}: {lesson.value.to_config()}."
-            facts = {"steps": steps, "parameter": name, "lesson": number}
+            facts = {"steps": span.stop, "parameter": name, "lesson": number}
             self._notify(Event("lesson", message, "info", facts))
         if passed:
-            self._begin()
+            self._begin(since=math.inf)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -142,29 +162,25 @@ class Curriculum:
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         self._numbers = dict(saved["numbers"])
-        self._begin()
+        self._begin(since=-1)
         for name, returns in saved["returns"].items():
             self._returns[name].extend(returns)
 
-    def _begin(self) -> None:
+    def _begin(self, since: float) -> None:
         """Any change alters the task, so every parameter starts to count afresh."""
+        self._since = since  # The step at which the envs were given these samplers.
         self.samplers = {name: self._lesson(name).value for name in self._parameters}
         self._returns = {
-            name: collections.deque[float](maxlen=self._lesson(name).episodes)
+            name: collections.deque[float](maxlen=self._lesson(name).window)
             for name in self._parameters
-            if self._lesson(name).reward is not None
         }
 
     def _lesson(self, name: str) -> Lesson:
         return self._parameters[name][self._numbers[name]]
 
-    def _is_passed(self, name: str, steps: int) -> bool:
-        lesson = self._lesson(name)
-        if lesson is self._parameters[name][-1]:
+    def _is_passed(self, name: str, progress: float) -> bool:
+        lesson, returns = self._lesson(name), self._returns[name]
+        if lesson is self._parameters[name][-1] or len(returns) < lesson.window:
             return False
-        if lesson.progress is not None and steps < lesson.progress * (self._run_steps or 0):
-            return False
-        if lesson.reward is None:
-            return True
-        returns = self._returns[name]
-        return len(returns) == lesson.episodes and statistics.fmean(returns) >= lesson.reward
+        is_rewarded = lesson.reward is None or statistics.fmean(returns) >= lesson.reward
+        return is_rewarded and progress >= (lesson.progress or 0)

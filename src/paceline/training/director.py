@@ -1,6 +1,7 @@
 """Decides who plays, and under which env parameters, from step counts and results alone."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Mapping
 
 from paceline.data.archive import Archive
 from paceline.data.events import Notify
@@ -9,44 +10,63 @@ from paceline.training.config import RunSettings
 from paceline.training.curriculum import Curriculum
 from paceline.training.episodes import Episode
 from paceline.training.league import League
-from paceline.training.lineup import Lineup, Match
+from paceline.training.learner import Job
+from paceline.training.lineup import Lineup
 from paceline.training.roster import Roster
 
 
 class Director:
     def __init__(self, settings: RunSettings, notify: Notify) -> None:
-        self._settings = settings
-        self.curriculum = Curriculum(settings.env_params, settings.steps, notify)
+        self._settings, self._notify = settings, notify
+        self.curriculum = Curriculum(settings.env_params, notify)
         self.league: League | None = None
         self._saved: Archive | None = None
+        self._finished: frozenset[str] = frozenset()
 
     def restore(self, saved: Archive) -> None:
         """Before the envs start, so that their first episodes are of the right lesson."""
         self.curriculum.restore(saved.header["curriculum"])
         self._saved = saved
 
-    def begin(self, roster: Roster, teams: Mapping[str, tuple[int, ...]], steps: int) -> None:
-        self._roster, settings = roster, self._settings
-        self.curriculum.check(roster.learning)
+    def begin(
+        self,
+        roster: Roster,
+        teams: Mapping[str, tuple[int, ...]],
+        counts: Mapping[str, int],
+        run_steps: int | None,
+    ) -> None:
+        """`counts` has each learning policy's own steps so far."""
+        self._roster, self._run_steps, settings = roster, run_steps, self._settings
+        self.curriculum.check(roster.learning, has_length=run_steps is not None)
         if settings.self_play is not None:
-            self.league = League(settings.self_play, roster.learning, teams, settings.seed)
+            self.league = League(
+                settings.self_play, roster.learning, teams, settings.seed, self._notify
+            )
             if (saved := self._saved) is not None:
-                self.league.restore(Archive(saved.header["league"], saved.within("league/")), steps)
+                own = Archive(saved.header["league"], saved.within("league/"))
+                self.league.restore(own, sum(counts.values()))
         self._saved = None
+        self._retire(counts)
 
     def lineup(self, policies: Mapping[str, Policy]) -> Lineup:
-        lineup = Lineup(policies, self._roster.frozen, env_params=self.curriculum.samplers)
+        frozen = self._roster.frozen | self._finished
+        lineup = Lineup(policies, frozen, env_params=self.curriculum.samplers)
         if self.league is None:
             return lineup
         return lineup._replace(team=self.league.team, opponents=self.league.opponents)
 
-    def observe(
-        self, played: Lineup, episodes: list[Episode], matches: Iterable[Match], span: range
-    ) -> None:
-        """`span` is the run's steps in which they were played."""
-        self.curriculum.observe(episodes, played.env_params, span.stop)
+    def observe(self, job: Job, episodes: list[Episode]) -> None:
+        counts = {name: order.steps.stop for name, order in job.orders.items()}
+        shares = {name: counts[name] / limit for name, limit in self._roster.limits.items()}
+
+        def progress(policy: str | None) -> float:
+            return shares.get(policy or "", job.stop / (self._run_steps or math.inf))
+
+        span, played = range(job.start, job.stop), job.acted_with.lineup
+        self.curriculum.observe(episodes, played.env_params, span, progress)
         if self.league is not None:
-            self.league.observe(matches, span.start, span.stop)
+            self.league.observe(job.matches, [job.segments[name].rows for name in counts], span)
+        self._retire(counts)
 
     def metrics(self) -> dict[str, float]:
         ratings = self.league.elo if self.league else {}
@@ -60,3 +80,14 @@ class Director:
             {"curriculum": self.curriculum.to_json(), "league": header},
             {f"league/{key}": array for key, array in arrays.items()},
         )
+
+    def _retire(self, counts: Mapping[str, int]) -> None:
+        """Policies that have had their own steps. The last of them is left to end the run."""
+        limits = self._roster.limits.items()
+        finished = frozenset(name for name, limit in limits if counts.get(name, 0) >= limit)
+        if finished != self._finished and len(finished) < len(self._roster.learning):
+            self._finished = finished
+            if self.league is not None:
+                self.league.share_turns(
+                    self._roster.learning.keys() - finished, sum(counts.values())
+                )

@@ -12,19 +12,23 @@ class Episode(NamedTuple):
     total_reward: float
     """The env's own reward, neither scaled nor discounted."""
     length: int
+    group_reward: float = 0.0
+    """The part of `total_reward` that a game paid to the agent's whole group."""
+    first_step: int = 0
+    steps: int = 0
+    """The run's step count when it ended."""
     terminated: bool = False
     """False if it was truncated."""
     env: int = 0
-    steps: int = 0
-    """The run's step count when it ended."""
+    agent: int = 0
     policy: str = ""
 
 
 class Episodes:
     def __init__(self) -> None:
         self.count = 0
-        self.running: dict[tuple[int, int], tuple[float, int]] = {}
-        """The return and length so far, by env and agent."""
+        self.running: dict[tuple[int, int], tuple[float, int, float, int]] = {}
+        """The sums so far, by env and agent."""
         self._recent: list[Episode] = []  # Replaced whole, so that any thread may read it.
 
     @property
@@ -40,17 +44,18 @@ class Episodes:
         """Returns the episodes that ended, but none lost to a fault. `steps` came before `rows`."""
         ended, running = [], self.running
         seats = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
-        statuses, rewards = rows["status"].tolist(), rows["reward"][:, 0].tolist()
-        for seat, status, reward in zip(seats, statuses, rewards, strict=True):
-            total, length = running.pop(seat, (0.0, 0))
+        columns = (x.tolist() for x in (rows["status"], rows["reward"][:, 0], rows["group_reward"]))
+        for seat, status, reward, share in zip(seats, *columns, strict=True):
+            total, length, shared, began = running.pop(seat, (0.0, 0, 0.0, steps))
             steps += Status.FIRST < status < Status.LOST
+            sums = total + reward, length + 1, shared + share, began
             if status == Status.MIDDLE:
-                running[seat] = total + reward, length + 1
+                running[seat] = sums
             elif status == Status.FIRST:
-                running[seat] = 0.0, 0
+                running[seat] = 0.0, 0, 0.0, steps
             elif status != Status.LOST:
-                is_final = status == Status.TERMINATED
-                ended.append(Episode(total + reward, length + 1, is_final, seat[0], steps, policy))
+                env, agent = seat
+                ended.append(Episode(*sums, steps, status == Status.TERMINATED, env, agent, policy))
         self.note(ended)
         return ended
 

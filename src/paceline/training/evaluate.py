@@ -2,20 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from paceline import algos
 from paceline.data.agent import Agent
 from paceline.data.algorithm import Algorithm
-from paceline.data.archive import Archive
 from paceline.envs.source import Source
 from paceline.errors import InputError
 from paceline.runs import console, loading
-from paceline.runs.folder import RunFolder, StrPath
+from paceline.runs.folder import StrPath
 from paceline.settings import names
 from paceline.settings.base import Settings
-from paceline.settings.parts import Part
 from paceline.settings.values import Count, Whole
 from paceline.training import policies
 from paceline.training.config import RunSettings
@@ -101,31 +97,11 @@ def _agents(run: Any, checkpoint: str | int, algo: Any) -> tuple[dict[str, Agent
         if checkpoint != "last":
             raise InputError("An agent has no checkpoints to choose from. Give its run folder.")
         return dict(run) if isinstance(run, Mapping) else {"agent": run}, {}
-    state = loading.find(run, checkpoint, lambda text: console.warn(f"Warning: {text}"))
-    config = RunFolder(run).read_config() if Path(run).expanduser().is_dir() else {}
-    agents = {}
-    for name, saved in loading.unpack(state).items():
-        given = algo.get(name) if isinstance(algo, Mapping) else algo
-        entry = config.get("policies", {}).get(name, config)
-        agents[name] = loading.rebuild_with(saved, given or _named_algorithm(saved, entry))
-    return agents, config
+    return loading.load_named(run, checkpoint, algo)
 
 
 def _own_code(algorithm: Algorithm) -> Algorithm:
     return type(algorithm).model_construct(None, **algorithm.parts())
-
-
-def _named_algorithm(state: Archive, config: Mapping[str, Any]) -> Algorithm | None:
-    """With the user's own code, if config.yaml has a name for all of it."""
-    saved = state.header["agent"]
-    named = {key: config.get(key) for key in saved["parts"]}
-    if not all(
-        name and names.UNSTORED not in name for name in (*named.values(), config.get("algo"))
-    ):
-        return None
-    kind = algos.find(config["algo"])
-    parts = {key: Part.of(name) for key, name in named.items()}
-    return kind.model_construct(None, **parts) if kind.name == saved["algo"] else None
 
 
 def _source(env: Any, kwargs: dict[str, Any], config: Mapping[str, Any]) -> Source:

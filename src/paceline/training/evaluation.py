@@ -83,7 +83,9 @@ class Evaluator:
             supervision.notify(dataclasses.replace(event, message=message, facts=facts))
 
         labelled, workers = dataclasses.replace(supervision, notify=notify), settings.workers != 0
-        self._new_pool = functools.partial(Pool, source, 1, int(workers), 0, labelled)
+        self._new_pool = functools.partial(
+            Pool, source.beside_others(), 1, int(workers), 0, labelled
+        )
         self._env_params = final_samplers(settings.env_params)
         self._thread, self._notify, self._halt = thread, supervision.notify, supervision.halt
         self.pool: Pool | None = None
@@ -107,7 +109,7 @@ class Evaluator:
             collector = Collector(
                 pool, memories, lineup, seed, self._thread, deterministic=trial.deterministic
             )
-            if outcome := self._play_one(collector, lineup, max_steps):
+            if outcome := self._play_one(pool, collector, lineup, max_steps):
                 played.append(outcome)
             if len(played) == trial.episodes:
                 break
@@ -139,25 +141,35 @@ class Evaluator:
         self.pool.wait()
         return self.pool
 
-    def _play_one(self, collector: Collector, lineup: Lineup, max_steps: int) -> Outcome | None:
-        """Until every agent that was playing has ended. None if a fault came first."""
+    def _play_one(
+        self, pool: Pool, collector: Collector, lineup: Lineup, max_steps: int
+    ) -> Outcome | None:
+        """Until the env ends, or in a game each agent that began has. None after a fault."""
         trackers, ended = {name: Episodes() for name in lineup.policies}, list[Episode]()
         for name, segment in collector.cut().segments.items():
             trackers[name].add(segment.rows)
+        is_game, resets = any(x.open_ended for x in pool.description.specs.values()), pool.resets
+        awaited = {(name, seat) for name, own in trackers.items() for _, seat in own.running}
         for _ in range(max_steps):
             if self._halt.is_set():
                 raise Halted
-            playing = sum(len(tracker.running) for tracker in trackers.values())
             collector.play_round(lineup)
             segments = collector.cut().segments.items()
             now = [x for name, (rows, _) in segments for x in trackers[name].add(rows, 0, name)]
-            ended += now
-            if now and len(now) >= playing:
-                return Outcome(ended, False)
+            ended += [x for x in now if (x.policy, x.agent) in awaited or not is_game]
+            awaited -= {(x.policy, x.agent) for x in now}
             if any((rows["status"] == Status.LOST).any() for _, (rows, _) in segments):
-                return None
-        running = [(name, own) for name in trackers for own in trackers[name].running.values()]
-        return Outcome(ended or [Episode(*own, policy=name) for name, own in running], True)
+                return Outcome(ended, False) if now and pool.resets > resets else None
+            if pool.resets > resets or (is_game and not awaited):
+                return Outcome(ended, False)
+        for name, tracker in trackers.items():
+            own = (
+                x
+                for (_, seat), x in tracker.running.items()
+                if (name, seat) in awaited or not is_game
+            )
+            ended += [Episode(*sums, policy=name) for sums in own]
+        return Outcome(ended, True)
 
 
 def _summarize(played: list[Outcome], policies: Collection[str]) -> Evaluation | None:

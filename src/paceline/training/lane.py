@@ -25,9 +25,14 @@ class Lane:
         self._update: Generator[Progress, None, None] | None = None
         self._share, self._done, self._remaining, self._seconds = 0.0, 0, 0, 0.0
 
-    def begin(self, run_steps: int, acted_with: int) -> None:
-        """Start an update on the new steps, which the version `acted_with` collected."""
-        self.agent.steps_elsewhere = run_steps - self.agent.steps - self.buffer.new_steps
+    def begin(self, clock: int, acted_with: int) -> None:
+        """Start an update on the new steps, which the version `acted_with` collected.
+
+        `clock` is the count that its schedules follow.
+        """
+        if not self.buffer.new_steps:
+            return
+        self.agent.steps_elsewhere = clock - self.agent.steps - self.buffer.new_steps
         self.settings = self.agent.live_settings()
         self.metrics.add("policy_lag", self.version - acted_with)
         self._update = self.agent.advance(self.buffer)

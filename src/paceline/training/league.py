@@ -1,7 +1,8 @@
 """Self-play: one team learns at a time, against the latest weights or a window of past ones."""
 
+import math
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -10,14 +11,16 @@ from pydantic import Field
 from paceline.data import seeds
 from paceline.data.agent import Agent
 from paceline.data.archive import Archive
+from paceline.data.events import Event, Notify
 from paceline.data.policy import Policy
-from paceline.data.rows import Array
+from paceline.data.rows import Array, Records, completes_step
 from paceline.errors import InputError
 from paceline.settings.base import Settings
 from paceline.settings.values import Count, Real, Share
 from paceline.training.lineup import Match, Opponent
 
 _ELO_STEP = 4.0
+_ENOUGH_MATCHES = 200
 _ONLY_FOR_LEARNING = "optimizer/", "target/"
 
 
@@ -56,33 +59,45 @@ class League:
         agents: Mapping[str, Agent],
         teams: Mapping[str, tuple[int, ...]],
         seed: int,
+        notify: Notify,
     ) -> None:
         """`agents` are those that learn, and `teams` has every behaviour's."""
         if len({team for own in teams.values() for team in own}) < 2:
             raise InputError("Self-play needs an env with two or more teams. Remove self_play.")
         self._settings, self._agents, self._teams, self._seed = settings, agents, teams, seed
-        self._turns = sorted({team for name in agents for team in teams[name]})
-        self._changes = 0
+        self._changes = self._played = 0
+        self._notify, self._unbeaten = notify, 0.0
         self.elo = dict.fromkeys(agents, settings.initial_elo)
         self._windows: dict[str, dict[int, Snapshot]] = {name: {} for name in agents}
         self._take_snapshots(0)
-        self._draw(0)
+        self.share_turns(agents, 0)
 
     @property
     def team(self) -> int:
         return self._turns[self._changes % len(self._turns)]
 
-    def observe(self, matches: Iterable[Match], start: int, stop: int) -> None:
+    def share_turns(self, learning: Iterable[str], step: int) -> None:
+        """From now on, only among the teams of these policies."""
+        self._turns = sorted({team for name in learning for team in self._teams[name]})
+        self._draw(step)
+
+    def observe(self, matches: Sequence[Match], rows: Iterable[Records], span: range) -> None:
+        """`rows` are the learners', from the run's steps in `span`."""
+
         def is_due(interval: int) -> bool:
-            return stop // interval > start // interval
+            return span.stop // interval > span.start // interval
 
         for match in matches:
             self._rate(match)
+        self._watch_results(matches)
         if is_due(self._settings.save_steps):
-            self._take_snapshots(stop)
-        self._changes += is_due(self._settings.team_change)
-        if is_due(self._settings.swap_steps) or is_due(self._settings.team_change):
-            self._draw(stop)
+            self._take_snapshots(span.stop)
+        # Its own steps, since the previous team may be busy with long episodes for some time yet.
+        self._played += sum(int(completes_step(x[x["team"] == self.team]).sum()) for x in rows)
+        if is_changing := self._played >= self._settings.team_change:
+            self._changes, self._played = self._changes + 1, 0
+        if is_changing or is_due(self._settings.swap_steps):
+            self._draw(span.stop)
 
     def to_archive(self) -> Archive:
         windows: dict[str, Any] = {name: [] for name in self._windows}
@@ -92,17 +107,35 @@ class League:
                 windows[name].append([step, snapshot.elo])
                 arrays |= {f"{name}/{step}/{key}": x for key, x in snapshot.arrays.items()}
         return Archive(
-            {"changes": self._changes, "elo": dict(self.elo), "windows": windows}, arrays
+            {
+                "changes": self._changes,
+                "played": self._played,
+                "elo": dict(self.elo),
+                "windows": windows,
+            },
+            arrays,
         )
 
     def restore(self, saved: Archive, steps: int) -> None:
         self._changes, self.elo = saved.header["changes"], dict(saved.header["elo"])
+        self._played = saved.header["played"]
         for name, window in saved.header["windows"].items():
             self._windows[name] = {
                 step: self._snapshot(name, saved.within(f"{name}/{step}/"), elo)
                 for step, elo in window
             }
         self._draw(steps)
+
+    def _watch_results(self, matches: Sequence[Match]) -> None:
+        if any(match.score == 0 for match in matches):
+            self._unbeaten = -math.inf
+        self._unbeaten += len(matches)
+        if self._unbeaten >= _ENOUGH_MATCHES:
+            self._unbeaten = -math.inf
+            message = (
+                "No match has been lost, so elo means little. End a loss on a negative reward."
+            )
+            self._notify(Event("elo", message))
 
     def _take_snapshots(self, step: int) -> None:
         for name, window in self._windows.items():

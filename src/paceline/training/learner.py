@@ -107,7 +107,8 @@ class Learner:
         job.ready_at = began + self.seconds_left(job)
         try:
             for name, lane in self.lanes.items():
-                lane.buffer.extend(job.segments[name])
+                if name not in job.acted_with.lineup.frozen:
+                    lane.buffer.extend(job.segments[name])
             self.before_each(job)
             if not (job.is_complete and not self._is_out_of_time() and self._learn(job)):
                 self.was_cut_short = True
@@ -138,7 +139,8 @@ class Learner:
                 if self._may_skip and order is not self._newest[name]:
                     lane.skip()
                 else:
-                    lane.begin(job.stop, job.acted_with.numbers[name])
+                    clock = order.steps.stop if name in self.roster.limits else job.stop
+                    lane.begin(clock, job.acted_with.numbers[name])
             if not work(lane, order.portion, afterwards):
                 return False
         return True

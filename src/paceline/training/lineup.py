@@ -38,7 +38,7 @@ class Match(NamedTuple):
     """1 for a win, 0.5 for a draw, 0 for a loss."""
 
 
-class Roles:
+class Matchmaker:
     """In self-play, which of one behaviour's seats learn. Each keeps its role for an episode."""
 
     def __init__(self, behaviour: str, seats: int) -> None:

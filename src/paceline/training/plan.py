@@ -93,7 +93,8 @@ class Rehearsal:
         pool.wait()
         errand.thread.begin("compiling")
         self._roster = roster = Roster.new(recipe, pool.description.specs, console.warn)
-        director.begin(roster, pool.description.teams, 0)
+        self._recipe = recipe = recipe.for_policies(roster.learning)
+        director.begin(roster, pool.description.teams, {}, recipe.settings.steps)
         self._lanes = {
             name: Lane(
                 x, preparation.buffer_for(x, recipe), preparation.rehearse_learning(x.twin())

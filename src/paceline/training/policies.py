@@ -8,9 +8,12 @@ from typing import Any
 from paceline import algos
 from paceline.data.agent import Agent
 from paceline.data.algorithm import Algorithm
+from paceline.envs.sides import family
 from paceline.errors import InputError
 from paceline.settings import names
 from paceline.settings.base import SettingError, Settings, unknown_key
+from paceline.settings.parts import Part
+from paceline.settings.values import Count
 from paceline.training.config import PathText, Patterns
 
 
@@ -18,11 +21,21 @@ class Role(Settings):
     """A policy's own settings, beside those of its algorithm."""
 
     agents: Patterns
+    steps: Count | None = None
+    """After this many of its own, it goes on playing but stops learning."""
     frozen: bool = False
     """It plays, but does not learn."""
     initialize_from: Agent | PathText | None = None
 
+    from_policy: str | None = None
+    """Which policy of that run, if it has several. By default, the one with this one's name."""
+
     model_config = Settings.model_config | {"arbitrary_types_allowed": True}
+
+    @property
+    def plays_as_saved(self) -> bool:
+        """With the saved agent's own algorithm and settings."""
+        return self.frozen and self.initialize_from is not None
 
 
 @dataclass(frozen=True)
@@ -31,11 +44,14 @@ class PolicyRecipe:
     algorithm: Algorithm
 
     def to_config(self) -> dict[str, Any]:
-        source = self.role.initialize_from
-        role = {"agents": list(self.role.agents), "frozen": self.role.frozen}
-        role["initialize_from"] = names.name_of(source) if isinstance(source, Agent) else source
-        algo = {"algo": algos.name_of(type(self.algorithm))}
-        return role | algo | self.algorithm.model_dump(mode="json")
+        source, config = self.role.initialize_from, dict[str, Any](self.role)
+        config["agents"] = list(self.role.agents)
+        config["initialize_from"] = names.name_of(source) if isinstance(source, Agent) else source
+        kind = type(self.algorithm)
+        if not self.role.plays_as_saved:
+            return config | {"algo": algos.name_of(kind)} | self.algorithm.model_dump(mode="json")
+        parts = {key: part.name for key, part in self.algorithm.parts().items()}
+        return config | ({} if kind.is_built_in() else {"algo": algos.name_of(kind)}) | parts
 
 
 def read_entries(given: Any) -> dict[str, dict[str, Any]]:
@@ -44,11 +60,12 @@ def read_entries(given: Any) -> dict[str, dict[str, Any]]:
         raise SettingError("policies should be a dict, such as {red: ppo, blue: sac}.", "policies")
     entries: dict[str, dict[str, Any]] = {}
     for key, value in (given or {}).items():
-        name = re.sub(r"[^\w-]+", "_", str(key)).strip("_") or "agent"
+        name = re.sub(r"_?[*?\[\]/\\]+_?", "_", str(key))
+        name = name if name == str(key) else name.strip("_") or "agent"
         if name in entries:
             raise SettingError(f"policies has two that would be called {name}.", "policies")
         entries[name] = _entry(value)
-        patterns = [str(key)] if name != str(key) else [name, f"{name}_*", f"{name}[0-9]*"]
+        patterns = [str(key)] if name != str(key) else family(name)
         entries[name].setdefault("agents", patterns)
     return entries
 
@@ -61,6 +78,8 @@ def _entry(value: Any) -> dict[str, Any]:
         entry |= {"frozen": True, "initialize_from": source}
     if isinstance(source := entry.get("initialize_from"), Agent) and entry.get("algo") is None:
         entry["algo"] = source.algorithm
+        if entry.get("frozen"):
+            entry = source.algorithm.parts() | entry | {"algo": type(source.algorithm)}
     if isinstance(algo := entry.pop("algo", None), Algorithm):
         entry = algo.chosen() | entry
     return entry if algo is None else entry | {"algo": algo}
@@ -76,6 +95,11 @@ def split(name: str, entry: Mapping[str, Any], default: Algorithm) -> PolicyReci
         inherited = default.chosen() if kind is type(default) else {}
         own = {key: value for key, value in entry.items() if key in kind.model_fields}
         role = Role(**{key: value for key, value in entry.items() if key in Role.model_fields})
-        return PolicyRecipe(role, kind(**inherited | own))
+        if not role.plays_as_saved:
+            return PolicyRecipe(role, kind(**inherited | own))
+        for key in own.keys() - {"encoder", "exploration"}:
+            raise InputError(f"{key} has no effect, since a frozen agent plays as it was saved.")
+        parts = default.parts() | {key: Part.of(value) for key, value in own.items()}
+        return PolicyRecipe(role, kind.model_construct(None, **parts))
     except InputError as error:
         raise SettingError(f"policies: {name}: {error}", "policies") from None

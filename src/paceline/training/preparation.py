@@ -39,7 +39,7 @@ def buffer_for(agent: Agent, recipe: Recipe) -> Buffer:
             f"The buffer needs {units.size(needed)} of memory, and this machine has "
             f"{units.size(available)}. Lower {setting}: {fits:,} would take half."
         )
-    if capacity < (least := 4 * recipe.envs * agent.spec.max_agents):
+    if capacity < (least := 4 * recipe.envs * (agent.spec.open_ended or agent.spec.max_agents)):
         raise InputError(
             f"{setting} is too small for {recipe.envs} envs. Make it at least {least}."
         )

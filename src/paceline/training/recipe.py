@@ -4,7 +4,7 @@ All settings share one flat namespace. In rising order of strength they come fro
 a preset, a config file, the algorithm object, and keyword arguments or flags.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +15,7 @@ from paceline import algos
 from paceline.data.algorithm import Algorithm
 from paceline.envs.sides import Sides
 from paceline.envs.source import Source
+from paceline.envs.unity.settings import PREFIX
 from paceline.errors import InputError
 from paceline.runs.folder import HAND_WRITTEN, StrPath, check_version
 from paceline.settings import text
@@ -55,11 +56,26 @@ class Recipe:
     @property
     def title(self) -> str:
         """Such as "ppo" or "ppo+sac"."""
-        algorithms = [policy.algorithm for policy in self.policies.values()] or [self.algorithm]
+        algorithms = [x.algorithm for x in self.policies.values() if not x.role.frozen] or [
+            self.algorithm
+        ]
         return "+".join(dict.fromkeys(algorithm.name for algorithm in algorithms))
 
     def policy(self, name: str) -> PolicyRecipe:
         return self.policies.get(name) or PolicyRecipe(Role(agents=(name,)), self.algorithm)
+
+    def own_steps(self, name: str) -> int | None:
+        return self.policy(name).role.steps or self.settings.policy_steps
+
+    def for_policies(self, learning: Collection[str]) -> "Recipe":
+        """With the run's length, where that is the sum of its policies' own."""
+        limits = [self.own_steps(name) for name in learning]
+        if self.settings.steps or (self.settings.max_time and not all(limits)):
+            return self
+        if not all(limits):
+            raise InputError("Some policies have steps and some have not. Give policy_steps too.")
+        update = {"steps": sum(filter(None, limits)), "policy_steps": self.settings.policy_steps}
+        return replace(self, settings=self.settings.model_copy(update=update))
 
     def to_config(self) -> dict[str, Any]:
         """The contents of config.yaml."""
@@ -155,29 +171,44 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
     entries = policies.read_entries(asked.get("policies"))
     own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
     source = Source.of(asked["env"], settings.env_kwargs)
+    settings = settings.model_copy(update={"env_kwargs": dict(source.kwargs)})
     preset = _preset(source.name, kind.name) if settings.preset and kind.is_built_in() else {}
     chosen = {key for key, value in asked.items() if value is not None}
-    chosen |= {"steps"} if settings.max_time else set()
+    chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()
     preset = {key: value for key, value in preset.items() if key not in chosen}
 
     run = dict(settings) | {key: value for key, value in preset.items() if key in _RUN_KEYS}
-    if settings.max_time is None:
+    own_steps = [n for n in (settings.policy_steps, *(x.role.steps for x in own.values())) if n]
+    if settings.max_time is None and not own_steps:
         run["steps"] = run["steps"] or DEFAULT_STEPS
     if settings.envs is None:
         instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
         usual = max([x.algorithm.default_envs for x in own.values()] or [kind.default_envs])
-        run["envs"] = min(run["envs"] or usual, instances)
-    if settings.workers is None:  # One core is the learner's.
+        run["envs"] = min(run["envs"] or (1 if source.game else usual), instances)
+    if (
+        source.game is not None
+        and source.game.path is None
+        and run["envs"] + bool(settings.eval_every) > 1
+    ):
+        raise InputError("The Editor is a single env. Use a build for more, or for evaluation.")
+    if settings.workers is None and source.game is not None:  # A worker mostly waits for its game.
+        run["workers"] = run["envs"]
+    elif settings.workers is None:  # One core is the learner's.
         run["workers"] = min(run["envs"], max(1, system.usable_cores() - 1))
-    length = run["steps"] or 10**6
+    length = run["steps"] or max(own_steps, default=10**6)
     run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
     run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)
 
     tuned = {key: value for key, value in preset.items() if key not in _RUN_KEYS}
-    own = {k: replace(x, algorithm=x.algorithm.resolved(run["steps"])) for k, x in own.items()}
-    return Recipe(
-        source, algorithm.resolved(run["steps"], tuned), RunSettings(**run), own, (*preset,)
-    )
+    length = settings.policy_steps or run["steps"]
+    own = {
+        k: x
+        if x.role.plays_as_saved
+        else replace(x, algorithm=x.algorithm.resolved(x.role.steps or length))
+        for k, x in own.items()
+    }
+    algorithm = algorithm.resolved(length, tuned)
+    return Recipe(source, algorithm, RunSettings(**run), own, (*preset,))
 
 
 def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
@@ -188,10 +219,16 @@ def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
         asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
     wanted, wanted_algorithm = _split({**stored, **asked}, kind)
     source = Source.of(asked.get("env", stored["env"]), wanted.env_kwargs)
-    resuming.require_same_env(source.name, stored["env"], warnings)
+    is_game = source.game is not None and stored["env"].startswith(PREFIX)
+    if not is_game:
+        resuming.require_same_env(source.name, stored["env"], warnings)
     algorithm = resuming.continued(wanted_algorithm, stored, stored["steps"], warnings)
 
     changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
+    if is_game:  # How a game is started is a matter of hardware, as from the Editor to many builds.
+        envs = 1 if source.game and source.game.path is None else wanted.envs or stored["envs"]
+        changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
+        wanted = wanted.model_copy(update={key: changes[key] for key in ("env_kwargs", "envs")})
     changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
     lost = [part.name for part in wanted.callbacks if part.is_lost]
     warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
@@ -204,18 +241,34 @@ def _resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     if entries.keys() - stored["policies"].keys():
         resuming.require_same("policies", [*stored["policies"]], [*entries])
     for name, earlier in stored["policies"].items():
-        entry = entries.get(name, {})
-        inherited = {k: x for k, x in wanted_algorithm.parts().items() if earlier.get(k)}
-        usual = {"agents": name, **inherited}
-        if earlier["algo"] != stored["algo"]:
-            usual["algo"] = earlier["algo"]
-        given = policies.split(name, usual | entry, kind.model_construct())
-        role = Role(**{key: earlier[key] for key in Role.model_fields})
-        if "frozen" in entry:
-            resuming.require_same("frozen", role.frozen, given.role.frozen)
-        continued = resuming.continued(given.algorithm, earlier, stored["steps"], warnings)
-        own[name] = PolicyRecipe(role, continued)
+        try:
+            own[name] = _resumed_policy(
+                name, entries.get(name, {}), earlier, wanted_algorithm, stored, warnings
+            )
+        except SettingError as error:
+            raise SettingError(f"For the policy {name}: {error}", "policies") from None
     return Recipe(source, algorithm, settings, own, warnings=tuple(warnings))
+
+
+def _resumed_policy(
+    name: str,
+    asked: Mapping[str, Any],
+    earlier: Mapping[str, Any],
+    default: Algorithm,
+    stored: Mapping[str, Any],
+    warnings: list[str],
+) -> PolicyRecipe:
+    kept = {key: earlier[key] for key in Role.model_fields}
+    if "frozen" in asked:
+        resuming.require_same("frozen", kept["frozen"], asked["frozen"])
+    kept["steps"] = asked.get("steps") or kept["steps"]
+    if Role(**kept).plays_as_saved:
+        return policies.split(name, {**earlier, **asked, **kept}, default)
+    code: dict[str, Any] = {key: x for key, x in default.parts().items() if earlier.get(key)}
+    code |= {} if earlier["algo"] == stored["algo"] else {"algo": earlier["algo"]}
+    given = policies.split(name, {**code, **asked, **kept}, type(default).model_construct())
+    length = earlier["steps"] or stored["policy_steps"] or stored["steps"]
+    return PolicyRecipe(given.role, resuming.continued(given.algorithm, earlier, length, warnings))
 
 
 def _split(values: Mapping[str, Any], kind: type[Algorithm]) -> tuple[RunSettings, Algorithm]:

@@ -21,13 +21,18 @@ class Roster:
         self.learning = {name: agent for name, agent in agents.items() if name not in self.frozen}
         if not self.learning:
             raise InputError("Every policy is frozen, so nothing would learn. Use evaluate.")
-        for agent in agents.values():
-            agent.planned_steps = recipe.settings.steps
+        self.limits = {name: n for name in self.learning if (n := recipe.own_steps(name))}
+        """For the policies that learn for a number of their own steps, as their schedules do."""
+        for name, agent in agents.items():
+            agent.planned_steps = self.limits.get(name, recipe.settings.steps)
 
     @classmethod
     def new(cls, recipe: Recipe, specs: Mapping[str, Spec], warn: Callable[[str], None]) -> Self:
         for name in recipe.policies.keys() - specs.keys():
-            raise InputError(f"The policy {name} would play no agent. {suggestion(name, specs)}")
+            problem = f"The policy {name} would play no agent. {suggestion(name, specs)}"
+            if recipe.source.game is None:
+                raise InputError(problem)
+            warn(problem)  # One file often serves several scenes.
         seed = recipe.settings.seed
         own_seeds = {n: seed if len(specs) == 1 else seeds.derive(seed, n) % 2**31 for n in specs}
         return cls({n: _new_agent(recipe, n, specs[n], own_seeds[n], warn) for n in specs}, recipe)
@@ -109,7 +114,8 @@ def _new_agent(
     if isinstance(source, Agent):
         saved = source.to_archive()
     else:
-        saved = loading.one_policy(loading.find(source, "last", warn), name, or_only=True)
+        found, wanted = loading.unpack(loading.find(source, "last", warn)), policy.role.from_policy
+        saved = loading.choose(found, wanted or name, or_only=not wanted, key="from_policy")
     if not policy.role.frozen:
         agent = policy.algorithm.create(spec, seed)
         loading.initialize(agent, saved)

@@ -176,7 +176,7 @@ class Run:
 
     def _summarize(self) -> dict[str, Any]:
         session, ledger, control = self._session, self._session.ledger, self.control
-        has_no_target = self._recipe.settings.steps is None
+        has_no_target = session.recipe.settings.steps is None
         if control.error is not None:
             status, reason = "failed", str(control.error) or repr(control.error)
         elif (session.is_complete and not session.was_cut_short) or (

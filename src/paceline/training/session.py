@@ -51,6 +51,7 @@ class Session:
         self, recipe: Recipe, control: Control, journal: Journal, threads: Threads
     ) -> None:
         self.recipe, self._settings = recipe, recipe.settings
+        self._config = recipe.to_config()
         self._control, self._journal, self._threads = control, journal, threads
         self._store = Checkpoints(journal.folder.checkpoints) if journal.folder else None
         self.saver = (
@@ -105,8 +106,9 @@ class Session:
             return
         self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
         pool = self._start_envs()
-        roster = self.roster = self._cast(pool)
-        self._director.begin(roster, pool.description.teams, self.ledger.steps)
+        roster = self._adopt(self._cast(pool))
+        counts, teams = self.ledger.policy_steps, pool.description.teams
+        self._director.begin(roster, teams, counts, self._settings.steps)
         for name in roster.learning.keys() - buffers.keys():
             buffers[name] = preparation.buffer_for(roster.agents[name], self.recipe)
         timings = self._compile(roster, pool)
@@ -114,8 +116,8 @@ class Session:
         if folder is not None:
             self._mailbox = Mailbox(folder, self.ledger.edits, self._journal.event)
             self.collect_requests()
-        facts = self.ledger.run_id, folder.path if folder else None, self.recipe.to_config()
-        handle = RunHandle(*facts, self.steps, roster.check_edit, self._control)
+        facts = self.ledger.run_id, folder.path if folder else None, self._config
+        handle = RunHandle(*facts, self.steps, roster.agents, roster.check_edit, self._control)
         self._on_callback_thread(lambda: self.callbacks.start(handle))
         self._assemble(roster, lanes, pool)
 
@@ -171,7 +173,7 @@ class Session:
 
     def _restore(self, state: Archive) -> dict[str, Buffer]:
         assert self._store is not None
-        roster, buffers = Roster.restored(self.recipe, state), {}
+        roster, buffers = self._adopt(Roster.restored(self.recipe, state)), {}
         steps = state.header["run"]["steps"]
         if self._settings.steps is None or steps < self._settings.steps:
             for name, agent in roster.learning.items():
@@ -179,7 +181,6 @@ class Session:
                 blank = preparation.blank_segment(agent)
                 self._store.restore_buffer(state, name, buffers[name], blank, self._sign_of_life)
             self._store.set_aside_after(steps)
-        self.roster = roster
         self.ledger.restore(state.header["run"])
         self._director.restore(state)
         return buffers
@@ -219,10 +220,15 @@ class Session:
         self._threads.acting.begin("building the agent")
         return pool
 
+    def _adopt(self, roster: Roster) -> Roster:
+        self.roster, self.recipe = roster, self.recipe.for_policies(roster.learning)
+        self._settings = self.recipe.settings
+        return roster
+
     def _cast(self, pool: Pool) -> Roster:
         specs = pool.description.specs
         if self.roster is None:
-            return Roster.new(self.recipe, specs, self._warn_of_damage)
+            return Roster.new(self.recipe, specs, lambda text: self._warn("policies", text))
         if list(cast(self.roster.agents, specs).values()) != list(specs):
             raise InputError(
                 f"The env's policies are now {', '.join(specs)}. Use the run's own env."

@@ -83,6 +83,7 @@ class SharedOutbox:
         mask: Any = None,
         group: int = 0,
         team: int = 0,
+        group_reward: float = 0.0,
     ) -> None:
         codec, at = self._codecs[behaviour], self.counts[behaviour]
         arrays = codec.encode(obs)
@@ -94,6 +95,7 @@ class SharedOutbox:
                 group,
                 team,
                 reward,
+                group_reward,
                 status,
                 mask,
                 *arrays,

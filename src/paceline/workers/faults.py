@@ -49,7 +49,7 @@ class ContractError(InputError):
 
 @dataclass(frozen=True)
 class Fault:
-    kind: Literal["slow", "hang", "crash", "exception", "invalid", "non_finite"]
+    kind: Literal["slow", "hang", "crash", "exception", "invalid", "non_finite", "quit"]
     """"invalid" is an answer that contradicts the env's spaces. "slow" is only a warning."""
     env: int
     call: int

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.data.codecs import ActionCodec
-from paceline.envs.base import Env
+from paceline.envs.base import Env, Start
 from paceline.envs.source import Source
-from paceline.errors import InputError
+from paceline.errors import EnvQuit, InputError
 from paceline.workers import stacks
 from paceline.workers.channel import Channel
 from paceline.workers.exchange import Description, SharedOutbox
@@ -28,6 +28,7 @@ class Reply(NamedTuple):
     """How many rows of each behaviour are in shared memory."""
     info: dict[str, tuple[float, float]]
     letters: dict[int, bytes]
+    resets: int
     faults: list[Fault]
     """Each of these envs is out of play until it is asked to start again."""
     description: Description | None
@@ -74,7 +75,7 @@ class Host:
         was_described, self._faults, self._letters = self._description is not None, [], letters
         ended = self._step(payload) if request == "step" else self._start(payload)
         if self._description is None:
-            return {}, {}, {}, self._faults, None
+            return {}, {}, {}, 0, self._faults, None
         self._cut_non_finite(Call.STEP if request == "step" else Call.RESET)
         for index, length in self._playing.items():
             if index in ended:
@@ -88,6 +89,7 @@ class Host:
             counts,
             self._out.info.take(),
             letters,
+            len(ended),
             self._faults,
             None if was_described else self._description,
         )
@@ -99,7 +101,7 @@ class Host:
                     self._close(index)
                 self._broken.discard(index)
                 call = Call.RESET if index in self._open else Call.FIRST_RESET
-                env = self._open.get(index) or self._construct(index)
+                env = self._open.get(index) or self._construct(index, seed)
                 self._vitals.begin(call, index)
                 self._out.withdraw(index, only_waiting=True)
                 self._out.env, self._playing[index] = index, 0
@@ -140,9 +142,13 @@ class Host:
                 self._fail(index, error)
         return ended
 
-    def _construct(self, index: int) -> Env:
+    def _construct(self, index: int, seed: int) -> Env:
         self._vitals.begin(Call.CONSTRUCTOR, index)
-        env = self._open[index] = self._source().open()
+        letter = pickle.loads(self._letters[index]) if index in self._letters else None
+        start = Start(
+            index, seed, letter, lambda: self._vitals.begin(self._vitals.pulse().call, index)
+        )
+        env = self._open[index] = self._source().open(start)
         if self._description is None:
             self._out = SharedOutbox(self._rows_file, env.specs, self._size)
             self._codecs = {name: ActionCodec(spec) for name, spec in env.specs.items()}
@@ -153,8 +159,11 @@ class Host:
 
     def _fail(self, index: int, error: BaseException) -> None:
         call = self._vitals.pulse().call
-        if isinstance(error, InputError):
-            self._faults.append(Fault("invalid", index, call, str(error)))
+        if isinstance(error, InputError | EnvQuit):
+            kind: Any = "quit" if isinstance(error, EnvQuit) else "invalid"
+            self._faults.append(Fault(kind, index, call, str(error)))
+        elif isinstance(error, ChildProcessError):  # Its simulator's, so our stack says nothing.
+            self._faults.append(Fault("crash", index, call, str(error)))
         else:
             self._faults.append(_describe(error, index, call))
         if self._description is not None:

@@ -65,6 +65,11 @@ class Pool:
         return self._shared.restarts
 
     @property
+    def resets(self) -> int:
+        """How often an env has ended all its agents, and so begun again."""
+        return self._shared.resets
+
+    @property
     def longest_wait(self) -> float:
         """The longest that any worker has stood idle between two steps, in seconds."""
         return max((worker.longest_wait for worker in self._workers), default=0.0)

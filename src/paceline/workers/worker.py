@@ -17,7 +17,7 @@ import numpy as np
 from paceline.data import seeds
 from paceline.data.rows import Records, Status
 from paceline.data.tally import Tally
-from paceline.errors import InputError, RunError
+from paceline.errors import EnvQuit, InputError, RunError
 from paceline.workers import stacks, system
 from paceline.workers.child import STOPPED_EXIT_CODE
 from paceline.workers.exchange import Description, map_rows
@@ -42,6 +42,7 @@ class Shared:
     info: Tally
     description: Description | None = None
     restarts: int = 0
+    resets: int = 0
     letters: dict[int, bytes] = field(default_factory=dict)
     """The latest from each env."""
     notice: bytes | None = None
@@ -189,8 +190,11 @@ class Worker:
             self._answer.setdefault(behaviour, []).append(self._rows[behaviour][:count].tobytes())
         if reply.info:
             self._shared.info.merge(reply.info)
+        self._shared.resets += reply.resets
         self._shared.letters |= reply.letters
         for fault in reply.faults:
+            if fault.kind == "quit":
+                raise EnvQuit(fault.detail)
             if fault.kind != "non_finite" and self.runner.note_children():
                 self._replace(fault)  # Only this is sure to end the simulator that it had started.
                 return

@@ -1,0 +1,62 @@
+"""The flags of mlagents-learn. By argparse, since `--env-args` takes the rest of the line."""
+
+import argparse
+from typing import Any, NoReturn
+
+from paceline.errors import InputError
+
+_VALUES = {
+    "env_settings": "env_path base_port num_envs num_areas timeout_wait seed max_lifetime_restarts "
+    "restarts_rate_limit_n restarts_rate_limit_period_s",
+    "engine_settings": "width height quality_level time_scale target_frame_rate capture_frame_rate",
+    "checkpoint_settings": "run_id results_dir initialize_from",
+    "torch_settings": "device",
+}
+_SWITCHES = {
+    "engine_settings": "no_graphics no_graphics_monitor",
+    "checkpoint_settings": "resume force inference load_model train_model",
+    "flags": "debug deterministic torch tensorflow",
+}
+_SPELLINGS = {
+    "env_path": "env",
+    "load_model": "load",
+    "train_model": "train",
+    "device": "torch-device",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message[0].upper()}{message[1:]}. See 'paceline mlagents --help'.")
+
+
+def parse(words: list[str]) -> tuple[str | None, dict[str, dict[str, Any]], dict[str, Any]]:
+    """The trainer file, the flags by their section of it, and Paceline's own settings."""
+    parser = _Parser(
+        prog="paceline mlagents",
+        description="Train a Unity game. Without --env, it waits for the Editor.",
+        argument_default=argparse.SUPPRESS,
+    )
+    parser.add_argument("file", nargs="?", default=None, metavar="CONFIG.yaml")
+    for table, options in (_VALUES, {"metavar": "X"}), (_SWITCHES, {"action": "store_true"}):
+        for section, keys in table.items():
+            for key in keys.split():
+                flag = f"--{_SPELLINGS.get(key, key.replace('_', '-'))}"
+                parser.add_argument(flag, dest=f"{section}.{key}", **options)  # type: ignore[arg-type]
+    rest = {"nargs": argparse.REMAINDER, "help": "The rest of the line goes to the game."}
+    parser.add_argument("--env-args", dest="env_settings.env_args", **rest)  # type: ignore[arg-type]
+    parser.add_argument("--pace", help="exact (the default), realtime or serial.")
+    parser.add_argument(
+        "--host", dest="flags.host", metavar="ADDRESS", help="In place of loopback."
+    )
+    parser.add_argument(
+        "--set", action="append", metavar="KEY=VALUE", help="A setting of Paceline's."
+    )
+
+    from paceline.cli.options import settings
+
+    given, sections = vars(parser.parse_args(words)), dict[str, dict[str, Any]]()
+    for name, value in given.items():
+        if "." in name:
+            sections.setdefault(name.split(".")[0], {})[name.split(".")[1]] = value
+    return given["file"], sections, settings(given.get("set"), None, False, pace=given.get("pace"))

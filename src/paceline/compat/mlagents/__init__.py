@@ -1,0 +1,1 @@
+"""`paceline mlagents`: the trainer files, flags and results of mlagents-learn."""

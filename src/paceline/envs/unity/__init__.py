@@ -1,0 +1,1 @@
+"""Unity games, through the ML-Agents protocol. All but `settings` need the extra `unity`."""

@@ -1,0 +1,61 @@
+"""One of a game's behaviours on one team: its spaces, and its messages in Paceline's terms."""
+
+from typing import Any
+
+import numpy as np
+
+from paceline.data.rows import Array
+from paceline.data.spaces import Space
+from paceline.envs.unity.sensors import Sensor
+from paceline.errors import InputError
+
+
+class Behaviour:
+    def __init__(self, brain: Any, sample: Any, package_version: str) -> None:
+        """`sample` is the first message from one of its agents."""
+        name, _, team = brain.name.partition("?team=")
+        self.name, self.team = name.replace("/", "_").replace("\\", "_"), int(team or 0)
+        self._sensors = [Sensor(one, package_version) for one in sample.observations]
+        self._continuous, self._branches = brain.actions.continuous, list(brain.actions.branches)
+        if not (self._continuous or self._branches):  # A game from before hybrid actions.
+            self._continuous = sum(brain.old_sizes) * bool(brain.old_is_continuous)
+            self._branches = list(brain.old_sizes) * (not brain.old_is_continuous)
+        if not self._sensors or not (self._continuous or self._branches):
+            raise InputError(f"The behaviour {name} needs observations and actions. Add some.")
+        size, last = self._continuous, tuple(float(n - 1) for n in self._branches)
+        box = Space("Box", (size,), "float32", (-1.0,) * size, (1.0,) * size)
+        choices = Space("MultiDiscrete", (len(last),), "int64", (0.0,) * len(last), last)
+        self.observations = _together([sensor.space for sensor in self._sensors])
+        self.actions = _together([space for space in (box, choices) if space.size])
+
+    def observation(self, info: Any) -> Any:
+        if len(info.observations) != len(self._sensors):
+            raise InputError(
+                f"The agents of {self.name} have different sensors. Give them the same."
+            )
+        arrays = tuple(map(Sensor.read, self._sensors, info.observations))
+        return arrays if len(arrays) > 1 else arrays[0]
+
+    def mask(self, info: Any) -> Array | None:
+        forbidden = info.forbidden[:]
+        return np.logical_not(forbidden) if any(forbidden) else None
+
+    def write(self, action: Any, into: Any) -> None:
+        parts = action if isinstance(action, tuple) else (action, action)
+        continuous = parts[0].tolist() if self._continuous else []
+        discrete = parts[1].tolist() if self._branches else []
+        into.add(continuous=continuous, discrete=discrete, old_vector=continuous + discrete)
+
+    def write_idle(self, info: Any, into: Any) -> None:
+        """For an agent that no policy plays: zeros, and the first choices that it allows."""
+        forbidden = np.array(info.forbidden[:] or [False] * sum(self._branches), np.bool_)
+        choices = (
+            [part.argmin() for part in np.split(forbidden, np.cumsum(self._branches))[:-1]]
+            if self._branches
+            else []
+        )
+        self.write((np.zeros(self._continuous), np.array(choices, np.int64)), into)
+
+
+def _together(spaces: list[Space]) -> Space:
+    return Space("Tuple", children=tuple(enumerate(spaces))) if len(spaces) > 1 else spaces[0]

@@ -1,0 +1,100 @@
+"""The connection to one game. Unity dials, and each call of its one method waits for our reply."""
+
+import contextlib
+import errno
+import os
+import queue
+import socket
+from concurrent import futures
+from typing import Any
+
+import grpc
+import psutil
+
+from paceline.envs.unity import messages
+from paceline.errors import InputError
+
+_LARGEST_MESSAGE = 2**30
+
+
+class Link:
+    def __init__(self, host: str | None, port: int | None) -> None:
+        """Without a `host` it listens on loopback, and without a `port` on any free one."""
+        self._calls: queue.SimpleQueue[tuple[bytes, futures.Future[bytes]]] = queue.SimpleQueue()
+        self._unanswered: futures.Future[bytes] | None = None
+        self._is_closed = False
+        handlers = {messages.METHOD: grpc.unary_unary_rpc_method_handler(self._serve)}
+        self._server = grpc.server(
+            futures.ThreadPoolExecutor(4, "paceline-unity"),
+            [grpc.method_handlers_generic_handler(messages.SERVICE, handlers)],
+            options=[
+                ("grpc.so_reuseport", 0),
+                ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
+            ],
+        )
+        self.port = self._listen(host or "127.0.0.1", port or 0)
+        if host is None:  # "localhost" may mean either.
+            with contextlib.suppress(InputError):
+                self._listen("::1", self.port)
+        self._server.start()
+
+    def receive(self, seconds: float) -> Any:
+        """The game's next message, or None if there is none in that time."""
+        try:
+            data, self._unanswered = self._calls.get(timeout=seconds)
+        except queue.Empty:
+            return None
+        return messages.Message.FromString(data)
+
+    def reply(self, message: Any) -> None:
+        call, self._unanswered = self._unanswered, None
+        if call is not None:
+            call.set_result(message.SerializeToString())
+
+    def hang_up(self) -> None:
+        """Tell the game to stop, now or at its next call."""
+        self._is_closed = True
+        while True:
+            self.reply(messages.new_message(messages.CLOSING))
+            if self.receive(0) is None:
+                return
+
+    def close(self) -> None:
+        self.hang_up()
+        self._server.stop(0.2).wait(1)
+
+    def _serve(self, request: bytes, context: Any) -> bytes:
+        self._calls.put((request, call := futures.Future[bytes]()))
+        while not futures.wait([call], 0.5).done:
+            if self._is_closed or not context.is_active():
+                return bytes(messages.new_message(messages.CLOSING).SerializeToString())
+        return call.result()
+
+    def _listen(self, host: str, port: int) -> int:
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        try:
+            # Tried first, since gRPC would only log its reason for failing.
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            socket.create_server((host, port), family=family).close()
+            return int(self._server.add_insecure_port(address))
+        except (OSError, RuntimeError) as error:
+            if getattr(error, "errno", None) != errno.EADDRINUSE:
+                raise InputError(f"Cannot listen on {address}: {error}.") from None
+            raise InputError(
+                f"Port {port} is in use by {_holder(port)}. Stop that, or choose another port "
+                "(--base-port; the Editor always dials 5004)."
+            ) from None
+
+
+def _holder(port: int) -> str:
+    with contextlib.suppress(psutil.Error, OSError):
+        for connection in psutil.net_connections("tcp"):
+            is_there = connection.laddr and connection.laddr.port == port
+            if is_there and connection.status == psutil.CONN_LISTEN and connection.pid:
+                process = psutil.Process(connection.pid)
+                if any("paceline" in word for word in process.cmdline()):
+                    return f"Paceline's process {process.pid}" + " (this one)" * (
+                        process.pid == os.getpid()
+                    )
+                return f"process {process.pid} ({process.name()})"
+    return "a process that this user cannot see"

@@ -1,0 +1,79 @@
+"""A game's observations as arrays. Pictures come out with their channels first."""
+
+import io
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from paceline.data.rows import Array
+from paceline.data.spaces import Space
+from paceline.errors import InputError
+
+_NONE, _TRANSLATIONAL, _VARIABLE = 1, 2, 4
+_PNG_SIGNATURE_BYTES = 8
+_PADDING = 0.01  # A row of a variable-length observation is empty if its squares sum to less.
+
+
+class Sensor:
+    def __init__(self, sample: Any, package_version: str) -> None:
+        self._shape, properties = tuple(sample.shape), tuple(sample.dimension_properties)
+        self._is_png = bool(sample.compression)
+        self._is_set = len(self._shape) == 2 and properties[:1] == (_VARIABLE,)
+        self._channels_are_last = len(self._shape) == 3 and (
+            properties == (_TRANSLATIONAL, _TRANSLATIONAL, _NONE)
+            or (
+                properties[:2] != (_NONE, _TRANSLATIONAL)
+                and package_version[:2] in ("0.", "1.", "2.")
+            )
+        )
+        shape = self._shape[2:] + self._shape[:2] if self._channels_are_last else self._shape
+        if self._is_set:
+            self.space = Space("Sequence", (shape[0], shape[1] + 1), "float32")
+        else:
+            self.space = Space("Box", shape, "uint8" if self._is_png else "float32")
+
+    def read(self, observation: Any) -> Array:
+        if self._is_png:
+            return decode_png(observation.png, self.space.shape[0], observation.channel_mapping)
+        values = np.array(observation.floats.data[:], np.float32)
+        if values.size != np.multiply.reduce(self._shape):
+            raise InputError(
+                f"The sensor {observation.name} sent {values.size} values, and began as "
+                f"{self._shape}. Give every agent of a behaviour the same sensors."
+            )
+        values = values.reshape(self._shape)
+        if self._is_set:
+            return values.compress(~(np.square(values).sum(axis=1) < _PADDING), axis=0)
+        return np.moveaxis(values, 2, 0) if self._channels_are_last else values
+
+
+def decode_png(data: bytes, channels: int, mapping: Sequence[int]) -> Array:
+    """[channels, height, width] uint8, from RGB pictures back to back.
+
+    `mapping` gives each plane's channel, or -1. Planes that share a channel are averaged.
+    """
+    pictures = [Image.open(io.BytesIO(png), formats=["PNG"]).convert("RGB") for png in _split(data)]
+    planes = np.concatenate([np.moveaxis(np.asarray(picture), 2, 0) for picture in pictures])
+    targets = np.array(mapping[:] or ([0, 0, 0] if channels == 1 else range(channels)))
+    if len(targets) > len(planes) or set(targets[targets >= 0].tolist()) != set(range(channels)):
+        raise InputError(
+            f"A picture has {len(planes)} planes, mapped as {targets.tolist()}, which does not "
+            f"give its {channels} channels. Check the sensor."
+        )
+    groups = (planes[np.flatnonzero(targets == channel)] for channel in range(channels))
+    return np.array([x[0] if len(x) == 1 else np.rint(x.mean(axis=0)) for x in groups], np.uint8)
+
+
+def _split(data: bytes) -> Iterator[bytes]:
+    """By walking each picture's chunks, since its contents could look like a signature."""
+    start, at = 0, _PNG_SIGNATURE_BYTES
+    while at + 12 <= len(data):
+        is_last = data[at + 4 : at + 8] == b"IEND"
+        at += 12 + int.from_bytes(data[at : at + 4], "big")
+        if is_last:
+            yield data[start:at]
+            start, at = at, at + _PNG_SIGNATURE_BYTES
+    if not start:
+        raise InputError("A compressed observation is not a whole PNG. Check the sensor.")

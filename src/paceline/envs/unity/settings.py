@@ -1,0 +1,52 @@
+"""How to start a Unity game, or wait for the Editor."""
+
+import os
+import shlex
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from paceline.settings.base import Settings
+from paceline.settings.values import Count, Positive, Whole
+
+PREFIX = "unity:"
+EDITOR_PORT = 5004
+
+
+def _words(value: Any) -> Any:
+    words = shlex.split(value) if isinstance(value, str) else value
+    return [str(word) for word in words] if isinstance(words, list | tuple) else words
+
+
+def _path(value: Any) -> Any:
+    is_editor = value is None or str(value).lower() in ("", "editor")
+    return None if is_editor else os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
+
+
+Port = Annotated[Count, Field(le=65_535)]
+
+
+class UnityEnv(Settings):
+    """A built game, or without a path the Editor. Pass it wherever an env is wanted."""
+
+    path: Annotated[str | None, BeforeValidator(_path)] = None
+    args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    """For the game's command line."""
+    port: Port | None = None
+    """Of the first copy; the others count up. By default any free one, or 5004 for the Editor."""
+    host: str | None = None
+    """The address to listen on, in place of loopback."""
+    no_graphics: bool = False
+    no_graphics_monitor: bool = False
+    """Only the first copy renders."""
+    num_areas: Count = 1
+    log_folder: Annotated[str | None, BeforeValidator(_path)] = None
+    width: Count = 84
+    height: Count = 84
+    quality_level: Whole = 5
+    time_scale: Positive = 20.0
+    target_frame_rate: int = -1
+    capture_frame_rate: int = 60
+
+    def __init__(self, path: Any = None, **settings: Any) -> None:
+        super().__init__(path=path, **settings)

@@ -1,0 +1,95 @@
+"""Against ML-Agents' own files and code, if PACELINE_REFERENCE names the folder that has them."""
+
+import codecs
+import json
+import os
+import re
+import tempfile
+from pathlib import Path
+
+import fake_game
+import helpers
+import numpy as np
+import onnx
+import pytest
+from test_export import run, signature
+from test_unity import free_port
+
+import paceline as pl
+from paceline.compat.mlagents import request
+from paceline.envs.unity import sensors, side_channels
+from paceline.settings.samplers import Sampler
+from paceline.training.recipe import resolve
+
+if "PACELINE_REFERENCE" not in os.environ:
+    pytest.skip("there is no reference folder", allow_module_level=True)
+
+REFERENCE = Path(os.environ["PACELINE_REFERENCE"]).absolute()
+THEIR_PYTHON = [Path(tempfile.gettempdir(), "stand-in-game", "bin", "python")]
+IMITATION_ONLY = {"imitation_Crawler", "imitation_PushBlock"}
+THEIRS = """
+import json, sys
+from mlagents_envs.rpc_utils import process_pixels
+from mlagents_envs.side_channel.engine_configuration_channel import EngineConfigurationChannel
+from mlagents_envs.side_channel.environment_parameters_channel import EnvironmentParametersChannel
+from mlagents_envs.side_channel.side_channel_manager import SideChannelManager
+engine, parameters = EngineConfigurationChannel(), EnvironmentParametersChannel()
+engine.set_configuration_parameters(84, 84, 5, 20.0, -1, 60)
+parameters.set_float_parameter("a", 1.5)
+parameters.set_uniform_sampler_parameters("a", 1, 2, 7)
+parameters.set_gaussian_sampler_parameters("a", 1, 2, 7)
+parameters.set_multirangeuniform_sampler_parameters("a", [(1, 2), (3, 4)], 7)
+frames = SideChannelManager([engine, parameters]).generate_side_channel_messages().hex()
+data, cases = json.loads(sys.stdin.read())
+print(json.dumps([frames, [process_pixels(bytes.fromhex(data), *x).tolist() for x in cases]]))
+"""
+
+
+def config_of(path):
+    asked = request.read(str(path), {"env_settings": {"seed": 0}})
+    return resolve(asked.game, None, asked.settings).to_config()
+
+
+@pytest.mark.parametrize("path", sorted(REFERENCE.glob("mlagents/*/*.yaml")), ids=lambda x: x.stem)
+def test_each_trainer_file_is_understood_however_it_was_saved(path, tmp_path):
+    if path.stem in IMITATION_ONLY:
+        with pytest.raises(pl.InputError, match=r"yaml:\d+: there is no extrinsic reward"):
+            config_of(path)
+        return
+    text, variant = path.read_text(), tmp_path / "a.yaml"
+    respelt = re.sub(r"(\d)00000\b", r"\1.0e5", text.replace("0.0003\n", "3e-4\n"))
+    for data in codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(), respelt.encode("utf-16"):
+        variant.write_bytes(data)
+        assert config_of(variant) == config_of(path)
+
+
+def test_pictures_and_side_channels_agree_with_mlagents_envs():
+    planes = np.random.default_rng(0).integers(256, size=(6, 5, 7))
+    data = fake_game.png(*planes[:3]) + fake_game.png(*planes[3:])
+    cases = [(1, []), (3, []), (4, []), (2, [0, 0, 0, 1, 1, 1]), (3, [2, -1, 0, 1, 0, -1])]
+    done = helpers.run("-c", THEIRS, program=THEIR_PYTHON, input=json.dumps([data.hex(), cases]))
+    frames, pictures = json.loads(done.stdout)
+    for case, theirs in zip(cases, pictures, strict=True):
+        np.testing.assert_allclose(
+            sensors.decode_png(data, *case), np.array(theirs) * 255, atol=0.501
+        )
+    samplers = 1.5, {"uniform": [1, 2]}, {"gaussian": [1, 2]}, {"ranges": [[1, 2], [3, 4]]}
+    ours = [side_channels.parameter_frame("a", Sampler.read(x), 7) for x in samplers]
+    assert (side_channels.engine_frames(pl.UnityEnv()) + b"".join(ours)).hex() == frames
+
+
+def test_the_hybrid_game_trains_and_its_model_has_the_tensors_of_ml_agents_own(tmp_path):
+    game = ["--env", REFERENCE / "game" / "Game", "--base-port", free_port(), "--env-args"]
+    game += ["--actions", "hybrid", "--period", 2, "--report", tmp_path / "report"]
+    file = REFERENCE / "mlagents" / "configs" / "small_ppo.yaml"
+    done = helpers.run("mlagents", file, "--set", "steps=2500", *game, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "report").read_text())["illegal_actions"] == 0
+
+    paths = tmp_path / "results/ppo/CarAgent.onnx", REFERENCE / "mlagents/hybrid_reference.onnx"
+    assert signature(paths[0]) == signature(paths[1])
+    inputs = {"obs_0": np.zeros((2, 24), np.float32), "action_masks": np.ones((2, 3), np.float32)}
+    ours, theirs = (run(path, **inputs) for path in paths)
+    for name in (name for name in theirs if not name.endswith("actions")):
+        assert np.array_equal(ours[name], theirs[name])
+    assert onnx.load(paths[0]).opset_import[0].version <= 15
