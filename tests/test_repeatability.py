@@ -36,7 +36,7 @@ def test_one_core_gives_what_several_do():
     program = (
         "import os, sys; os.sched_setaffinity(0, "
         "sorted(os.sched_getaffinity(0))[:int(sys.argv[1])]); "
-        "import paceline as pl; ppo = pl.PPO(hidden=[256, 256], batch_size=2048, epochs=1); "
+        "import paceline as pl; ppo = pl.PPO(hidden=[512] * 3, batch_size=2048, epochs=2); "
         "print(pl.train('toys:Match', ppo, steps=4096, progress=False).summary['weights_sha256'])"
     )
     assert helpers.run_python("-c", program, 1) == helpers.run_python("-c", program, 64)

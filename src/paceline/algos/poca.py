@@ -26,6 +26,7 @@ from paceline.data.buffer import Buffer
 from paceline.data.ring import Transitions
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
+from paceline.nets import runtime
 from paceline.nets.attention import HEADS, SetEncoder
 from paceline.nets.descent import Outputs
 from paceline.nets.distributions import one_hot
@@ -106,7 +107,7 @@ class Assessment(NamedTuple):
     next_value: Any
 
 
-@jax.jit
+@runtime.jit
 def assess(
     networks: Networks, features: Features, steps: Transitions, now: Members, later: Members
 ) -> Assessment:

@@ -27,6 +27,7 @@ from paceline.data.policy import Decision
 from paceline.data.ring import Transitions
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
+from paceline.nets import runtime
 from paceline.nets.descent import Outputs, adam_step
 from paceline.nets.distributions import Branches, ClippedNormal, to_normal
 from paceline.nets.layers import MLP, Activation
@@ -124,7 +125,7 @@ class Assessment(NamedTuple):
     next_value: Any  # [N, streams]
 
 
-@jax.jit
+@runtime.jit
 def assess(networks: Networks, features: Features, steps: Transitions) -> Assessment:
     x, memory = networks.trunk(features(steps.obs), steps.memory)
     next_x, _ = networks.trunk(features(steps.next_obs), memory)
@@ -132,7 +133,7 @@ def assess(networks: Networks, features: Features, steps: Transitions) -> Assess
     return Assessment(log_prob, networks.critic(x), networks.critic(next_x))
 
 
-@jax.jit
+@runtime.jit
 def recall(trunk: Trunk, features: Features, obs: Any, memory: Any, restarts: Any) -> Any:
     """The memory after each of N consecutive rows."""
     return trunk.unroll(features(obs), memory, restarts, length=len(restarts))[1]

@@ -11,6 +11,7 @@ import optax
 from jax.flatten_util import ravel_pytree
 
 from paceline.data.rows import Array
+from paceline.nets import runtime
 
 State = TypeVar("State")
 Weights = TypeVar("Weights")
@@ -44,7 +45,7 @@ def descend(
     return state if np.asarray(is_finite) else None, arrays
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@functools.partial(runtime.jit, static_argnums=0)
 def repeat(
     step: Callable[[State, Any, Any], tuple[State, Outputs]],
     state: State,

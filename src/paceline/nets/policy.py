@@ -15,6 +15,7 @@ import numpy as np
 from paceline.data.policy import Decision, Sound
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
+from paceline.nets import runtime
 from paceline.nets.distributions import uniform_noise
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk
@@ -83,7 +84,7 @@ class CompiledPolicy(Sound):
         return Review._make(map(np.asarray, _review(self.parts, obs, mask, memory, *actions)))
 
 
-@jax.jit
+@runtime.jit
 def _review(parts: Parts, obs: Any, mask: Any, memory: Any, *actions: Any) -> Review:
     x, memory = parts.trunk(parts.features(obs), memory)
     return Review(*parts.head.review(x, mask, *actions), memory)
@@ -110,4 +111,6 @@ def _compile(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, 
         columns = [x for x in chosen._replace(log_prob=log_prob) if np.ndim(x) and x.size]
         return jnp.concatenate(columns, axis=1, dtype=jnp.float32)
 
-    return jax.jit(join), {flag: jax.jit(functools.partial(act, flag)) for flag in (False, True)}
+    return runtime.jit(join), {
+        flag: runtime.jit(functools.partial(act, flag)) for flag in (False, True)
+    }

@@ -1,11 +1,15 @@
 """Starting JAX so that the machine's size cannot change the result."""
 
 import os
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 from jax._src import xla_bridge
 
 from paceline.nets import cache
+
+T = TypeVar("T")
 
 DEFAULT_THREADS = 4
 
@@ -36,3 +40,12 @@ def start(threads: int = DEFAULT_THREADS) -> bool:
             os.environ.update({} if previous is None else {"PJRT_NPROC": previous})
         _started_with = threads
     return _started_with == threads or os.environ.get("PJRT_NPROC") == str(threads)
+
+
+def jit(function: Callable[..., T], **options: Any) -> Callable[..., T]:
+    """`jax.jit`, without the pass that splits loops by the number of cores.
+
+    The elements at the edge of each piece round differently, whatever the size of the pool.
+    """
+    passes = {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"}
+    return jax.jit(function, compiler_options=passes, **options)
