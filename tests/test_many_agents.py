@@ -297,4 +297,4 @@ def test_each_policy_may_have_its_own_length():
     result = train(games.Signs, policies=policies, policy_steps=640, **helpers.SMALL["ppo"])
     steps = [figures["steps"] for figures in result.summary["policies"].values()]
     assert 320 <= steps[0] < 400
-    assert sum(steps) == pytest.approx(960, abs=4)
+    assert steps[1] == 640

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
 from paceline.algos import a2c, dqn, impala, ppo, sac
+from paceline.algos.actor_critic import Targets
 from paceline.algos.replay import polyak
 from paceline.algos.returns import (
     discounted_sums,
@@ -19,7 +20,7 @@ from paceline.algos.returns import (
     importance_weights,
     n_step_returns,
 )
-from paceline.algos.rollout import Rollout, Targets
+from paceline.algos.rollout import Rollout
 from paceline.data.specs import Spec
 from paceline.nets import descent
 from paceline.nets.distributions import (

@@ -13,7 +13,7 @@ from test_unity import free_port
 import paceline as pl
 from paceline.cli import mlagents_flags
 from paceline.compat.mlagents import request
-from paceline.training.recipe import resolve
+from paceline.training.resolving import resolve
 
 SMALL = """
 behaviors:
@@ -109,6 +109,8 @@ engine_settings: {time_scale: 5, width: 10}
         ("default_settings:\n  max_steps: x\nbehaviors:\n  A:", r"yaml:2: max_steps should be"),
         ("behaviors:\n  A:\n    hyperparameters: {tau: 1}", r"yaml:3: .*no setting 'tau'"),
         ("behaviors:\n  A:\n    hyperparameters: {buffer_size: 8}", r"yaml:3: batch_size is over"),
+        ("behaviors:\n  A:\n  max_steps: 5", r"yaml:3: indent max_steps further"),
+        ("checkpoint_settings: {run_id: ''}", "names no folder"),
         ("behaviors: [A]", r"yaml:1: behaviors should hold"),
         ("behaviours:\n  A:", r"yaml:1: .*Did you mean 'behaviors'"),
         ("default:\n  trainer: ppo", r"yaml:1: .*flat layout.*trainer_type"),
@@ -144,8 +146,11 @@ def test_a_whole_life_of_training_resuming_and_playing(tmp_path, build):
     assert [event.step for event in tags.Scalars("Environment/Cumulative Reward")] == [128, 256]
     assert {"Losses/Value Loss", "Policy/Beta", "Ticks"} <= set(tags.Tags()["scalars"])
 
-    done = learn(512, "--run-id", "one", "--resume", "--set", "epochs=1")
-    assert done.returncode == 0, done.stderr
+    done = learn(512, "--run-id", "one", "--resume")
+    assert (done.returncode, "cannot change epochs" in done.stderr) == (2, True)
+    sets = "--set epochs=1 --set env_params.wind=2 --pace serial".split()  # noqa: SIM905
+    done = learn(512, "--run-id", "one", "--resume", *sets)
+    assert "Resuming from step 258" in done.stdout, done.stderr
     assert helpers.summary(results)["steps"] in range(512, 515)
     assert helpers.records(results / "metrics.jsonl")[-1]["lr"] == pytest.approx(1e-3 / 8, rel=0.05)
 

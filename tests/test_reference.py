@@ -19,7 +19,7 @@ import paceline as pl
 from paceline.compat.mlagents import request
 from paceline.envs.unity import sensors, side_channels
 from paceline.settings.samplers import Sampler
-from paceline.training.recipe import resolve
+from paceline.training.resolving import resolve
 
 if "PACELINE_REFERENCE" not in os.environ:
     pytest.skip("there is no reference folder", allow_module_level=True)

@@ -33,12 +33,19 @@ def test_the_seed_and_the_pace_do_matter():
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_one_core_gives_what_several_do():
-    program = (
-        "import os, sys; os.sched_setaffinity(0, "
-        "sorted(os.sched_getaffinity(0))[:int(sys.argv[1])]); "
-        "import paceline as pl; ppo = pl.PPO(hidden=[512] * 3, batch_size=2048, epochs=2); "
-        "print(pl.train('toys:Match', ppo, steps=4096, progress=False).summary['weights_sha256'])"
-    )
+    program = """
+import os, sys
+os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
+import numpy as np, paceline as pl
+from gymnasium import spaces
+rng, buffer = np.random.default_rng(0), pl.Buffer()
+for step in range(200):
+    buffer.add(rng.normal(size=24), step % 4, rng.normal(), rng.normal(size=24), False)
+dqn = pl.DQN(hidden=[512] * 3, batch_size=2048)
+agent = dqn.build(spaces.Box(-9, 9, (24,)), spaces.Discrete(4))
+agent.learn(buffer, updates=6)
+print(agent.weights_sha256())
+"""
     assert helpers.run_python("-c", program, 1) == helpers.run_python("-c", program, 64)
 
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import paceline as pl
 from paceline.settings import text
 from paceline.training.config import RunSettings
-from paceline.training.recipe import resolve
+from paceline.training.resolving import resolve
 
 CLEAN = "env: Acrobot-v1\nalgo: sac\nlr: 3e-4  # slow\nhidden:\n  - 32\nsteps: 1_000\n"
 

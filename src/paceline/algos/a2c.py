@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from paceline.algos.returns import generalized_advantages, importance_weights
-from paceline.algos.rollout import Objective, Rollout, RolloutAgent, RolloutAlgorithm, Targets
+from paceline.algos.actor_critic import Objective, Targets
+from paceline.algos.returns import importance_weights
+from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
 from paceline.data.specs import Spec
 from paceline.nets.descent import Outputs
 from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
@@ -37,15 +38,7 @@ class A2CAgent(RolloutAgent):
     _objective = Objective(policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
-        advantages = generalized_advantages(
-            rollout.reward,
-            rollout.value,
-            rollout.next_value,
-            rollout.terminated,
-            rollout.continues,
-            settings["gamma"],
-            settings["gae_lambda"],
-        )
+        advantages = rollout.advantages(settings["gamma"], settings["gae_lambda"])
         return Targets(
             log_prob=rollout.log_prob,
             importance=importance_weights(

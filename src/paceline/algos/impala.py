@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from paceline.algos import a2c
+from paceline.algos.actor_critic import Objective, Targets
 from paceline.algos.returns import discounted_sums, importance_weights
-from paceline.algos.rollout import Objective, Rollout, RolloutAgent, RolloutAlgorithm, Targets
+from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.settings.schedule import LiveNonNegative, LivePositive, Schedule

@@ -16,10 +16,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.algos import ppo
+from paceline.algos.actor_critic import Batch, Networks, Objective, Targets
 from paceline.algos.base import Context
 from paceline.algos.groups import NOBODY, company, earnings
 from paceline.algos.returns import generalized_advantages, importance_weights
-from paceline.algos.rollout import Batch, Networks, Objective, Targets
 from paceline.data.agent import Progress
 from paceline.data.batching import select
 from paceline.data.buffer import Buffer

@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.algos.returns import generalized_advantages, importance_weights
-from paceline.algos.rollout import Objective, Rollout, RolloutAgent, RolloutAlgorithm, Targets
+from paceline.algos.actor_critic import Objective, Targets
+from paceline.algos.returns import importance_weights
+from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.nets.descent import Outputs
@@ -64,15 +65,7 @@ class PPOAgent(RolloutAgent):
     _objective = Objective(policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
-        advantages = generalized_advantages(
-            rollout.reward,
-            rollout.value,
-            rollout.next_value,
-            rollout.terminated,
-            rollout.continues,
-            settings["gamma"],
-            settings["gae_lambda"],
-        )
+        advantages = rollout.advantages(settings["gamma"], settings["gae_lambda"])
         returns = rollout.value + advantages
         return Targets(
             log_prob=rollout.log_prob,

@@ -53,7 +53,7 @@ def train_or_plan(
 ) -> None:
     """One signature, so that any train command can be planned by changing a word."""
     from paceline.runs.folder import unused_path
-    from paceline.training.recipe import resolve
+    from paceline.training.resolving import resolve
 
     settings = options.settings(
         sets,

@@ -1,6 +1,5 @@
 """How experience is stored: the replay of off-policy agents, and the rollouts of on-policy ones."""
 
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ import numpy as np
 
 from paceline.data.priorities import SumTree
 from paceline.data.rows import Array, Observations, Records, Segment, Status, observations
+from paceline.data.snapshots import Block, Snapshot
 from paceline.errors import InputError
 
 NO_ROW = -1
@@ -55,34 +55,6 @@ class Cursor(NamedTuple):
 
     rows: int = 0
     steps: int = 0
-
-
-class Block:
-    """The rows with ids in [start, stop), readable from another thread while the buffer fills.
-
-    It is a view of the buffer, and becomes a copy only if its rows are about to be overwritten.
-    """
-
-    def __init__(self, start: int, view: Segment) -> None:
-        self.start, self.stop = start, start + len(view.rows)
-        self._segment = view
-        self._lock = threading.RLock()
-
-    def read(self) -> Segment:
-        with self._lock:
-            return Segment(*(np.array(part) for part in self._segment))
-
-    def detach(self) -> None:
-        with self._lock:
-            self._segment = self.read()
-
-
-class Snapshot(NamedTuple):
-    """A buffer at one moment, taken without copying its rows."""
-
-    counters: dict[str, int]
-    blocks: list[Block]
-    priorities: Array | None
 
 
 def slots_for(capacity: int, row_bytes: int) -> int:

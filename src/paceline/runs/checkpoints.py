@@ -17,8 +17,8 @@ import numpy as np
 from paceline.data import archive
 from paceline.data.archive import Archive, DamagedError
 from paceline.data.buffer import Buffer
-from paceline.data.ring import Block, Snapshot
 from paceline.data.rows import Segment, columns
+from paceline.data.snapshots import Block, Snapshot
 from paceline.errors import InputError
 
 T = TypeVar("T")

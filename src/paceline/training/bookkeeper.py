@@ -92,15 +92,14 @@ class Bookkeeper:
         self._info.merge(job.info)
         if not job.is_complete:
             return
-        is_last = job.stop >= (self._settings.steps or job.stop + 1)
         if job.ends_report:
             self._report()
         if self._settings.eval_every and (
-            is_last or crosses(job.start, job.stop, self._settings.eval_every)
+            job.is_last or crosses(job.start, job.stop, self._settings.eval_every)
         ):
             self._evaluate()
         interval_ended = crosses(job.start, job.stop, self._settings.checkpoint_every)
-        if self._saver is not None and not is_last and self._saver.is_due(interval_ended):
+        if self._saver is not None and not job.is_last and self._saver.is_due(interval_ended):
             self.save()
 
     def _report(self) -> None:

@@ -39,7 +39,7 @@ Patterns = Annotated[
 
 
 class RunSettings(Settings):
-    """None means "work it out": see `training.recipe`."""
+    """None means "work it out": see `training.resolving`."""
 
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     env_params: Annotated[dict[str, tuple[Lesson, ...]], PlainValidator(read_parameters)] = {}  # noqa: RUF012
@@ -102,8 +102,6 @@ class RunSettings(Settings):
     def _settings_agree(self) -> Self:
         if self.pace != "exact":
             self._refuse_changes("unless pace is exact", "policy_lag")
-        if self.steps and self.policy_steps:
-            raise SettingError("steps and policy_steps both set the length. Keep one.", "steps")
         if self.eval_every is None:
             self._refuse_changes("without eval_every", "eval_episodes", "eval_max_steps")
         needed = (self.envs or 1) + (self.eval_every is not None)
@@ -127,6 +125,7 @@ CHANGEABLE_ON_RESUME = (
     "max_time",
     "workers",
     "callbacks",
+    "report_every",
     "max_instances",
     "step_timeout",
     "startup_timeout",

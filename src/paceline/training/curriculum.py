@@ -161,10 +161,12 @@ class Curriculum:
         }
 
     def restore(self, saved: Mapping[str, Any]) -> None:
-        self._numbers = dict(saved["numbers"])
+        """The parameters may have been edited since."""
+        for name, lessons in self._parameters.items():
+            self._numbers[name] = min(saved["numbers"].get(name, 0), len(lessons) - 1)
         self._begin(since=-1)
-        for name, returns in saved["returns"].items():
-            self._returns[name].extend(returns)
+        for name, returns in self._returns.items():
+            returns.extend(saved["returns"].get(name, ()))
 
     def _begin(self, since: float) -> None:
         """Any change alters the task, so every parameter starts to count afresh."""

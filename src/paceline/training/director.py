@@ -33,11 +33,10 @@ class Director:
         roster: Roster,
         teams: Mapping[str, tuple[int, ...]],
         counts: Mapping[str, int],
-        run_steps: int | None,
     ) -> None:
         """`counts` has each learning policy's own steps so far."""
-        self._roster, self._run_steps, settings = roster, run_steps, self._settings
-        self.curriculum.check(roster.learning, has_length=run_steps is not None)
+        self._roster, settings = roster, self._settings
+        self.curriculum.check(roster.learning, has_length=roster.length is not None)
         if settings.self_play is not None:
             self.league = League(
                 settings.self_play, roster.learning, teams, settings.seed, self._notify
@@ -60,7 +59,7 @@ class Director:
         shares = {name: counts[name] / limit for name, limit in self._roster.limits.items()}
 
         def progress(policy: str | None) -> float:
-            return shares.get(policy or "", job.stop / (self._run_steps or math.inf))
+            return shares.get(policy or "", job.stop / (self._roster.length or math.inf))
 
         span, played = range(job.start, job.stop), job.acted_with.lineup
         self.curriculum.observe(episodes, played.env_params, span, progress)

@@ -47,6 +47,7 @@ class Job:
     info: dict[str, tuple[float, float]] = field(default_factory=dict)
     matches: list[Match] = field(default_factory=list)
     ends_report: bool = False
+    is_last: bool = False
     is_complete: bool = True
     """False for what was left over when the run stopped. It is stored, for a resume to learn."""
     ready_at: float | None = None

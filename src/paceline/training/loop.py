@@ -5,7 +5,7 @@ With one learning policy, a tick is that policy's whole segment.
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from paceline.errors import RunError
 from paceline.runs.background import Background
@@ -31,6 +31,7 @@ class Loop:
         self,
         settings: RunSettings,
         first_steps: Mapping[str, int],
+        steps_left: Callable[[Mapping[str, int]], float],
         collector: Collector,
         learner: Learner,
         control: Control,
@@ -41,7 +42,7 @@ class Loop:
         self._tick_steps = learner.roster.cadence.segment_steps
         self._counts = {name: first_steps.get(name, 0) for name in learner.lanes}
         self._offset = sum(self._counts.values()) - collector.steps
-        self._total = settings.steps or math.inf
+        self._steps_left = steps_left
         self.pacer = Pacer(settings.pace, settings.policy_lag, learner, control)
         self._control, self._thread = control, thread
         self._reports = self._go_aheads = 0
@@ -51,11 +52,12 @@ class Loop:
         return self._offset + self._collector.steps
 
     def run(self) -> None:
-        while (start := self.steps) < self._total:
+        while (left := self._steps_left(self._counts)) > 0:
+            start = self.steps
             # Ticks end at fixed multiples, so rounding up to whole rounds never accumulates.
-            stop = min((start // self._tick_steps + 1) * self._tick_steps, self._total)
+            stop = min((start // self._tick_steps + 1) * self._tick_steps, start + left)
             self._thread.begin("waiting for the learner", is_timed=False)
-            version, is_complete = self.pacer.version(is_last=stop == self._total), False
+            version, is_complete = self.pacer.version(is_last=stop == start + left), False
             edits = self._await_owner()
             try:
                 self._collect(version.lineup, stop)
@@ -63,16 +65,20 @@ class Loop:
             finally:
                 is_due = crosses(start, self.steps, self._settings.report_every)
                 haul = self._collector.cut()
+                spans = {k: range(n, n + haul.steps[k]) for k, n in self._counts.items()}
+                self._counts = {name: span.stop for name, span in spans.items()}
+                is_last = self._steps_left(self._counts) <= 0
                 job = Job(
                     haul.segments,
-                    {name: self._order(name, haul.steps[name]) for name in self._counts},
+                    {name: self._order(name, span, is_last) for name, span in spans.items()},
                     start,
                     self.steps,
                     version,
                     edits,
                     haul.info,
                     haul.matches,
-                    ends_report=is_due or self.steps >= self._total,
+                    ends_report=is_due or is_last,
+                    is_last=is_last,
                     is_complete=is_complete,
                 )
                 self._reports += job.ends_report
@@ -94,12 +100,9 @@ class Loop:
                     "Check which agents it asks for actions, or raise stall_timeout."
                 )
 
-    def _order(self, name: str, new_steps: int) -> Order:
-        steps = range(self._counts[name], self._counts[name] + new_steps)
-        self._counts[name] = steps.stop
+    def _order(self, name: str, steps: range, is_last: bool) -> Order:
         segment = self._learner.lanes[name].agent.cadence.segment_steps
-        is_last = self.steps >= self._total
-        portion = max(new_steps, self._tick_steps / len(self._counts)) / segment
+        portion = max(len(steps), self._tick_steps / len(self._counts)) / segment
         if is_last or len(self._counts) == 1 or self._settings.pace == "serial":
             portion = 1.0
         return Order(steps, is_last or crosses(steps.start, steps.stop, segment), portion)

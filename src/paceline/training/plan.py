@@ -22,7 +22,8 @@ from paceline.training.errand import Errand
 from paceline.training.lane import Lane
 from paceline.training.learner import Learner
 from paceline.training.loop import Loop
-from paceline.training.recipe import Algo, Recipe, resolve
+from paceline.training.recipe import Algo, Recipe
+from paceline.training.resolving import resolve
 from paceline.training.roster import Roster
 from paceline.workers import system
 from paceline.workers.faults import Halted
@@ -93,8 +94,7 @@ class Rehearsal:
         pool.wait()
         errand.thread.begin("compiling")
         self._roster = roster = Roster.new(recipe, pool.description.specs, console.warn)
-        self._recipe = recipe = recipe.for_policies(roster.learning)
-        director.begin(roster, pool.description.teams, {}, recipe.settings.steps)
+        director.begin(roster, pool.description.teams, {})
         self._lanes = {
             name: Lane(
                 x, preparation.buffer_for(x, recipe), preparation.rehearse_learning(x.twin())
@@ -127,8 +127,8 @@ class Rehearsal:
             per_step = costs.per_step(settings.pace)
 
         seconds = settings.max_time or math.inf
-        if settings.steps is not None:
-            training = forecast.seconds_between(0, settings.steps, cadence, collecting, per_step)
+        if (length := self._roster.length) is not None:
+            training = forecast.seconds_between(0, length, cadence, collecting, per_step)
             seconds = min(seconds, self._startup + training)
         round_seconds = collecting * env_share * recipe.envs
         workers = self._suggest_workers(round_seconds, busy_cores / env_share)
@@ -149,7 +149,7 @@ class Rehearsal:
                 "of the result."
             )
         return Plan(
-            steps=settings.steps if seconds != settings.max_time else int(seconds / per_step),
+            steps=length if seconds != settings.max_time else int(seconds / per_step),
             warmup_steps=cadence.warmup_steps,
             steps_per_second_in_warmup=1 / collecting,
             steps_per_second=1 / per_step,
@@ -203,7 +203,7 @@ class Rehearsal:
     def _time_loop(self, steps: int) -> float:
         """Seconds for each step of the real loop, where its segments are short enough to time."""
         control, roster = self._errand.control, self._roster
-        settings = self._recipe.settings.model_copy(update={"steps": steps, "report_every": None})
+        settings = self._recipe.settings.model_copy(update={"report_every": None})
         for lane in self._lanes.values():
             lane.buffer.steps += lane.agent.cadence.warmup_steps
             lane.buffer.skip_new()
@@ -211,7 +211,15 @@ class Rehearsal:
             learner = Learner(
                 roster, self._lanes, self._director.lineup, thread, control, settings.pace
             )
-            loop = Loop(settings, {}, self._collector, learner, control, self._errand.thread)
+            loop = Loop(
+                settings,
+                {},
+                lambda counts: steps - sum(counts.values()),
+                self._collector,
+                learner,
+                control,
+                self._errand.thread,
+            )
             control.go_ahead()
             began = time.perf_counter()
             loop.run()

@@ -23,6 +23,7 @@ class Progress:
         assert session.learner is not None
         self._session, self._learner, self._journal = session, session.learner, journal
         self._settings, self._cadence = session.recipe.settings, session.learner.roster.cadence
+        self._length = session.learner.roster.length
         self._has_bar, self._ends_at = not is_quiet and console.out.is_terminal, ends_at
         self._samples = collections.deque([(time.monotonic(), session.steps)])
         self._line_at, self._line_tenth = time.monotonic(), self._tenth()
@@ -36,7 +37,7 @@ class Progress:
         rate = (steps - steps_then) / (now - then) if steps > steps_then else None
         return {
             "steps": steps,
-            "total_steps": self._settings.steps,
+            "total_steps": self._length,
             "return_mean": self._session.ledger.episodes.return_mean,
             "steps_per_second": rate,
             "seconds_left": self._seconds_left(steps, rate),
@@ -63,7 +64,7 @@ class Progress:
 
     def _seconds_left(self, steps: int, rate: float | None) -> float | None:
         limits = [self._ends_at - time.monotonic()] if self._settings.max_time else []
-        if rate is not None and (total := self._settings.steps) is not None:
+        if rate is not None and (total := self._length) is not None:
             if self._learning_since is not None:
                 limits.append((total - steps) / rate)
             else:
@@ -107,13 +108,13 @@ class Progress:
         return {"clock": time.monotonic(), **counts, **self._session.time_spent()}
 
     def _tenth(self) -> int:
-        total = self._settings.steps
+        total = self._length
         return min(9, 10 * self._session.steps // total) if total else 0
 
     def _bar(self) -> str:
-        if self._settings.steps is None:
+        if self._length is None:
             return ""
-        filled = min(_BAR_WIDTH, _BAR_WIDTH * self._session.steps // self._settings.steps)
+        filled = min(_BAR_WIDTH, _BAR_WIDTH * self._session.steps // self._length)
         return f"[{'#' * filled:.<{_BAR_WIDTH}}] "
 
     def _line(self) -> str:

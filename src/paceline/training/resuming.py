@@ -1,22 +1,88 @@
-"""What a resume may change in the stored settings: only what cannot alter the result."""
+"""The recipe of a resumed run: the stored one, changed only where the result cannot be."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from paceline.data.algorithm import Algorithm
+from paceline.envs.source import Source
+from paceline.envs.unity.settings import PREFIX
 from paceline.settings import names
 from paceline.settings.base import SettingError
 from paceline.settings.names import UNSTORED
 from paceline.settings.schedule import Schedule
+from paceline.training import policies
 from paceline.training.config import CHANGEABLE_ON_RESUME
+from paceline.training.policies import PolicyRecipe, Role
+from paceline.training.recipe import RUN_KEYS, Recipe, algorithm_class, split_settings
 
 
-def continued(
+def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
+    kind, warnings = algorithm_class(asked.get("algo", stored["algo"])), list[str]()
+    _require_same_algorithm(kind, stored["algo"])
+    split_settings(asked, kind)  # Only to check the keys, before any is compared.
+    if isinstance(asked.get("self_play"), Mapping):
+        asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
+    wanted, wanted_algorithm = split_settings({**stored, **asked}, kind)
+    source = Source.of(asked.get("env", stored["env"]), wanted.env_kwargs)
+    is_game = source.game is not None and stored["env"].startswith(PREFIX)
+    if not is_game:
+        _require_same_env(source.name, stored["env"], warnings)
+    algorithm = _continued(wanted_algorithm, stored, stored["steps"], warnings)
+
+    changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
+    if is_game:  # As with mlagents-learn: from the Editor to many builds, or to other lessons.
+        envs = 1 if source.game and source.game.path is None else wanted.envs or stored["envs"]
+        changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
+        changes |= {key: asked[key] for key in ("env_params", "pace") if key in asked}
+        wanted, _ = split_settings({**stored, **asked, **changes}, kind)
+    changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
+    lost = [part.name for part in wanted.callbacks if part.is_lost]
+    warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
+    settings, _ = split_settings({**stored, **changes}, kind)
+    before, after = (Recipe(source, algorithm, x).to_config() for x in (settings, wanted))
+    for key in RUN_KEYS:
+        _require_same(key, before[key], after[key])
+
+    entries, own = policies.read_entries(asked.get("policies")), {}
+    if entries.keys() - stored["policies"].keys():
+        _require_same("policies", [*stored["policies"]], [*entries])
+    for name, earlier in stored["policies"].items():
+        try:
+            own[name] = _resumed_policy(
+                name, entries.get(name, {}), earlier, wanted_algorithm, stored, warnings
+            )
+        except SettingError as error:
+            raise SettingError(f"For the policy {name}: {error}", "policies") from None
+    return Recipe(source, algorithm, settings, own, warnings=tuple(warnings))
+
+
+def _resumed_policy(
+    name: str,
+    asked: Mapping[str, Any],
+    earlier: Mapping[str, Any],
+    default: Algorithm,
+    stored: Mapping[str, Any],
+    warnings: list[str],
+) -> PolicyRecipe:
+    kept = {key: earlier[key] for key in Role.model_fields}
+    if "frozen" in asked:
+        _require_same("frozen", kept["frozen"], asked["frozen"])
+    kept["steps"] = asked.get("steps") or kept["steps"]
+    if Role(**kept).plays_as_saved:
+        return policies.split(name, {**earlier, **asked, **kept}, default)
+    code: dict[str, Any] = {key: x for key, x in default.parts().items() if earlier.get(key)}
+    code |= {} if earlier["algo"] == stored["algo"] else {"algo": earlier["algo"]}
+    given = policies.split(name, {**code, **asked, **kept}, type(default).model_construct())
+    length = earlier["steps"] or stored["policy_steps"] or stored["steps"]
+    return PolicyRecipe(given.role, _continued(given.algorithm, earlier, length, warnings))
+
+
+def _continued(
     asked: Algorithm, stored: Mapping[str, Any], run_steps: int | None, warnings: list[str]
 ) -> Algorithm:
     """The stored algorithm, with the user's own code from `asked`, which may differ in no more."""
     kind = type(asked)
-    require_same_algorithm(kind, stored["algo"])
+    _require_same_algorithm(kind, stored["algo"])
     values = {key: value for key, value in stored.items() if key in kind.model_fields}
     for key, part in asked.parts().items():
         if values.get(key) and names.may_be_same(part.name, values[key]):
@@ -29,24 +95,24 @@ def continued(
             if new.fraction and new.over(run_steps or 1).steps != old.steps:
                 warnings.append(f"The schedule for {key} keeps its length of {old.steps:,} steps.")
             value = {k: v for k, v in value.items() if k != "fraction"} | {"steps": old.steps}
-        require_same(key, before[key], value)
+        _require_same(key, before[key], value)
     return algorithm
 
 
-def require_same_algorithm(kind: type[Algorithm], stored: str) -> None:
+def _require_same_algorithm(kind: type[Algorithm], stored: str) -> None:
     if not names.are_same(kind.name, stored):
-        require_same("algo", stored, kind.name)
+        _require_same("algo", stored, kind.name)
 
 
-def require_same_env(name: str, stored: str, warnings: list[str]) -> None:
+def _require_same_env(name: str, stored: str, warnings: list[str]) -> None:
     """Python objects have no lasting name. Their spaces are checked later."""
     if UNSTORED not in name and UNSTORED not in stored and name != stored:
         if not names.are_same(name, stored):
-            require_same("env", stored, name)
+            _require_same("env", stored, name)
         warnings.append(f"The env was {stored}, and is now {name}.")
 
 
-def require_same(key: str, stored: Any, wanted: Any) -> None:
+def _require_same(key: str, stored: Any, wanted: Any) -> None:
     if key not in CHANGEABLE_ON_RESUME and wanted is not None and wanted != stored:
         raise SettingError(
             f"--resume cannot change {key}: the run has {stored}, and you gave {wanted}. Leave it "

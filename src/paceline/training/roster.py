@@ -1,5 +1,6 @@
 """A run's agents: one for each of the env's behaviours, of which some may be frozen."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -21,6 +22,9 @@ class Roster:
         self.learning = {name: agent for name, agent in agents.items() if name not in self.frozen}
         if not self.learning:
             raise InputError("Every policy is frozen, so nothing would learn. Use evaluate.")
+        self._recipe = recipe
+        self.length = None if (left := self.steps_left({})) == math.inf else int(left)
+        """Of the whole run. Policies that have their own steps may overshoot it a little."""
         self.limits = {name: n for name in self.learning if (n := recipe.own_steps(name))}
         """For the policies that learn for a number of their own steps, as their schedules do."""
         for name, agent in agents.items():
@@ -64,6 +68,9 @@ class Roster:
             sum(shares[name] * c.updates_per_step for name, c in cadences.items()),
             max(round(c.warmup_steps / shares[name]) for name, c in cadences.items()),
         )
+
+    def steps_left(self, counts: Mapping[str, int]) -> float:
+        return self._recipe.steps_left({name: counts.get(name, 0) for name in self.learning})
 
     def key(self, policy: str, metric: str) -> str:
         return metric if len(self.agents) == 1 else f"{policy}/{metric}"

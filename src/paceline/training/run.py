@@ -172,11 +172,14 @@ class Run:
         assert self._claim is not None
         self._claim.lock.release()
         if self._is_bad_input:
+            self._journal.folder = None
             self._claim.undo()
 
     def _summarize(self) -> dict[str, Any]:
         session, ledger, control = self._session, self._session.ledger, self.control
-        has_no_target = session.recipe.settings.steps is None
+        has_no_target = (
+            session.roster.length if session.roster else self._recipe.settings.steps
+        ) is None
         if control.error is not None:
             status, reason = "failed", str(control.error) or repr(control.error)
         elif (session.is_complete and not session.was_cut_short) or (

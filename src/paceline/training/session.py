@@ -51,7 +51,6 @@ class Session:
         self, recipe: Recipe, control: Control, journal: Journal, threads: Threads
     ) -> None:
         self.recipe, self._settings = recipe, recipe.settings
-        self._config = recipe.to_config()
         self._control, self._journal, self._threads = control, journal, threads
         self._store = Checkpoints(journal.folder.checkpoints) if journal.folder else None
         self.saver = (
@@ -78,7 +77,7 @@ class Session:
 
     @property
     def is_complete(self) -> bool:
-        return self._settings.steps is not None and self.ledger.steps >= self._settings.steps
+        return self.roster is not None and not self.roster.steps_left(self.ledger.policy_steps)
 
     @property
     def was_cut_short(self) -> bool:
@@ -106,9 +105,9 @@ class Session:
             return
         self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
         pool = self._start_envs()
-        roster = self._adopt(self._cast(pool))
+        roster = self.roster = self._cast(pool)
         counts, teams = self.ledger.policy_steps, pool.description.teams
-        self._director.begin(roster, teams, counts, self._settings.steps)
+        self._director.begin(roster, teams, counts)
         for name in roster.learning.keys() - buffers.keys():
             buffers[name] = preparation.buffer_for(roster.agents[name], self.recipe)
         timings = self._compile(roster, pool)
@@ -116,7 +115,7 @@ class Session:
         if folder is not None:
             self._mailbox = Mailbox(folder, self.ledger.edits, self._journal.event)
             self.collect_requests()
-        facts = self.ledger.run_id, folder.path if folder else None, self._config
+        facts = self.ledger.run_id, folder.path if folder else None, self.recipe.to_config()
         handle = RunHandle(*facts, self.steps, roster.agents, roster.check_edit, self._control)
         self._on_callback_thread(lambda: self.callbacks.start(handle))
         self._assemble(roster, lanes, pool)
@@ -173,14 +172,15 @@ class Session:
 
     def _restore(self, state: Archive) -> dict[str, Buffer]:
         assert self._store is not None
-        roster, buffers = self._adopt(Roster.restored(self.recipe, state)), {}
+        roster, buffers = Roster.restored(self.recipe, state), {}
         steps = state.header["run"]["steps"]
-        if self._settings.steps is None or steps < self._settings.steps:
+        if roster.steps_left(state.header["run"]["policy_steps"]):
             for name, agent in roster.learning.items():
                 buffers[name] = preparation.buffer_for(agent, self.recipe)
                 blank = preparation.blank_segment(agent)
                 self._store.restore_buffer(state, name, buffers[name], blank, self._sign_of_life)
             self._store.set_aside_after(steps)
+        self.roster = roster
         self.ledger.restore(state.header["run"])
         self._director.restore(state)
         return buffers
@@ -220,11 +220,6 @@ class Session:
         self._threads.acting.begin("building the agent")
         return pool
 
-    def _adopt(self, roster: Roster) -> Roster:
-        self.roster, self.recipe = roster, self.recipe.for_policies(roster.learning)
-        self._settings = self.recipe.settings
-        return roster
-
     def _cast(self, pool: Pool) -> Roster:
         specs = pool.description.specs
         if self.roster is None:
@@ -256,10 +251,10 @@ class Session:
     def _assemble(self, roster: Roster, lanes: dict[str, Lane], pool: Pool) -> None:
         settings, threads, control = self._settings, self._threads, self._control
         for agent in roster.learning.values():
-            if agent.cadence.warmup_steps >= (settings.steps or math.inf):
+            if agent.cadence.warmup_steps >= (roster.length or math.inf):
                 self._warn(
                     "warmup",
-                    f"The run ends at step {settings.steps:,}, before warmup_steps="
+                    f"The run ends at step {roster.length:,}, before warmup_steps="
                     f"{agent.cadence.warmup_steps:,} is over, so nothing will be learned.",
                 )
         self.learner = Learner(
@@ -275,7 +270,15 @@ class Session:
             in_lockstep=settings.pace != "realtime",
         )
         counts = self.ledger.policy_steps
-        loop = Loop(settings, counts, self._collector, self.learner, control, threads.acting)
+        loop = Loop(
+            settings,
+            counts,
+            roster.steps_left,
+            self._collector,
+            self.learner,
+            control,
+            threads.acting,
+        )
         self._pacer = loop.pacer
         self._bookkeeper = Bookkeeper(
             settings,

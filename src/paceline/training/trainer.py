@@ -14,7 +14,8 @@ from paceline.errors import InputError, RunError
 from paceline.runs.folder import Claim, RunFolder, StrPath
 from paceline.training import interpreter, signals
 from paceline.training.control import POLL_SECONDS, Report
-from paceline.training.recipe import Algo, Recipe, resolve
+from paceline.training.recipe import Algo, Recipe
+from paceline.training.resolving import resolve
 from paceline.training.roster import Roster, only
 from paceline.training.run import Run
 

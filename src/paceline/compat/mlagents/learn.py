@@ -1,6 +1,8 @@
 """What `paceline mlagents` does: train or play, and leave a model for each behaviour."""
 
 import contextlib
+import re
+import secrets
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -16,14 +18,30 @@ from paceline.runs.folder import RunFolder
 from paceline.settings.schedule import Schedule
 from paceline.training.config import RunSettings
 from paceline.training.play import play
-from paceline.training.recipe import resolve
+from paceline.training.resolving import resolve
 from paceline.training.trainer import Trainer
 
-_FIXED_AT_THE_START = "seed", "report_every", "initialize_from"
+_IN_THEIR_WORDS = {
+    "--out": "--run-id",
+    r"Only these may change: .*": "Rates, schedules, max_steps, parameters and launch options may change.",
+    r"cnn=(\w+)\. Use auto": r"the visual encoder \1. Use vis_encode_type: match3",
+}
 
 
 def learn(file: str | None, flags: Mapping[str, Mapping[str, Any]], own: Mapping[str, Any]) -> None:
     """`own` are settings in Paceline's terms, which beat the file's."""
+    try:
+        _learn(file, flags, own)
+    except InputError as error:
+        message = str(error)
+        for ours, theirs in _IN_THEIR_WORDS.items():
+            message = re.sub(ours, theirs, message)
+        raise InputError(message) from None
+
+
+def _learn(
+    file: str | None, flags: Mapping[str, Mapping[str, Any]], own: Mapping[str, Any]
+) -> None:
     require_extra("unity", "grpc", "PIL", "onnx", "onnxruntime")
     request = requests.read(file, flags)
     for note in request.notes:
@@ -48,6 +66,10 @@ def learn(file: str | None, flags: Mapping[str, Mapping[str, Any]], own: Mapping
         resolve(
             request.game, None, settings, stored=folder.read_config()
         )  # Refused before any edit.
+    else:
+        settings.setdefault("seed", secrets.randbelow(10_000))
+        if request.resume:
+            console.warn(f"Warning: There is no run in {request.out} to resume, so one is started.")
     if changes:
         edits.set(request.out, **changes)
     given = settings.pop("callbacks", [])
@@ -55,7 +77,9 @@ def learn(file: str | None, flags: Mapping[str, Mapping[str, Any]], own: Mapping
     modes: dict[str, Any] = {"resume": request.resume, "force": request.force, "progress": False}
     trainer = Trainer(request.game, out=request.out, callbacks=callbacks, **modes, **settings)
     with _exporting(trainer, request), trainer:
-        console.out.line(f"[INFO] Training {', '.join(trainer.agents)}, into {request.out}.")
+        for name, agent in trainer.agents.items():
+            start = f"Resuming from step {agent.steps}" if agent.steps else "Starting"
+            console.out.line(f"[INFO] {name}. {start}, in {request.out}.")
         for _ in trainer:
             pass
 
@@ -66,10 +90,12 @@ def _overridden(settings: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str
     entries = [result, *result["policies"].values()]
     for key, value in own.items():
         having = [x for x in entries if "algo" in x and key in algos.find(x["algo"]).model_fields]
+        if key.startswith("policies.") and (
+            entry := result["policies"].get(key[9:].rpartition(".")[0])
+        ):
+            having, key = [entry], key.rpartition(".")[2]
         for entry in having or [result]:
             entry[key] = value
-    if "steps" in own:
-        result["policy_steps"] = None
     return result
 
 
@@ -87,7 +113,7 @@ def _resumed(settings: dict[str, Any], folder: RunFolder) -> tuple[dict[str, Any
 
     def without_live(entry: Mapping[str, Any]) -> dict[str, Any]:
         live = algos.find(entry["algo"]).live_keys() if saved and "algo" in entry else ()
-        return {k: x for k, x in entry.items() if k not in (*live, *_FIXED_AT_THE_START)}
+        return {k: x for k, x in entry.items() if k not in (*live, "initialize_from")}
 
     policies = {name: without_live(entry) for name, entry in settings["policies"].items()}
     return without_live(settings) | {"policies": policies}, changes

@@ -29,7 +29,7 @@ class Reader:
         self._idle: dict[str, str] = {}
         for name, block in self.values.items():
             if (
-                name != "default_settings"
+                name not in ("default_settings", "behaviors")
                 and isinstance(block, Mapping)
                 and _FLAT_KEYS & block.keys()
             ):

@@ -1,7 +1,6 @@
 """A trainer file and mlagents-learn's flags, as the arguments of a `Trainer`."""
 
 import glob
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,6 +56,11 @@ def read(file: str | None, flags: Mapping[str, Mapping[str, Any]]) -> Request:
     if env.num_envs > 1 and env.env_path is None:
         raise InputError("num_envs above 1 needs a built game. Give --env.")
 
+    if Path(saving.run_id).name in ("", ".."):
+        raise InputError(f"The run id {saving.run_id!r} names no folder. Give --run-id a name.")
+    for key in reader.mapping(top.behaviors, "behaviors").keys() & schema.Behavior.model_fields:
+        raise reader.refusal(f"behaviors.{key}", f"indent {key} further, under a behavior's name.")
+
     defaults = reader.mapping(top.default_settings, "default_settings")
     listed = {
         str(name): behaviors.translate(reader, _over(defaults, values or {}), f"behaviors.{name}")
@@ -68,7 +72,8 @@ def read(file: str | None, flags: Mapping[str, Mapping[str, Any]]) -> Request:
 
     out = Path(saving.results_dir, saving.run_id).expanduser()
     resume, initialize_from = _beginning(reader, saving, flags.get("checkpoint_settings", {}))
-    settings = _run_settings(reader, listed, default, env) | {"initialize_from": initialize_from}
+    settings = _run_settings(reader, listed, default, env)
+    settings["initialize_from"] = initialize_from or (default and default.block.init_path)
     settings["env_params"] = {
         **parameters.translate(reader, top.parameter_randomization, "parameter_randomization"),
         **parameters.translate(reader, top.environment_parameters, "environment_parameters"),
@@ -109,6 +114,8 @@ def _note_idle(
 ) -> None:
     limits = "max_lifetime_restarts", "restarts_rate_limit_n", "restarts_rate_limit_period_s"
     reader.idle(env, "a game is restarted for as long as it makes progress in between", *limits)
+    if env.env_path is None and env.timeout_wait != schema.Env().timeout_wait:
+        reader.note("timeout_wait", "the Editor gets ten minutes to start, and may pause at will")
     reader.idle(torch, "Paceline learns with JAX", "device")
     if env.env_path is None and (env.env_args or env.base_port != schema.Env().base_port):
         reader.idle(
@@ -141,10 +148,14 @@ def _beginning(
 def _run_settings(
     reader: Reader, listed: Mapping[str, Translated], default: Translated | None, env: schema.Env
 ) -> dict[str, Any]:
-    everyone = [*listed.values(), *([default] if default else [])]
+    everyone = [*listed.values()] or [*filter(None, [default])]
+    if len({(x.checkpoint_every, x.block.keep_checkpoints) for x in everyone}) > 1:
+        reader.note(
+            "a behavior's own checkpoint settings", "all are saved together, at the most often"
+        )
     leagues = [x.self_play for x in everyone if x.self_play is not None]
     if leagues and any(x.self_play != leagues[0] for x in listed.values()):
-        reader.note("a difference between self_play blocks", "the first applies to every behavior")
+        reader.note("a behavior's own or missing self_play", "the first block applies to them all")
     policies = {
         name: {"agents": [glob.escape(name)], "steps": own.block.max_steps, **own.algorithm}
         | {"initialize_from": own.block.init_path}
@@ -157,7 +168,7 @@ def _run_settings(
         "policies": policies,
         "self_play": leagues[0] if leagues else None,
         "envs": env.num_envs,
-        "seed": secrets.randbelow(10_000) if env.seed == -1 else env.seed,
+        **({} if env.seed == -1 else {"seed": env.seed}),
         "step_timeout": env.timeout_wait,
         **({} if is_editor else {"startup_timeout": env.timeout_wait + 10}),
         "report_every": min(_LONGEST_REPORT, *(x.block.summary_freq for x in everyone)),

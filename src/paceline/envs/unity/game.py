@@ -133,7 +133,7 @@ class Game:
             if self._policy(entry.key) not in self.specs:
                 name = self._behaviours[entry.key].name
                 self._tell(
-                    name, f"{name} appeared late, so it stands idle. Name it in the settings."
+                    name, f"{name} appeared late, so it stands idle. Name it in a new run's file."
                 )
                 continue
             # Endings first, since one message can end an agent and begin it again.

@@ -1,0 +1,143 @@
+"""From what the user asked for to a complete description of a run.
+
+All settings share one flat namespace. In rising order of strength they come from: the defaults,
+a preset, a config file, the algorithm object, and keyword arguments or flags.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paceline.data.algorithm import Algorithm
+from paceline.envs.source import Source
+from paceline.errors import InputError
+from paceline.runs.folder import HAND_WRITTEN, StrPath, check_version
+from paceline.settings import text
+from paceline.settings.base import SettingError, refuse_search_range
+from paceline.settings.schedule import Schedule
+from paceline.training import policies
+from paceline.training.config import DEFAULT_STEPS, RunSettings
+from paceline.training.recipe import RUN_KEYS, Recipe, algorithm_class, sides_in, split_settings
+from paceline.training.resuming import resumed
+from paceline.workers import system
+
+_PRESETS = Path(__file__).parent / "presets"
+
+
+def resolve(
+    env: Any,
+    algo: Any,
+    given: Mapping[str, Any],
+    config: StrPath | None = None,
+    stored: Mapping[str, Any] | None = None,
+) -> Recipe:
+    """`stored` is the config of the run being resumed."""
+    values, places = (
+        text.Document({}, {}) if config is None else text.read_file(Path(config).expanduser())
+    )
+    if config is not None and "version" in values:
+        check_version(values.pop("version"), Path(config))
+    if stored is not None and stored.get(HAND_WRITTEN):
+        raise InputError(
+            "This folder belongs to a loop of your own, which train cannot resume. Choose another "
+            "--out, and pass this one as --initialize-from."
+        )
+    values.pop(HAND_WRITTEN, None)
+    if isinstance(algo, Mapping):
+        if "policies" in given:
+            raise InputError("A dict of algorithms is the same as policies. Give only one.")
+        algo, given = None, {**given, "policies": algo}
+    overrides = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
+    overrides = {key: value for key, value in overrides.items() if value is not None} | dict(given)
+    if isinstance(values.get("env_kwargs"), dict) and isinstance(given.get("env_kwargs"), dict):
+        overrides["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
+    try:
+        asked = _with_dotted_keys(values | overrides)
+        recipe = _fresh(asked) if stored is None else resumed(asked, stored)
+    except SettingError as error:
+        if error.key in places and error.key not in overrides:
+            raise SettingError(f"{places[error.key]}: {error}", error.key) from None
+        raise
+    source = replace(recipe.source, sides=sides_in(recipe.to_config()))
+    warnings = *recipe.warnings, *_outgrown_schedules(recipe, stored or values)
+    return replace(recipe, source=source, warnings=warnings)
+
+
+def _with_dotted_keys(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """So that `self_play.window=5` reaches into a nested setting."""
+
+    def put(tree: Any, path: list[str], value: Any) -> Any:
+        if not path:
+            return value
+        if not isinstance(tree, Mapping):  # Such as `self_play: true`, or a bare algorithm.
+            tree = {"algo": tree} if isinstance(tree, str | Algorithm) else {}
+        return {**tree, path[0]: put(tree.get(path[0]), path[1:], value)}
+
+    nested = {key: value for key, value in asked.items() if "." not in key}
+    for key, value in asked.items():
+        nested = put(nested, key.split("."), value) if "." in key else nested
+    return nested
+
+
+def _outgrown_schedules(recipe: Recipe, earlier: Mapping[str, Any]) -> Iterator[str]:
+    """Schedules are stored in absolute steps, which may surprise whoever changes the length."""
+    for key, value in recipe.algorithm:
+        if isinstance(value, Schedule) and recipe.settings.steps != value.steps == earlier.get(
+            "steps"
+        ):
+            yield f"The schedule for {key} keeps its length of {value.steps:,} steps."
+
+
+def _fresh(asked: dict[str, Any]) -> Recipe:
+    if asked.get("env") is None:
+        raise InputError("Name the env to train on, such as CartPole-v1.")
+    refuse_search_range("env", asked["env"])
+    kind = algorithm_class(asked.get("algo", "ppo"))
+    settings, algorithm = split_settings(asked, kind)
+    entries = policies.read_entries(asked.get("policies"))
+    own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
+    source = Source.of(asked["env"], settings.env_kwargs)
+    settings = settings.model_copy(update={"env_kwargs": dict(source.kwargs)})
+    preset = _preset(source.name, kind.name) if settings.preset and kind.is_built_in() else {}
+    chosen = {key for key, value in asked.items() if value is not None}
+    chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()
+    preset = {key: value for key, value in preset.items() if key not in chosen}
+
+    run = dict(settings) | {key: value for key, value in preset.items() if key in RUN_KEYS}
+    own_steps = [n for n in (settings.policy_steps, *(x.role.steps for x in own.values())) if n]
+    if settings.max_time is None and not own_steps:
+        run["steps"] = run["steps"] or DEFAULT_STEPS
+    if settings.envs is None:
+        instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
+        usual = max([x.algorithm.default_envs for x in own.values()] or [kind.default_envs])
+        run["envs"] = min(run["envs"] or (1 if source.game else usual), instances)
+    if (
+        source.game is not None
+        and source.game.path is None
+        and run["envs"] + bool(settings.eval_every) > 1
+    ):
+        raise InputError("The Editor is a single env. Use a build for more, or for evaluation.")
+    if settings.workers is None and source.game is not None:  # A worker mostly waits for its game.
+        run["workers"] = run["envs"]
+    elif settings.workers is None:  # One core is the learner's.
+        run["workers"] = min(run["envs"], max(1, system.usable_cores() - 1))
+    length = run["steps"] or max(own_steps, default=10**6)
+    run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
+    run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)
+
+    tuned = {key: value for key, value in preset.items() if key not in RUN_KEYS}
+    length = settings.policy_steps or run["steps"]
+    own = {
+        k: x
+        if x.role.plays_as_saved
+        else replace(x, algorithm=x.algorithm.resolved(x.role.steps or length))
+        for k, x in own.items()
+    }
+    algorithm = algorithm.resolved(length, tuned)
+    return Recipe(source, algorithm, RunSettings(**run), own, (*preset,))
+
+
+def _preset(env_name: str, algo: str) -> dict[str, Any]:
+    path = _PRESETS / f"{algo}.yaml"
+    return dict(text.read_file(path).values.get(env_name, {})) if path.exists() else {}
