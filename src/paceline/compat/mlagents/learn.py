@@ -23,7 +23,7 @@ from paceline.training.trainer import Trainer
 
 _IN_THEIR_WORDS = {
     "--out": "--run-id",
-    r"Only these may change: .*": "Rates, schedules, max_steps, parameters and launch options may change.",
+    r"Only these may change: .*": "Rates, max_steps, parameters and launch options may change.",
     r"cnn=(\w+)\. Use auto": r"the visual encoder \1. Use vis_encode_type: match3",
 }
 
