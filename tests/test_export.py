@@ -109,7 +109,7 @@ class Vision(eqx.Module):
             eqx.nn.Conv2d(2, 4, 3, stride=2, padding=1, key=key),
             jax.nn.gelu,
             eqx.nn.MaxPool2d(2, 2),
-            eqx.nn.AvgPool2d(2, 1),
+            eqx.nn.AvgPool2d(3, 2, padding=2),
             jnp.ravel,
             eqx.nn.LayerNorm(64),
             jax.nn.softplus,

@@ -87,7 +87,7 @@ def test_parts_by_name_work_from_the_command_line(out):
         ({"callbacks": type("Odd", (), {"on_episode_end": print})}, "Did you mean 'on_episode'"),
         ({"callbacks": ["parts:nothing"]}, "parts has no 'nothing'"),
     ],
-    ids=str,
+    ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_part_that_cannot_work_is_refused_before_training(settings, message, out):
     with pytest.raises(pl.InputError, match=message):

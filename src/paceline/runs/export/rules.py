@@ -241,7 +241,9 @@ def _pooling(operator: str) -> Rule:
         shape = {"kernel_shape": window[2:], "strides": strides[2:], "pads": before + after}
         if operator == "MaxPool":
             return graph.node(operator, x, **shape)
-        mean = graph.node(operator, x, count_include_pad=1, **shape)
+        if any(before + after):  # Unity's runtime has no count_include_pad.
+            x = graph.node("Pad", x, [0, 0, *before, 0, 0, *after])
+        mean = graph.node(operator, x, kernel_shape=window[2:], strides=strides[2:])
         return graph.node("Mul", mean, np.float32(math.prod(window)))
 
     return rule
