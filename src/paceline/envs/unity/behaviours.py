@@ -17,7 +17,8 @@ class Behaviour:
         self.name, self.team = name.replace("/", "_").replace("\\", "_"), int(team or 0)
         self._sensors = [Sensor(one, package_version) for one in sample.observations]
         self._continuous, self._branches = brain.actions.continuous, list(brain.actions.branches)
-        if not (self._continuous or self._branches):  # A game from before hybrid actions.
+        self._is_old = not (self._continuous or self._branches)  # From before hybrid actions.
+        if self._is_old:
             self._continuous = sum(brain.old_sizes) * bool(brain.old_is_continuous)
             self._branches = list(brain.old_sizes) * (not brain.old_is_continuous)
         if not self._sensors or not (self._continuous or self._branches):
@@ -37,14 +38,16 @@ class Behaviour:
         return arrays if len(arrays) > 1 else arrays[0]
 
     def mask(self, info: Any) -> Array | None:
-        forbidden = info.forbidden[:]
-        return np.logical_not(forbidden) if any(forbidden) else None
+        return np.logical_not(info.forbidden[:]) if self._branches and any(info.forbidden) else None
 
     def write(self, action: Any, into: Any) -> None:
         parts = action if isinstance(action, tuple) else (action, action)
         continuous = parts[0].tolist() if self._continuous else []
         discrete = parts[1].tolist() if self._branches else []
-        into.add(continuous=continuous, discrete=discrete, old_vector=continuous + discrete)
+        if self._is_old:
+            into.add(old_vector=continuous + discrete)
+        else:
+            into.add(continuous=continuous, discrete=discrete)
 
     def write_idle(self, info: Any, into: Any) -> None:
         """For an agent that no policy plays: zeros, and the first choices that it allows."""

@@ -31,8 +31,9 @@ class Game:
 
     def __init__(self, settings: UnityEnv, sides: Sides, start: Start) -> None:
         self._sides, self._seed = sides, start.seed
-        self._brains: dict[str, Any] = {}  # These two go by the game's key, "Name?team=0".
+        self._brains: dict[str, Any] = {}  # These three go by the game's key, "Name?team=0".
         self._behaviours: dict[str, Behaviour] = {}
+        self._policies: dict[str, str] = {}
         self._samplers: Mapping[str, Sampler] = {}
         self._opening: Any = None  # The answer to the first reset, until `reset` has read it.
         self._unsent, self._told = b"", set[object]()
@@ -167,8 +168,10 @@ class Game:
             self._players[key, info.id] = _Player(seat, obs)
 
     def _policy(self, key: str) -> str:
-        name = self._behaviours[key].name
-        return self._sides.policy_of(name) or name
+        if key not in self._policies:
+            name = self._behaviours[key].name
+            self._policies[key] = self._sides.policy_of(name) or name
+        return self._policies[key]
 
     def _tell(self, subject: object, text: str) -> None:
         if subject not in self._told:

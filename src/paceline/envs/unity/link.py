@@ -16,12 +16,14 @@ from paceline.errors import InputError
 
 _LARGEST_MESSAGE = 2**30
 
+Replies = queue.SimpleQueue[bytes]  # Quicker to wake than a future.
+
 
 class Link:
     def __init__(self, host: str | None, port: int | None) -> None:
         """Without a `host` it listens on loopback, and without a `port` on any free one."""
-        self._calls: queue.SimpleQueue[tuple[bytes, futures.Future[bytes]]] = queue.SimpleQueue()
-        self._unanswered: futures.Future[bytes] | None = None
+        self._calls: queue.SimpleQueue[tuple[bytes, Replies]] = queue.SimpleQueue()
+        self._unanswered: Replies | None = None
         self._is_closed = False
         handlers = {messages.METHOD: grpc.unary_unary_rpc_method_handler(self._serve)}
         self._server = grpc.server(
@@ -49,7 +51,7 @@ class Link:
     def reply(self, message: Any) -> None:
         call, self._unanswered = self._unanswered, None
         if call is not None:
-            call.set_result(message.SerializeToString())
+            call.put(message.SerializeToString())
 
     def hang_up(self) -> None:
         """Tell the game to stop, now or at its next call."""
@@ -64,11 +66,12 @@ class Link:
         self._server.stop(0.2).wait(1)
 
     def _serve(self, request: bytes, context: Any) -> bytes:
-        self._calls.put((request, call := futures.Future[bytes]()))
-        while not futures.wait([call], 0.5).done:
+        self._calls.put((request, call := Replies()))
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return call.get(timeout=0.5)
             if self._is_closed or not context.is_active():
                 return bytes(messages.new_message(messages.CLOSING).SerializeToString())
-        return call.result()
 
     def _listen(self, host: str, port: int) -> int:
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

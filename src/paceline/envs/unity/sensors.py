@@ -1,6 +1,7 @@
 """A game's observations as arrays. Pictures come out with their channels first."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,8 +38,8 @@ class Sensor:
     def read(self, observation: Any) -> Array:
         if self._is_png:
             return decode_png(observation.png, self.space.shape[0], observation.channel_mapping)
-        values = np.array(observation.floats.data[:], np.float32)
-        if values.size != np.multiply.reduce(self._shape):
+        values = np.frombuffer(_packed(observation.floats), np.float32)
+        if values.size != math.prod(self._shape):
             raise InputError(
                 f"The sensor {observation.name} sent {values.size} values, and began as "
                 f"{self._shape}. Give every agent of a behaviour the same sensors."
@@ -64,6 +65,12 @@ def decode_png(data: bytes, channels: int, mapping: Sequence[int]) -> Array:
         )
     groups = (planes[np.flatnonzero(targets == channel)] for channel in range(channels))
     return np.array([x[0] if len(x) == 1 else np.rint(x.mean(axis=0)) for x in groups], np.uint8)
+
+
+def _packed(floats: Any) -> bytes:
+    """The numbers are the end of their message's bytes, which is the quickest way to them."""
+    data: bytes = floats.SerializeToString()
+    return data[len(data) - 4 * len(floats.data) :]
 
 
 def _split(data: bytes) -> Iterator[bytes]:
