@@ -1,3 +1,5 @@
+import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -8,6 +10,17 @@ from paceline.nets import runtime
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+# Most of the tests' time is compiling, which these halve. A JAX that has dropped one would abort.
+QUICK_COMPILING = (
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_cpu_use_fusion_emitters=false"
+)
+if "XLA_FLAGS" not in os.environ:
+    probe = [sys.executable, "-c", "import jax; jax.numpy.zeros(2) + 1"]
+    flags = {**os.environ, "XLA_FLAGS": QUICK_COMPILING}
+    is_known = not subprocess.run(probe, env=flags, capture_output=True, timeout=120).returncode
+    os.environ["XLA_FLAGS"] = QUICK_COMPILING * is_known
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -20,6 +20,7 @@ TESTS = Path(__file__).parent
 PACELINE = [sys.executable, "-m", "paceline"]
 _CACHE = str(TESTS.parent / ".pytest_cache" / "compiled")
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS), "XDG_CACHE_HOME": _CACHE}
+AS_USERS_COMPILE = {**ENVIRONMENT, "XLA_FLAGS": ""}
 
 SMALL = {
     "ppo": {"hidden": [16], "rollout_steps": 64, "batch_size": 32, "epochs": 2},
@@ -27,7 +28,6 @@ SMALL = {
     "sac": {"hidden": [16], "warmup_steps": 64, "batch_size": 16, "replay_size": 5000},
 }
 """Settings under which a run takes a moment. Sharing them shares the compiled code."""
-SMALL["poca"] = SMALL["ppo"]
 
 SMALL_FLAGS = [word for key, value in SMALL["ppo"].items() for word in ("--set", f"{key}={value}")]
 
@@ -40,11 +40,9 @@ def trainer(env, algo="ppo", **options):
     return pl.Trainer(env, algo, **{"progress": False, "steps": 256, **SMALL[algo], **options})
 
 
-def run(*arguments, program=PACELINE, **options):
+def run(*arguments, program=PACELINE, env=ENVIRONMENT, **options):
     command = [*program, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=ENVIRONMENT, **options
-    )
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=env, **options)
 
 
 def run_python(*arguments, **options):

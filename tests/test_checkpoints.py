@@ -124,7 +124,7 @@ def test_checkpoints_share_their_replay_blocks_and_old_ones_go(out, monkeypatch)
         keep_checkpoints=3,
     )
     assert Checkpoints(out / "checkpoints").steps() == [512, 768, 1024]
-    lists = [archive.read_header(path)["replay"]["blocks"] for path in saved(out)]
+    lists = [archive.read_header(path)["replay"]["agent"]["blocks"] for path in saved(out)]
     assert lists[0][:-1] == lists[2][: len(lists[0]) - 1]
     files = {path.name for path in (out / "checkpoints" / "replay").iterdir()}
     assert files == {name for names in lists for name in names}
@@ -172,7 +172,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_previous_one(out, how):
 
 def test_a_damaged_replay_block_falls_back_too(out):
     train(toys.Match, "dqn", out=out, checkpoint_every=128)
-    (block,) = archive.read_header(saved(out)[-1])["replay"]["blocks"]
+    (block,) = archive.read_header(saved(out)[-1])["replay"]["agent"]["blocks"]
     damage(out / "checkpoints" / "replay" / block, "flip")
     train(toys.Match, "dqn", out=out, resume=True, steps=512)
     assert block in events(out, "damaged_checkpoint")[0]["message"]

@@ -10,7 +10,8 @@ RETURNS = {"manual_loop": 475, "custom_parts": 0.95, "torch_agent": 150, "runs_i
 
 
 def final_return(script, folder):
-    return float(helpers.run_python(script, cwd=folder).splitlines()[-1].removeprefix("Return:"))
+    output = helpers.run_python(script, cwd=folder, env=helpers.AS_USERS_COMPILE)
+    return float(output.splitlines()[-1].removeprefix("Return:"))
 
 
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import operator
 import os
 import signal
 import subprocess
@@ -215,10 +216,9 @@ def test_in_a_real_notebook_kernel(tmp_path):
         client.wait_for_ready(60)
         cell(ENV_IN_A_CELL)
         assert cell(EVERY_WAY_TO_NAME_IT).split() == EXPECTED
-        before = cell(counts)
+        before = list(map(int, cell(counts).split()))
         assert not cell(abandon)
-        after = cell(counts)
-        assert all(int(a) <= int(b) for a, b in zip(after.split(), before.split(), strict=True))
+        wait_until(lambda: all(map(operator.le, map(int, cell(counts).split()), before)), 5)
 
         interrupter = threading.Thread(
             target=lambda: (

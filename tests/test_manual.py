@@ -222,7 +222,7 @@ def test_other_mistakes_get_their_fix():
         with pytest.raises(pl.InputError, match=message):
             attempt()
     with pytest.warns(UserWarning, match="Raise its capacity"):
-        agent.learn(play(agent, env, buffer, 20))
+        build("ppo", env).learn(play(agent, env, buffer, 20))
     with pytest.raises(pl.InputError, match="other spaces"):
         build("ppo", toys.Masked()).learn(buffer)
 

@@ -46,7 +46,10 @@ agent = dqn.build(spaces.Box(-9, 9, (24,)), spaces.Discrete(4))
 agent.learn(buffer, updates=6)
 print(agent.weights_sha256())
 """
-    assert helpers.run_python("-c", program, 1) == helpers.run_python("-c", program, 64)
+    one, many = (
+        helpers.run_python("-c", program, n, env=helpers.AS_USERS_COMPILE) for n in (1, 64)
+    )
+    assert one == many
 
 
 @pytest.mark.parametrize("algo", list(helpers.SMALL))

@@ -59,7 +59,7 @@ def test_teams_and_behaviours_that_show_up_late_are_waited_for(build):
     brains = ["Striker?team=0", "Striker?team=1@5", "Goalie?team=1@9", "Referee?team=2@60"]
     game = pl.UnityEnv(build, args=["--brains", *brains])
     options = {"policies": {"Goalie": "poca"}, "self_play": {"team_change": 64}, "steps": 900}
-    summary = helpers.train(game, "poca", **options).summary
+    summary = pl.train(game, "poca", progress=False, **options, **helpers.SMALL["ppo"]).summary
     assert (summary["restarts"], list(summary["policies"])) == (0, ["Goalie", "Striker"])
     assert all(figures["updates"] for figures in summary["policies"].values())
 

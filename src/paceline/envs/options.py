@@ -2,11 +2,13 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.data import seeds
 from paceline.errors import InputError
-from paceline.settings.samplers import Sampler
+
+if TYPE_CHECKING:
+    from paceline.settings.samplers import Sampler
 
 
 class Options:

@@ -9,16 +9,22 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paceline.envs import zoo
 from paceline.envs.base import Env, Start
 from paceline.envs.gym import GymEnv
 from paceline.envs.sides import Sides
-from paceline.envs.unity.settings import PREFIX, UnityEnv
 from paceline.errors import InputError, nearest, require_extra
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
+
+if (
+    TYPE_CHECKING
+):  # Imported only for a game, since settings classes would slow every worker's start.
+    from paceline.envs.unity.settings import UnityEnv
+
+PREFIX = "unity:"
 
 _FORMS = "ENV is a Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
 
@@ -42,12 +48,12 @@ class Source:
                     f"The env's argument {key} was {value}, which the run's folder could not "
                     "store. Give it again, in env_kwargs."
                 )
-        if env is UnityEnv or isinstance(env, UnityEnv):
-            own = env.chosen() if isinstance(env, UnityEnv) else {}
+        if getattr(env, "__module__", None) == "paceline.envs.unity.settings":  # A `UnityEnv`.
+            own = {} if inspect.isclass(env) else env.chosen()
             env, kwargs = PREFIX, own | dict(kwargs)
         if isinstance(env, str) and env.startswith(PREFIX):
             require_extra("unity", "grpc", "PIL")
-            game = UnityEnv(**{"path": env.removeprefix(PREFIX), **kwargs})
+            game = _game(env, kwargs)
             own = game.model_dump(mode="json", exclude_unset=True)
             return cls(PREFIX + (own.pop("path") or "editor"), own)
         if inspect.ismodule(env):  # As PettingZoo's envs come.
@@ -66,11 +72,11 @@ class Source:
         return names.name_of(self.target, nameless="env")
 
     @property
-    def game(self) -> UnityEnv | None:
+    def game(self) -> "UnityEnv | None":
         """If this is a Unity game."""
         if not (isinstance(self.target, str) and self.target.startswith(PREFIX)):
             return None
-        return UnityEnv(self.target.removeprefix(PREFIX), **self.kwargs)
+        return _game(self.target, self.kwargs)
 
     def beside_others(self) -> "Source":
         """For a copy that runs outside the numbered ones, and so must not take their ports."""
@@ -109,6 +115,12 @@ class Source:
             raise InputError(f"Cannot call {self.name}: {mismatch}. {fix}") from None
         except ValueError:
             return  # It has no signature to check.
+
+
+def _game(name: str, kwargs: Mapping[str, Any]) -> "UnityEnv":
+    from paceline.envs.unity.settings import UnityEnv
+
+    return UnityEnv(**{"path": name.removeprefix(PREFIX), **kwargs})
 
 
 def _is_env(value: Any) -> bool:

@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from paceline.data.algorithm import Algorithm
-from paceline.envs.source import Source
-from paceline.envs.unity.settings import PREFIX
+from paceline.envs.source import PREFIX, Source
 from paceline.settings import names
 from paceline.settings.base import SettingError
 from paceline.settings.names import UNSTORED

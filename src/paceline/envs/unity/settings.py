@@ -9,7 +9,6 @@ from pydantic import BeforeValidator, Field
 from paceline.settings.base import Settings
 from paceline.settings.values import Count, Positive, Whole
 
-PREFIX = "unity:"
 EDITOR_PORT = 5004
 
 
