@@ -26,7 +26,7 @@ OTHERS = {  # Env, algorithm, steps, settings, and the return to reach.
     "family a2c": ("CartPole-v1", "a2c", 200_000, {}, 475),
     "family impala": ("CartPole-v1", "impala", 200_000, {}, 475),
     "family simpleq": ("CartPole-v1", "simpleq", 50_000, {}, 200),
-    "family discrete sac": ("CartPole-v1", "sac", 50_000, {}, 475),
+    "family discrete sac": ("CartPole-v1", "sac", 20_000, {}, 475),
     "no velocities, memory": (BLIND, "ppo", 200_000, {"memory": 32}, 400),
     "no velocities, no memory (must fail)": (BLIND, "ppo", 500_000, {}, 400),
     "pixels, MinAtar Breakout": (BREAKOUT, "dqn", 400_000, PIXELS, 8),
