@@ -18,9 +18,9 @@ from paceline.training.control import Control, Edits, Report
 from paceline.training.director import Director
 from paceline.training.episodes import RECENT
 from paceline.training.evaluation import Evaluator, Trial
+from paceline.training.intervals import crosses
 from paceline.training.learner import Job, Learner
 from paceline.training.ledger import Ledger
-from paceline.training.loop import crosses
 from paceline.training.saver import Saver
 
 

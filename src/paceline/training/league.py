@@ -17,6 +17,7 @@ from paceline.data.rows import Array, Records, completes_step
 from paceline.errors import InputError
 from paceline.settings.base import Settings
 from paceline.settings.values import Count, Real, Share
+from paceline.training.intervals import crosses
 from paceline.training.lineup import Match, Opponent
 
 _ELO_STEP = 4.0
@@ -83,20 +84,16 @@ class League:
 
     def observe(self, matches: Sequence[Match], rows: Iterable[Records], span: range) -> None:
         """`rows` are the learners', from the run's steps in `span`."""
-
-        def is_due(interval: int) -> bool:
-            return span.stop // interval > span.start // interval
-
         for match in matches:
             self._rate(match)
         self._watch_results(matches)
-        if is_due(self._settings.save_steps):
+        if crosses(span.start, span.stop, self._settings.save_steps):
             self._take_snapshots(span.stop)
         # Its own steps, since the previous team may be busy with long episodes for some time yet.
         self._played += sum(int(completes_step(x[x["team"] == self.team]).sum()) for x in rows)
         if is_changing := self._played >= self._settings.team_change:
             self._changes, self._played = self._changes + 1, 0
-        if is_changing or is_due(self._settings.swap_steps):
+        if is_changing or crosses(span.start, span.stop, self._settings.swap_steps):
             self._draw(span.stop)
 
     def to_archive(self) -> Archive:

@@ -12,6 +12,7 @@ from paceline.runs.background import Background
 from paceline.training.collector import Collector
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits
+from paceline.training.intervals import crosses
 from paceline.training.learner import Job, Learner, Order
 from paceline.training.lineup import Lineup
 from paceline.training.pacer import Pacer
@@ -19,11 +20,6 @@ from paceline.training.pacer import Pacer
 AWAITING_OWNER = "waiting for the loop body"
 
 _PATIENT_ROUNDS = 1000
-
-
-def crosses(start: int, stop: int, interval: int | None) -> bool:
-    """Whether a multiple of `interval` lies in (start, stop]."""
-    return interval is not None and stop // interval > start // interval
 
 
 class Loop:

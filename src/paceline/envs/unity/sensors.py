@@ -10,11 +10,11 @@ from PIL import Image
 
 from paceline.data.rows import Array
 from paceline.data.spaces import Space
+from paceline.envs.unity.settings import PADDING
 from paceline.errors import InputError
 
 _NONE, _TRANSLATIONAL, _VARIABLE = 1, 2, 4
 _PNG_SIGNATURE_BYTES = 8
-_PADDING = 0.01  # A row of a variable-length observation is empty if its squares sum to less.
 
 
 class Sensor:
@@ -46,7 +46,7 @@ class Sensor:
             )
         values = values.reshape(self._shape)
         if self._is_set:
-            return values.compress(~(np.square(values).sum(axis=1) < _PADDING), axis=0)
+            return values.compress(~(np.square(values).sum(axis=1) < PADDING), axis=0)
         return np.moveaxis(values, 2, 0) if self._channels_are_last else values
 
 

@@ -10,6 +10,8 @@ from paceline.settings.base import Settings
 from paceline.settings.values import Count, Positive, Whole
 
 EDITOR_PORT = 5004
+PADDING = 0.01
+"""A row of a variable-length observation is empty if its squares sum to less."""
 
 
 def _words(value: Any) -> Any:

@@ -13,13 +13,13 @@ from paceline.data.codecs import ActionCodec, action_name
 from paceline.data.policy import Decision
 from paceline.data.rows import Array, Observations
 from paceline.data.spaces import Space
+from paceline.envs.unity.settings import PADDING
 from paceline.errors import InputError
 from paceline.nets import policy
 from paceline.runs.export.graph import Graph
 from paceline.runs.export.rules import RULES
 
 _UNITY_VERSION = 3
-_PADDING = 0.01
 
 
 class Form(ABC):
@@ -112,7 +112,7 @@ class Unity(Form):
         for number, (name, leaf) in enumerate(self.spec.inputs.items()):
             x = inputs[f"obs_{number}"]
             if leaf.kind == "Sequence":
-                present = (jnp.sum(x * x, axis=-1, keepdims=True) >= _PADDING).astype(x.dtype)
+                present = (jnp.sum(x * x, axis=-1, keepdims=True) >= PADDING).astype(x.dtype)
                 x = jnp.concatenate([x * present, present], axis=-1)
             obs[name] = x * _brightest(leaf) if _brightest(leaf) > 1 else x
         given = obs, inputs.get("action_masks"), inputs.get("recurrent_in")
