@@ -159,3 +159,67 @@ class Scene:
     def close(self):
         for part in self.parts.values():
             part.close()
+
+
+class Junction(gym.Env):
+    """A T-maze seen from above. A lamp shows at the first step only which arm pays.
+
+    Actions: forward, up and down. The right arm gives 1 and each step costs 0.05, so the best
+    return is 0.7, and guessing scores 0.2.
+    """
+
+    observation_space = gym.spaces.Box(0, 255, (12, 12, 3), np.uint8)
+    action_space = gym.spaces.Discrete(3)
+    LENGTH, LIMIT = 5, 12
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.time, self.arm = 0, 0, int(self.np_random.integers(1, 3))
+        return self.observe(), {}
+
+    def step(self, action):
+        has_turned = self.place == self.LENGTH and action != 0
+        self.place, self.time = min(self.place + (action == 0), self.LENGTH), self.time + 1
+        reward = float(has_turned and action == self.arm) - 0.05
+        return self.observe(), reward, bool(has_turned), self.time == self.LIMIT, {}
+
+    def observe(self):
+        picture = np.zeros(self.observation_space.shape, np.uint8)
+        picture[5:7, :], picture[:, 10:] = 60, 60
+        picture[5:7, 2 * self.place : 2 * self.place + 2] = 255
+        if not self.time:
+            picture[:4, :4, self.arm - 1] = 255
+        return picture
+
+
+class Serpent(gym.Env):
+    """One winding corridor through a square, with the only reward at its far end."""
+
+    observation_space = gym.spaces.Box(0, 1, (2,), np.float32)
+    action_space = gym.spaces.Discrete(4)
+    MOVES = np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
+
+    def __init__(self, width=12, rows=3, limit=80):
+        self.size, self.limit = np.array([width, rows]), limit
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.time = np.zeros(2, int), 0
+        return self.observe(), {}
+
+    def step(self, action):
+        wanted, self.time = (
+            np.clip(self.place + self.MOVES[action], 0, self.size - 1),
+            self.time + 1,
+        )
+        if wanted[1] == self.place[1] or wanted[0] == self.door(min(wanted[1], self.place[1])):
+            self.place = wanted
+        has_arrived = self.place.tolist() == [self.door(self.size[1] - 1), self.size[1] - 1]
+        return self.observe(), float(has_arrived), has_arrived, self.time == self.limit, {}
+
+    def door(self, row):
+        """The column at which a row ends."""
+        return 0 if row % 2 else self.size[0] - 1
+
+    def observe(self):
+        return (self.place / (self.size - 1)).astype(np.float32)

@@ -26,7 +26,6 @@ if "PACELINE_REFERENCE" not in os.environ:
 
 REFERENCE = Path(os.environ["PACELINE_REFERENCE"]).absolute()
 THEIR_PYTHON = [Path(tempfile.gettempdir(), "stand-in-game", "bin", "python")]
-IMITATION_ONLY = {"imitation_Crawler", "imitation_PushBlock"}
 THEIRS = """
 import json, sys
 from mlagents_envs.rpc_utils import process_pixels
@@ -52,10 +51,6 @@ def config_of(path):
 
 @pytest.mark.parametrize("path", sorted(REFERENCE.glob("mlagents/*/*.yaml")), ids=lambda x: x.stem)
 def test_each_trainer_file_is_understood_however_it_was_saved(path, tmp_path):
-    if path.stem in IMITATION_ONLY:
-        with pytest.raises(pl.InputError, match=r"yaml:\d+: there is no extrinsic reward"):
-            config_of(path)
-        return
     text, variant = path.read_text(), tmp_path / "a.yaml"
     respelt = re.sub(r"(\d)00000\b", r"\1.0e5", text.replace("0.0003\n", "3e-4\n"))
     for data in codecs.BOM_UTF8 + text.replace("\n", "\r\n").encode(), respelt.encode("utf-16"):

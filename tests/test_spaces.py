@@ -119,5 +119,5 @@ def test_images_are_standardised_whatever_their_range(brightest):
     spec = Spec.from_spaces(spaces.Box(0, brightest, (32, 32), np.uint8), ANY)
     frames = {"obs": (np.indices((2, 32, 32))[2] % 2 * brightest).astype(np.uint8)}
     normalizer = Normalizer(spec, observations=True, rewards=False)
-    normalizer.observe(frames, np.zeros((2, 1)))
+    normalizer.observe(frames)
     assert np.unique(normalizer.features(frames)["obs"]) == pytest.approx([-1, 1])

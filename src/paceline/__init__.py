@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paceline.algos.a2c import A2C as A2C
+    from paceline.algos.bc import BC as BC
     from paceline.algos.dqn import DQN as DQN
+    from paceline.algos.dreamerv3 import DreamerV3 as DreamerV3
     from paceline.algos.impala import IMPALA as IMPALA
     from paceline.algos.poca import POCA as POCA
     from paceline.algos.ppo import PPO as PPO
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
     from paceline.data.buffer import Buffer as Buffer
     from paceline.data.policy import Decision as Decision
     from paceline.envs.unity.settings import UnityEnv as UnityEnv
+    from paceline.episodes.reading import read_episodes as read_episodes
+    from paceline.episodes.writer import EpisodeWriter as EpisodeWriter
     from paceline.errors import InputError as InputError
     from paceline.errors import RunError as RunError
     from paceline.runs.edits import set as set
@@ -33,6 +37,7 @@ if TYPE_CHECKING:
     from paceline.training.check import check as check
     from paceline.training.evaluate import evaluate as evaluate
     from paceline.training.plan import plan as plan
+    from paceline.training.record import record as record
     from paceline.training.trainer import Trainer as Trainer
     from paceline.training.trainer import train as train
     from paceline.training.vector import VectorEnv as VectorEnv
@@ -43,10 +48,13 @@ _HOMES = {
     "A2C": "algos.a2c",
     "Agent": "data.agent",
     "Algorithm": "data.algorithm",
+    "BC": "algos.bc",
     "Buffer": "data.buffer",
     "Cadence": "data.agent",
     "DQN": "algos.dqn",
     "Decision": "data.policy",
+    "DreamerV3": "algos.dreamerv3",
+    "EpisodeWriter": "episodes.writer",
     "IMPALA": "algos.impala",
     "InputError": "errors",
     "Live": "settings.schedule",
@@ -66,6 +74,8 @@ _HOMES = {
     "export": "runs.export",
     "load": "runs.loading",
     "plan": "training.plan",
+    "read_episodes": "episodes.reading",
+    "record": "training.record",
     "set": "runs.edits",
     "status": "runs.status",
     "train": "training.trainer",

@@ -18,10 +18,17 @@ class EnvQuit(RunError):
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    if not all(importlib.util.find_spec(module) for module in modules):
+    if not all(map(_is_installed, modules)):
         raise InputError(
             f"This needs the extra {extra}. In Paceline's folder: pip install '.[{extra}]'"
         )
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return importlib.util.find_spec(module) is not None
+    except ModuleNotFoundError:  # Its parent.
+        return False
 
 
 def nearest(word: str, options: Iterable[str]) -> str | None:

@@ -9,7 +9,8 @@ from paceline.settings import names
 from paceline.settings.parts import Part
 
 CLASS_NAMES = {
-    name.lower(): name for name in ("PPO", "A2C", "IMPALA", "POCA", "DQN", "SimpleQ", "SAC")
+    name.lower(): name
+    for name in ("PPO", "A2C", "IMPALA", "POCA", "DQN", "SimpleQ", "SAC", "DreamerV3", "BC")
 }
 """By module, which is also the name on the command line."""
 

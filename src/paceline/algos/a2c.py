@@ -16,8 +16,6 @@ from paceline.nets.descent import Outputs
 from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
 from paceline.settings.values import Count
 
-MAX_IMPORTANCE = 2.0
-
 
 class A2C(RolloutAlgorithm):
     lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
@@ -38,12 +36,10 @@ class A2CAgent(RolloutAgent):
     _objective = Objective(policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
-        advantages = rollout.advantages(settings["gamma"], settings["gae_lambda"])
+        advantages = rollout.advantages(settings["gae_lambda"])
         return Targets(
             log_prob=rollout.log_prob,
-            importance=importance_weights(
-                rollout.log_prob, rollout.acting_log_prob, MAX_IMPORTANCE
-            ),
+            importance=importance_weights(rollout.log_prob, rollout.acting_log_prob),
             advantage=advantages.sum(axis=1),
             value=rollout.value + advantages,
         )

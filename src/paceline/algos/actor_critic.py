@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from paceline.algos import cloning
 from paceline.algos.base import Context, State
 from paceline.data.codecs import ActionCodec
 from paceline.data.policy import Decision
@@ -51,6 +52,10 @@ class Actor(eqx.Module):
     def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
         normal, branches = self(x, mask)
         return branches.joined(), normal.log_prob(continuous) + branches.log_prob(discrete)
+
+    def mistakes(self, x: jax.Array, shown: cloning.Shown) -> tuple[jax.Array, jax.Array]:
+        normal, branches = self(x, shown.mask)
+        return normal.error(shown.continuous), branches.log_prob(shown.discrete)
 
 
 class Networks(NamedTuple):
@@ -103,6 +108,7 @@ class Batch(NamedTuple):
     targets: Targets
     group: Any = None
     """The other agents, for a critic that sees them."""
+    shown: cloning.Shown | None = None
 
     @classmethod
     def of(cls, steps: Transitions, restarts: Array, targets: Targets) -> "Batch":
@@ -133,6 +139,8 @@ def loss(
     entropy = jnp.mean(normal.entropy() * settings["entropy_share"] + branches.entropy())
     total = outputs["policy_loss"] + settings["value_coef"] * outputs["value_loss"]
     total -= settings["entropy_coef"] * entropy
+    outputs |= cloning.extra_loss(networks.trunk, networks.actor, context, batch.shown)
+    total += settings.get("cloning", 0) * outputs.get("cloning_loss", 0)
     return total, {"loss": total, **outputs, "entropy": entropy}
 
 

@@ -14,7 +14,8 @@ from jax.scipy.special import entr
 from pydantic import model_validator
 
 from paceline.algos.base import Context, State
-from paceline.algos.replay import Batch, ReplayAgent, ReplayAlgorithm, polyak
+from paceline.algos.replay import polyak
+from paceline.algos.td import Batch, TDAgent, TDAlgorithm
 from paceline.data import seeds
 from paceline.data.buffer import Buffer
 from paceline.data.policy import Decision
@@ -30,7 +31,7 @@ from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare,
 from paceline.settings.values import Count, Share, Widths
 
 
-class DQN(ReplayAlgorithm):
+class DQN(TDAlgorithm):
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
     lr: LiveNonNegative = Schedule(start=1e-3, end=2e-5)
@@ -174,7 +175,7 @@ def gradient_step(
 # Update
 
 
-class DQNAgent(ReplayAgent[QNetwork]):
+class DQNAgent(TDAgent[QNetwork]):
     algorithm: DQN
 
     def __init__(self, dqn: DQN, spec: Spec, seed: int) -> None:
@@ -182,7 +183,7 @@ class DQNAgent(ReplayAgent[QNetwork]):
         widths = (trunk.width, *dqn.hidden, spec.branches[0] + dqn.dueling)
         body = MLP(seeds.generator(seed, "weights"), widths, dqn.activation, output_gain=0.1)
         network = QNetwork(trunk, QHead(body, dqn.dueling, dqn.double))
-        super().__init__(dqn, spec, seed, dqn.cadence(), network, target=network)
+        super().__init__(dqn, spec, seed, network, target=network)
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
         dqn = self.algorithm

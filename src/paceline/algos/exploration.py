@@ -85,4 +85,9 @@ class Exploring(Sound):
             except InputError as error:
                 raise InputError(f"From the exploration rule {self.rule.name}: {error}") from None
         chosen = actions["continuous"], actions["discrete"]
-        return Decision(*chosen, self.policy.review(obs, mask, memory, *chosen).log_prob, after)
+        review, agents = (
+            self.policy.review(obs, mask, memory, *chosen),
+            after.shape[1] - self.rule.memory,
+        )
+        after[:, :agents] = review.memory[:, :agents]  # It may depend on the action.
+        return Decision(*chosen, review.log_prob, after)

@@ -4,8 +4,6 @@ V-trace corrects the values as well as the policy gradient, so it suits `pace="r
 large `policy_lag`, where acting and learning are far apart. It takes the place of A3C.
 """
 
-from typing import Any
-
 import numpy as np
 
 from paceline.algos import a2c
@@ -31,10 +29,10 @@ class IMPALA(RolloutAlgorithm):
         return IMPALAAgent(self, spec, seed)
 
 
-def vtrace(rollout: Rollout, rho: Array, trace: Array, gamma: Any) -> tuple[Array, Array]:
+def vtrace(rollout: Rollout, rho: Array, trace: Array) -> tuple[Array, Array]:
     """The value targets and the advantages, both [N, streams]. `rho` and `trace` are [N]."""
-    continues = rollout.continues[:, None]
-    discount = gamma * ~rollout.terminated[:, None]
+    gamma, continues = rollout.gamma, rollout.continues[:, None]
+    discount = gamma * ~rollout.terminated
     errors = rollout.reward + discount * rollout.next_value - rollout.value
     corrections = discounted_sums(rho[:, None] * errors, gamma * trace[:, None] * continues)
     advantages = errors + gamma * continues * np.roll(corrections, -1, axis=0)
@@ -49,5 +47,5 @@ class IMPALAAgent(RolloutAgent):
             importance_weights(rollout.log_prob, rollout.acting_log_prob, settings[key])
             for key in ("rho_clip", "trace_clip")
         )
-        values, advantages = vtrace(rollout, rho, trace, settings["gamma"])
+        values, advantages = vtrace(rollout, rho, trace)
         return Targets(rollout.log_prob, rho, advantages.sum(axis=1), values)

@@ -142,15 +142,14 @@ class POCAAgent(ppo.PPOAgent):
 
         def critic(inputs: int) -> GroupCritic:
             encoder = SetEncoder(rng, inputs, width)
-            widths = (encoder.width, *poca.hidden[1:], spec.streams)
+            widths = (encoder.width, *poca.hidden[1:], poca.streams(spec))
             return GroupCritic(encoder, MLP(rng, widths, poca.activation, output_gain=0.1))
 
         return Critics(critic(inputs), critic(inputs + spec.continuous + sum(spec.branches) + 2))
 
     def _prepare(
-        self, buffer: Buffer, ids: Array, continues: Array, pause: Progress
+        self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Batch]]:
-        settings, steps = self.live_settings(), buffer.transitions(ids)
         group = company(buffer.whereabouts(ids), continues, self._size)
         steps = steps._replace(reward=_group_rewards(buffer, ids))
         steps, restarts = self._take_in(steps, continues)
@@ -161,19 +160,22 @@ class POCAAgent(ppo.PPOAgent):
             return assess(self.state.weights, self.normalizer.features, *inputs)
 
         seen: Assessment = yield from self._assess(assess_rows, len(ids), pause)
-        is_over = group.later[:, 0] == NOBODY
+        # With nobody left there is no value to bootstrap from, in any stream.
+        ends = self._ends(steps.terminated) | (group.later[:, :1] == NOBODY)
+        if self.algorithm.posthumous_credit:
+            ends[:, 0] = group.later[:, 0] == NOBODY
         returns = seen.value + generalized_advantages(
-            self.normalizer.rewards(steps.reward),
+            self._weighted(steps.reward),
             seen.value,
             seen.next_value,
-            is_over if self.algorithm.posthumous_credit else steps.terminated,
+            ends,
             continues,
-            settings["gamma"],
-            settings["gae_lambda"],
+            self._gammas(),
+            self.live_settings()["gae_lambda"],
         )
         targets = Targets(
             log_prob=seen.log_prob,
-            importance=importance_weights(seen.log_prob, steps.log_prob, ppo.MAX_IMPORTANCE),
+            importance=importance_weights(seen.log_prob, steps.log_prob),
             advantage=ppo.standardized((returns - seen.baseline).sum(axis=1), returns.sum(axis=1)),
             value=returns,
         )

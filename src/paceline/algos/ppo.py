@@ -20,7 +20,6 @@ from paceline.nets.descent import Outputs
 from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
 from paceline.settings.values import Count
 
-MAX_IMPORTANCE = 2.0
 _LEAST_DEVIATION = 0.1
 
 
@@ -65,13 +64,11 @@ class PPOAgent(RolloutAgent):
     _objective = Objective(policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
-        advantages = rollout.advantages(settings["gamma"], settings["gae_lambda"])
+        advantages = rollout.advantages(settings["gae_lambda"])
         returns = rollout.value + advantages
         return Targets(
             log_prob=rollout.log_prob,
-            importance=importance_weights(
-                rollout.log_prob, rollout.acting_log_prob, MAX_IMPORTANCE
-            ),
+            importance=importance_weights(rollout.log_prob, rollout.acting_log_prob),
             advantage=standardized(advantages.sum(axis=1), returns.sum(axis=1)),
             value=returns,
         )

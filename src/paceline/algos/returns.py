@@ -1,6 +1,6 @@
 """Returns and advantages, as pure NumPy functions.
 
-S is the number of reward streams. `gamma` is one number, or one for each stream.
+S is the number of reward streams. `gamma` and `terminated` may have a last axis of streams.
 """
 
 from typing import Any
@@ -34,7 +34,7 @@ def generalized_advantages(
     gae_lambda: float,
 ) -> Array:
     """GAE (arXiv:1506.02438), [T, S]. An episode that stops without terminating bootstraps."""
-    errors = rewards + gamma * next_values * ~terminated[:, None] - values
+    errors = rewards + gamma * next_values * ~terminated.reshape(len(rewards), -1) - values
     return discounted_sums(errors, gamma * gae_lambda * continues[:, None])
 
 
@@ -48,10 +48,10 @@ def n_step_returns(
     gamma = np.broadcast_to(np.asarray(gamma, np.float32), rewards.shape[-1:])
     powers = gamma ** np.arange(rewards.shape[1] + 1, dtype=np.float32)[:, None]  # [n + 1, S]
     total = np.einsum("bns,bn,ns->bs", rewards, happened, powers[:-1])
-    return total, powers[happened.sum(axis=1)] * ~terminated[:, None]
+    return total, powers[happened.sum(axis=1)] * ~terminated.reshape(len(rewards), -1)
 
 
-def importance_weights(log_prob_now: Array, log_prob_when_acting: Array, cap: float) -> Array:
+def importance_weights(log_prob_now: Array, log_prob_when_acting: Array, cap: float = 2.0) -> Array:
     """How much likelier each action has become. Capped, so that no stale row can dominate."""
     log_weights = np.minimum(log_prob_now - log_prob_when_acting, np.float32(np.log(cap)))
     return np.asarray(np.exp(log_weights))

@@ -25,8 +25,9 @@ from paceline.algos.actor_critic import (
     gradient_step_for,
     recall,
 )
-from paceline.algos.base import NetworkAgent, NetworkAlgorithm
 from paceline.algos.returns import discounted_sums, generalized_advantages
+from paceline.algos.settings import GuidedAlgorithm
+from paceline.algos.valued import ValueAgent
 from paceline.data import seeds
 from paceline.data.agent import Cadence, Progress
 from paceline.data.batching import select
@@ -40,7 +41,7 @@ from paceline.settings.schedule import LiveNonNegative, LivePositive
 from paceline.settings.values import Count, Positive, Widths
 
 
-class RolloutAlgorithm(NetworkAlgorithm):
+class RolloutAlgorithm(GuidedAlgorithm):
     default_envs = 8
 
     hidden: Widths = (64, 64)
@@ -80,29 +81,32 @@ class RolloutAlgorithm(NetworkAlgorithm):
             values["rollout_steps"] = max(values["rollout_steps"], values["batch_size"])
         return values
 
+    def cadence(self, step: int = 0) -> Cadence:
+        return Cadence(self.rollout_steps, self.epochs / self.batch_size)
+
 
 class Rollout(NamedTuple):
     """N steps with each episode's adjacent, as an algorithm needs them to set its targets."""
 
     reward: Array  # [N, streams], normalised
-    terminated: Array  # [N]
+    terminated: Array  # [N, streams]
     continues: Array  # [N], whether the next row is the next step of the same episode
     acting_log_prob: Array  # [N], under the weights that acted
     log_prob: Array  # [N], under the weights as they are now, like the values
     value: Array  # [N, streams]
     next_value: Array  # [N, streams]
+    gamma: Array  # [streams]
 
-    def advantages(self, gamma: float, gae_lambda: float) -> Array:
+    def advantages(self, gae_lambda: float) -> Array:
         ends = self.terminated, self.continues
         return generalized_advantages(
-            self.reward, self.value, self.next_value, *ends, gamma, gae_lambda
+            self.reward, self.value, self.next_value, *ends, self.gamma, gae_lambda
         )
 
 
-class RolloutAgent(NetworkAgent[Networks]):
+class RolloutAgent(ValueAgent[Networks]):
     algorithm: RolloutAlgorithm
     _objective: Objective
-    _value_mean = 0.0
 
     def __init__(self, algorithm: RolloutAlgorithm, spec: Spec, seed: int) -> None:
         rng, trunk = seeds.generator(seed, "weights"), algorithm.new_trunk(spec, seed)
@@ -110,9 +114,9 @@ class RolloutAgent(NetworkAgent[Networks]):
         body = MLP(rng, widths, algorithm.activation, output_gain=0.01)
         log_std = np.full(spec.continuous, np.log(algorithm.initial_std), np.float32)
         critic = self._new_critic(algorithm, spec, rng, trunk.width)
-        cadence = Cadence(algorithm.rollout_steps, algorithm.epochs / algorithm.batch_size)
         networks = Networks(trunk, Actor(body, log_std, spec), critic)
-        super().__init__(algorithm, spec, seed, cadence, networks)
+        super().__init__(algorithm, spec, seed, networks)
+        self._figures: dict[str, Array] = {}  # Of the latest rollout.
 
     @abstractmethod
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets: ...
@@ -122,39 +126,50 @@ class RolloutAgent(NetworkAgent[Networks]):
         if not len(ids):
             return
         remaining = updates or max(1, round(len(ids) * self.cadence.updates_per_step))
-        batch_of = yield from self._prepare(buffer, ids, continues, Progress(0, remaining, {}))
+        steps, pause = buffer.transitions(ids), Progress(0, remaining, {})
+        batch_of = yield from self._prepare(buffer, ids, steps, continues, pause)
         step, context = gradient_step_for(self._objective), self._context()
         elements = max(1, self.spec.continuous * self.algorithm.mean_entropy)
         context.settings["entropy_share"] = np.float32(1 / elements)
         for rows in self._minibatches(len(ids), remaining):
-            outputs = self._descend(step, batch_of(rows), context)
+            batches = batch_of(rows)._replace(shown=self._shown(len(rows)))
+            outputs = self._descend(step, batches, context) | self._teach_signals(
+                lambda rng, shape: select(steps, rng.integers(len(ids), size=shape)),
+                context,
+                len(rows),
+            )
             remaining -= len(rows)
-            yield self._progress(outputs | {"value_mean": np.array([self._value_mean])}, remaining)
+            yield self._progress(outputs | self._figures, remaining)
 
     def _new_critic(
         self, algorithm: RolloutAlgorithm, spec: Spec, rng: np.random.Generator, inputs: int
     ) -> Any:
-        widths = (inputs, *algorithm.hidden, spec.streams)
+        widths = (inputs, *algorithm.hidden, algorithm.streams(spec))
         return MLP(rng, widths, algorithm.activation, output_gain=0.1)
 
     def _prepare(
-        self, buffer: Buffer, ids: Array, continues: Array, pause: Progress
+        self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Batch]]:
         """Work out what stays fixed during the update. Returns a function from rows to batches."""
-        steps, restarts = self._take_in(buffer.transitions(ids), continues)
+        steps, restarts = self._take_in(steps, continues)
         weights, features = self.state.weights, self.normalizer.features
         seen: Assessment = yield from self._assess(
             lambda rows: assess(weights, features, select(steps, rows)), len(ids), pause
         )
-        rewards = self.normalizer.rewards(steps.reward)
-        rollout = Rollout(rewards, steps.terminated, continues, steps.log_prob, *seen)
+        rewards, ends = self._weighted(steps.reward), self._ends(steps.terminated)
+        rollout = Rollout(rewards, ends, continues, steps.log_prob, *seen, self._gammas())
         whole = Batch.of(steps, restarts, self._targets(rollout, self.live_settings()))
         return lambda rows: select(whole, rows)
 
     def _take_in(self, steps: Transitions, continues: Array) -> tuple[Transitions, Array]:
-        """Move the normaliser, and bring memories up to date. Also returns the restarts."""
-        decays = self.live_settings()["gamma"] * continues[:, None]
-        self.normalizer.observe(steps.obs, discounted_sums(steps.reward, decays))
+        """Move the normaliser, and bring rewards and memories up to date. Also gives restarts."""
+        self.normalizer.observe(steps.obs)
+        steps, decays = (
+            steps._replace(reward=self._rewards(steps)),
+            self._gammas() * continues[:, None],
+        )
+        self.normalizer.observe_rewards(discounted_sums(steps.reward, decays))
+        self._figures = self._reward_means(steps.reward)
         restarts = ~np.roll(continues, 1)
         if self.algorithm.memory:
             steps = steps._replace(memory=self._refreshed_memory(steps, restarts))
@@ -170,7 +185,7 @@ class RolloutAgent(NetworkAgent[Networks]):
                 yield pause
             parts.append(assess_rows(rows))
         seen = type(parts[0])(*(np.concatenate(x)[:count] for x in zip(*parts, strict=True)))
-        self._value_mean = float(np.sum(seen.value.mean(axis=0) * self.normalizer.reward_scale))
+        self._figures["value_mean"] = self._in_envs_units(seen.value[:, 0].mean(keepdims=True))
         return seen
 
     def _blocks(self, count: int) -> Iterator[Array]:

@@ -13,15 +13,17 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import Field
 
+from paceline.algos import cloning
 from paceline.algos.base import Context, State
-from paceline.algos.replay import Batch, ReplayAgent, ReplayAlgorithm, polyak
+from paceline.algos.replay import polyak
+from paceline.algos.settings import GuidedAlgorithm
+from paceline.algos.td import Batch, TDAgent, TDAlgorithm
 from paceline.data import seeds
 from paceline.data.buffer import Buffer
 from paceline.data.codecs import ActionCodec
 from paceline.data.policy import Decision
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
-from paceline.errors import InputError
 from paceline.nets.descent import Outputs, adam_step
 from paceline.nets.distributions import Branches, one_hot, squashed_normal, to_normal
 from paceline.nets.layers import MLP, Activation
@@ -41,7 +43,7 @@ _ContinuousEntropy = Annotated[Real, Field(lt=0.69)]  # Uniform noise has ln 2.
 _DiscreteEntropy = Annotated[Real, Field(ge=0, lt=1)]
 
 
-class SAC(ReplayAlgorithm):
+class SAC(TDAlgorithm, GuidedAlgorithm):
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
     lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
@@ -56,12 +58,7 @@ class SAC(ReplayAlgorithm):
     """The same for discrete choices, as a share of a uniform policy's entropy."""
 
     def create(self, spec: Spec, seed: int) -> "SACAgent":
-        codec = ActionCodec.of(spec)
-        if not np.isfinite([codec.low, codec.high]).all():
-            raise InputError(
-                f"SAC squashes actions between their bounds, and {spec.actions} has infinite "
-                "ones. Give the action space finite bounds, or use ppo."
-            )
+        ActionCodec.of(spec).require_bounds("SAC")
         if not spec.continuous:
             self._refuse_changes("without continuous actions", "target_entropy")
         if not spec.branches:
@@ -99,6 +96,10 @@ class Actor(eqx.Module):
         continuous, log_prob = squashed_normal(mean, log_std, noise)
         entropy = jnp.stack([-log_prob, branches.entropy()], axis=-1)
         return Draw(continuous, jnp.exp(branches.joined()), entropy)
+
+    def mistakes(self, x: jax.Array, shown: cloning.Shown) -> tuple[jax.Array, jax.Array]:
+        mean, _, branches = self(x, shown.mask)
+        return jnp.tanh(mean) - shown.continuous, branches.log_prob(shown.discrete)
 
 
 class Critics(eqx.Module):
@@ -171,12 +172,13 @@ class Lesson(NamedTuple):
 
     batch: Batch
     noise: Array  # [2, B, continuous], standard normal
+    shown: cloning.Shown | None
 
 
 def gradient_step(
     state: State[Networks], lesson: Lesson, context: Context
 ) -> tuple[State[Networks], Outputs]:
-    (batch, noise), (features, settings), fixed = lesson, context, state.weights
+    (batch, noise, shown), (features, settings), fixed = lesson, context, state.weights
     spec, temperature = fixed.actor.spec, jnp.exp(fixed.log_temperature)
 
     # Each term reaches only its own part of `networks`, so one backward pass serves all three.
@@ -201,11 +203,14 @@ def gradient_step(
         total = (
             value_loss + policy_loss + temperature_loss(networks.log_temperature, entropy, wanted)
         )
+        cloned = cloning.extra_loss(networks.trunk, networks.actor, context, shown)
+        total += settings.get("cloning", 0) * cloned.get("cloning_loss", 0)
         return total, {
             "loss": total,
+            **cloned,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
-            "value_mean": jnp.mean(values),
+            "value_mean": jnp.mean(values[..., 0]),
             "entropy": jnp.sum(entropy),
             **({"temperature": temperature[0]} if spec.continuous else {}),
             **({"discrete_temperature": temperature[1]} if spec.branches else {}),
@@ -220,7 +225,7 @@ def gradient_step(
 # Update
 
 
-class SACAgent(ReplayAgent[Networks]):
+class SACAgent(TDAgent[Networks]):
     algorithm: SAC
 
     def __init__(self, sac: SAC, spec: Spec, seed: int) -> None:
@@ -228,17 +233,18 @@ class SACAgent(ReplayAgent[Networks]):
         size, choices = spec.continuous, sum(spec.branches)
         widths = (trunk.width, *sac.hidden, 2 * size + choices)
         actor = Actor(MLP(rng, widths, sac.activation, output_gain=0.01), spec)
-        widths = (trunk.width + size, *sac.hidden, spec.streams * (1 + choices))
+        widths = (trunk.width + size, *sac.hidden, sac.streams(spec) * (1 + choices))
         first, second = (MLP(rng, widths, sac.activation, output_gain=0.1) for _ in range(2))
         log_temperature = np.full(2, np.log(sac.initial_temperature), np.float32)
         networks = Networks(trunk, actor, Critics((first, second)), log_temperature)
-        super().__init__(sac, spec, seed, sac.cadence(), networks, target=networks.critics)
+        super().__init__(sac, spec, seed, networks, target=networks.critics)
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
         rng, rows = self._generator(), self.algorithm.batch_size
         _, batches = self._sample(buffer, rng, count)
         noise = rng.standard_normal((count, 2, rows, self.spec.continuous), np.float32)
-        return self._descend(gradient_step, Lesson(batches, noise), context)
+        outputs = self._descend(gradient_step, Lesson(batches, noise, self._shown(count)), context)
+        return outputs | self._teach_signals(buffer.random_steps, context, count)
 
     def _head(self) -> Explorer:
         return Explorer(self.state.weights.actor, np.array(self._is_untrained))

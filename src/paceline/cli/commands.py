@@ -45,6 +45,7 @@ def train_or_plan(
     no_preset: options.NoPreset = False,
     step_timeout: options.StepTimeout = None,
     eval_every: options.EvalEvery = None,
+    demos: options.Demos = None,
     out: options.Out = None,
     resume: options.Resume = False,
     force: options.Force = False,
@@ -70,6 +71,7 @@ def train_or_plan(
         step_timeout=step_timeout,
         eval_every=eval_every,
         initialize_from=initialize_from,
+        demos=demos or None,
         callbacks=callbacks or None,
     )
     if context.info_name == "plan":
@@ -79,22 +81,20 @@ def train_or_plan(
         return
     if out is None and not (resume or force):
         recipe = resolve(None, None, settings, config)
-        out = str(unused_path(recipe.source.name, recipe.title))
+        out = str(unused_path(recipe.source.name or "offline", recipe.title))
     paceline.train(out=out, resume=resume, force=force, config=config, **settings)
 
 
 @app.command()
 def evaluate(
     run: options.Run,
-    episodes: Annotated[str, typer.Option(metavar="N", help="How many to play.")] = "10",
+    episodes: options.Episodes = "10",
     seed: options.Seed = None,
-    env: Annotated[
-        str | None, typer.Option("--env", metavar="ENV", help="In place of the run's own.")
-    ] = None,
+    env: options.OtherEnv = None,
     env_args: options.EnvArgs = None,
-    checkpoint: Annotated[str, typer.Option(metavar="C", help="last, best or a step.")] = "last",
-    sample: Annotated[bool, typer.Option("--sample", help="Draw actions as in training.")] = False,
-    max_steps: Annotated[str | None, typer.Option(metavar="N", help="Cap each episode.")] = None,
+    checkpoint: options.Checkpoint = "last",
+    sample: options.Sample = False,
+    max_steps: options.MaxSteps = None,
     step_timeout: options.StepTimeout = None,
     json: options.Json = False,
 ) -> None:
@@ -117,6 +117,34 @@ def evaluate(
     for name, own in result.policies.items():
         text += f"\n  {name}: {number(own.return_mean)} +/- {number(own.return_std)}"
     _print(result.to_json() if json else text)
+
+
+@app.command()
+def record(
+    run: options.Run,
+    out: Annotated[str, typer.Option(metavar="PATH", help="The episode file to write.")],
+    episodes: options.Episodes = "10",
+    seed: options.Seed = None,
+    env: options.OtherEnv = None,
+    env_args: options.EnvArgs = None,
+    checkpoint: options.Checkpoint = "last",
+    sample: options.Sample = False,
+    max_steps: options.MaxSteps = None,
+    policy: options.Policy = None,
+    step_timeout: options.StepTimeout = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
+) -> None:
+    """Write a trained agent's play as an episode file, for --demos."""
+    from paceline.runs.units import number
+
+    numbers = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
+    given = options.settings(None, env_args, False, step_timeout=step_timeout, **numbers)
+    given |= {"checkpoint": checkpoint, "sample": sample, "policy": policy, "force": force}
+    returns = (recorded := paceline.record(run, out, env, **given)).returns
+    _print(
+        f"Wrote {out}: {recorded.steps:,} steps in {len(returns):,} episodes, with mean return "
+        f"{number(sum(returns) / max(1, len(returns)))}"
+    )
 
 
 @app.command()
@@ -163,11 +191,9 @@ def export(
     form: Annotated[
         str | None, typer.Option("--form", metavar="FORM", help="plain or unity.")
     ] = None,
-    sample: Annotated[bool, typer.Option("--sample", help="Draw actions as in training.")] = False,
-    checkpoint: Annotated[str, typer.Option(metavar="C", help="last, best or a step.")] = "last",
-    policy: Annotated[
-        str | None, typer.Option(metavar="NAME", help="If the run has several.")
-    ] = None,
+    sample: options.Sample = False,
+    checkpoint: options.Checkpoint = "last",
+    policy: options.Policy = None,
 ) -> None:
     """Write an agent as one ONNX file, checked against the agent itself."""
     choices: dict[str, Any] = {"form": form, "checkpoint": checkpoint, "policy": policy}

@@ -23,7 +23,10 @@ OptionalEnv = Annotated[
 Run = Annotated[str, Argument(help="A run folder.", metavar="RUN", show_default=False)]
 Algo = Annotated[
     str | None,
-    _text("ppo (the default), a2c, impala, poca, dqn, simpleq, sac, or module:Class.", "NAME"),
+    _text(
+        "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, dreamerv3, bc, or module:Class.",
+        "NAME",
+    ),
 ]
 Steps = Annotated[str | None, _text("Steps in all, summed over envs, such as 1e6.", "N")]
 MaxTime = Annotated[str | None, _text("Save and stop after this long, such as 23h.", "TIME")]
@@ -45,6 +48,15 @@ StepTimeout = Annotated[
 ]
 EvalEvery = Annotated[str | None, _text("Evaluate this often, and keep the best agent.", "STEPS")]
 InitializeFrom = Annotated[str | None, _text("Start from this run's weights.", "RUN")]
+Demos = Annotated[
+    list[str] | None, _text("An episode file, or a folder of them. Repeatable.", "PATH")
+]
+Episodes = Annotated[str, Option(metavar="N", help="How many to play.")]
+OtherEnv = Annotated[str | None, _text("In place of the run's own.", "ENV", "--env")]
+Checkpoint = Annotated[str, Option(metavar="C", help="last, best or a step.")]
+Sample = Annotated[bool, Option("--sample", help="Draw actions as in training.")]
+MaxSteps = Annotated[str | None, _text("Cap each episode.", "N")]
+Policy = Annotated[str | None, _text("If the run has several.", "NAME")]
 NoPreset = Annotated[bool, Option("--no-preset", help="Ignore tuned settings for well-known envs.")]
 Out = Annotated[str | None, _text("The run folder. By default a new one under runs/.", "DIR")]
 Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")]

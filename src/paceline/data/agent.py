@@ -20,6 +20,7 @@ from paceline.data.buffer import Buffer
 from paceline.data.codecs import ActionCodec, ObservationCodec
 from paceline.data.intake import Batch
 from paceline.data.policy import LARGEST_BLOCK, Decision, Policy, decide
+from paceline.data.recording import Recording
 from paceline.data.rows import Array, Observations, Status
 from paceline.data.specs import Spec
 from paceline.data.tally import Tally
@@ -79,6 +80,8 @@ class Agent(ABC):
         """Gradient steps taken."""
         self.planned_steps: int | None = None
         """The length of the run, if it is known. A schedule set on the way ends there."""
+        self.demos = Buffer(1)
+        """The steps to imitate. Empty until `add_demos`."""
         self._codecs = ObservationCodec.of(spec), ActionCodec.of(spec)
         self._acting_seed, self._decisions = seeds.derive(seed, "act") % 2**32, 0
         self._states: Array | None = None  # [envs, memory]
@@ -115,9 +118,15 @@ class Agent(ABC):
         noted = self.policy()(obs, mask, memory, np.zeros((len(mask), 2), np.uint32), True)
         return Decision(continuous, discrete, memory=noted.memory)
 
+    def pictures(self, buffer: Buffer) -> dict[str, Array]:
+        """By name, [height, width, 3] bytes that show what the agent makes of `buffer`."""
+        return {}
+
     def twin(self) -> "Agent":
         """An agent to rehearse on, which shares this one's compiled code and nothing else."""
-        return self.algorithm.create(self.spec, self.seed)
+        twin = self.algorithm.create(self.spec, self.seed)
+        twin.demos = self.demos  # Only ever read.
+        return twin
 
     # Acting
 
@@ -167,7 +176,11 @@ class Agent(ABC):
         if not isinstance(buffer, Buffer):
             raise InputError(f"learn takes a paceline.Buffer, not a {type(buffer).__name__}.")
         updates = None if updates is None else _LearnArguments(updates=updates).updates
+        if (keys := self.algorithm.imitating_keys) and not len(self.demos):
+            raise InputError(f"{keys[0]} needs demonstrations. Call agent.add_demos first.")
         added = buffer.open_to(self)
+        if updates is None and len(buffer) and not buffer.steps:
+            raise InputError("Recorded steps earn no updates. Say how many, as updates=N.")
         if updates and self.cadence.replay_size is None and not buffer.new_steps:
             name = type(self.algorithm).__name__
             raise InputError(f"{name} learns only from new steps, and there are none. Add some.")
@@ -178,6 +191,19 @@ class Agent(ABC):
             for key, value in progress.metrics.items():
                 metrics.add(key, value, progress.updates)
         return {**settings, **metrics.take_means(), "updates": self.updates - before}
+
+    def add_demos(self, episodes: Recording) -> None:
+        """Give `gail` and `cloning` what `read_episodes` returned, in place of any earlier."""
+        if not isinstance(episodes, Recording):
+            raise InputError("add_demos takes what paceline.read_episodes(path) returns.")
+        if self.algorithm.is_built_in() and not self.algorithm.imitating_keys:
+            raise InputError(
+                "This agent has neither gail nor cloning, so it would not look at demonstrations. "
+                "To replay them, call buffer.add_episodes."
+            )
+        demos = Buffer(len(episodes.rows))
+        demos.preload(episodes.segment(self.spec, self.memory))
+        self.demos = demos
 
     def advance(
         self, buffer: Buffer, updates: int | None = None

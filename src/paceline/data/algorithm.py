@@ -29,6 +29,9 @@ class Algorithm(Settings, ABC):
     name: ClassVar[str]
     """A built-in's name on the command line, or else the name of the class."""
     default_envs: ClassVar[int] = 1
+    default_steps: ClassVar[int] = 100_000
+    is_offline: ClassVar[bool] = False
+    """Whether it can learn from nothing but a recording."""
     structural_keys: ClassVar[tuple[str, ...]] = ()
     """The settings that give the weights their meaning."""
 
@@ -93,8 +96,13 @@ class Algorithm(Settings, ABC):
 
     def live_values(self, step: int) -> dict[str, float]:
         """The live settings as numbers, with schedules as they stand at `step`."""
-        values = {key: getattr(self, key) for key in self.live_keys()}
+        values = {key: v for key in self.live_keys() if (v := getattr(self, key)) is not None}
         return {key: v.at(step) if isinstance(v, Schedule) else v for key, v in values.items()}
+
+    @property
+    def imitating_keys(self) -> tuple[str, ...]:
+        """The settings in use that need `Agent.demos`, beside the agent's own experience."""
+        return ()
 
     def edited(self, changes: Mapping[str, Any], step: int, planned_steps: int | None) -> Self:
         """With new values for some live settings.
@@ -104,6 +112,9 @@ class Algorithm(Settings, ABC):
         _refuse_fixed_keys(changes, self.live_keys(), type(self).model_fields)
         values = dict(type(self)(**(dict(self) | dict(changes))))
         for key in changes:
+            if (values[key] is None) != (getattr(self, key) is None):
+                message = f"{key} cannot be added or removed during a run. Start it at 0 instead."
+                raise SettingError(message, key)
             if not isinstance(value := values[key], Schedule):
                 continue
             if not value.steps and (planned_steps or 0) <= step:

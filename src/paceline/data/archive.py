@@ -67,6 +67,19 @@ def read_header(path: Path) -> dict[str, Any]:
         return dict(json.loads(text))
 
 
+def stated_size(path: Path) -> int | None:
+    """How long its index says that the file is, if that much can be read."""
+    with (
+        contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError),
+        path.open("rb") as file,
+    ):
+        length = int.from_bytes(file.read(8), "little")
+        index = json.loads(file.read(min(length, 2**24)))
+        ends = (entry["data_offsets"][1] for name, entry in index.items() if name != "__metadata__")
+        return 8 + length + int(max(ends, default=0))
+    return None
+
+
 @contextlib.contextmanager
 def _opened(path: Path) -> Iterator[tuple[Any, str, str]]:
     try:

@@ -1,15 +1,13 @@
 """`Buffer`: the experience that an agent learns from, whether a collector or a user fills it."""
 
 import weakref
-from collections.abc import Callable, Hashable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from paceline.data import trees
+from paceline.data.inlet import Inlet
 from paceline.data.intake import Batch, Intake
+from paceline.data.recording import Recording
 from paceline.data.ring import Cursor, Ring
-from paceline.data.rows import Status
 from paceline.errors import InputError
 from paceline.settings.base import Settings
 from paceline.settings.values import Count
@@ -22,67 +20,30 @@ class _Arguments(Settings):
     capacity: Count
 
 
-class Buffer(Ring):
+class Buffer(Ring, Inlet):
     """The latest `capacity` steps. It takes its spaces from the first agent that learns from it."""
 
     def __init__(self, capacity: int = 1_000_000) -> None:
         super().__init__(_Arguments(capacity=capacity).capacity)
         self._intake = Intake(self.capacity)
+        self._recordings: list[Recording] = []  # These wait for an agent too.
         self._reader: Callable[[], Agent | None] = lambda: None
         self._cursors: weakref.WeakKeyDictionary[Agent, Cursor] = weakref.WeakKeyDictionary()
 
     def __len__(self) -> int:
-        return min(super().__len__() + len(self._intake.waiting), self.capacity)
+        waiting = len(self._intake.waiting) + sum(x.steps for x in self._recordings)
+        return min(super().__len__() + waiting, self.capacity)
 
-    def add(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any = False,
-        *,
-        mask: Any = None,
-        next_mask: Any = None,
-        env: Hashable = 0,
-        agent: Hashable = None,
-    ) -> None:
-        """Add one step, as the env had it. Everything is copied.
-
-        Steps of one `env` and `agent` join into an episode wherever `obs` equals the previous
-        `next_obs`. The named agents of one env are a group.
-        """
-        status = Status.after(_flag(terminated, "terminated"), _flag(truncated, "truncated"))
-        self._intake.add((env, agent), obs, mask, action, reward, status, next_obs, next_mask)
-
-    def add_batch(
-        self,
-        obs: Any,
-        action: Any,
-        reward: Any,
-        next_obs: Any,
-        terminated: Any,
-        truncated: Any,
-        *,
-        mask: Any = None,
-        next_mask: Any = None,
-        resets_on_next_step: bool = True,
-    ) -> None:
-        """`add` for a vector env: every array has a first axis of envs.
-
-        Gymnasium spends the step after an episode's end on the reset, and that step is left out.
-        For envs that are reset in any other way, pass `resets_on_next_step=False`.
-        """
-        count = len(trees.unbatch(reward, "reward"))
-        columns = {"obs": obs, "action": action, "reward": reward, "next_obs": next_obs}
-        columns |= {"terminated": terminated, "truncated": truncated}
-        columns |= {"mask": mask, "next_mask": next_mask}
-        each = [trees.unbatch(column, name, count) for name, column in columns.items()]
-        for env, values in enumerate(zip(*each, strict=True)):
-            step = dict(zip(columns, values, strict=True))
-            if not (resets_on_next_step and self._intake.pass_over_reset(env, step["obs"])):
-                self.add(**step, env=env)
+    def add_episodes(self, episodes: Recording) -> None:
+        """Add what `read_episodes` returned. Its steps can be replayed, but earn no updates."""
+        if not isinstance(episodes, Recording):
+            raise InputError("add_episodes takes what paceline.read_episodes(path) returns.")
+        if episodes.steps + sum(x.steps for x in self._recordings) > self.capacity:
+            raise InputError(
+                f"{episodes.source} has {episodes.steps:,} steps, and there is room for "
+                f"{self.capacity:,} in all. Raise the buffer's capacity (replay_size)."
+            )
+        self._recordings.append(episodes)
 
     def open_to(self, agent: "Agent") -> Batch | None:
         """Make "new" mean new to `agent`. Stores and returns any steps that were added by hand."""
@@ -98,19 +59,11 @@ class Buffer(Ring):
             # An agent that has learned before, such as a reloaded one, takes over from the last.
             self.cursor = self._cursors.get(agent, self.cursor if agent.steps else Cursor())
             self._reader = weakref.ref(agent)
+        while self._recordings:
+            self.preload(self._recordings.pop(0).segment(spec, agent.memory))
         if not self._intake.waiting:
             return None
         batch = self._intake.take(spec, agent.memory, agent.retrace)
         self.steps += batch.dropped
         self.amend_masks(self.extend(batch.segment)[batch.has_mask], batch.masks[batch.has_mask])
         return batch
-
-
-def _flag(value: Any, name: str) -> bool:
-    if type(value) is bool:
-        return value
-    if np.size(value) != 1:
-        raise InputError("add takes one step. For a vector env, use add_batch.")
-    if (flag := np.asarray(value).item()) not in (0, 1):
-        raise InputError(f"{name} is a {type(value).__name__}. Give true or false.")
-    return bool(flag)

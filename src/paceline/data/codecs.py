@@ -102,21 +102,33 @@ class ActionCodec:
     def of(spec: Spec) -> "ActionCodec":
         return ActionCodec(spec)
 
+    def require_bounds(self, algorithm: str) -> None:
+        if not np.isfinite([self.low, self.high]).all():
+            raise InputError(
+                f"{algorithm} squashes actions between their bounds, and {self._space} has "
+                "infinite ones. Give the action space finite bounds, or use ppo."
+            )
+
     def encode(self, action: Any, mask: Array) -> tuple[Array, Array]:
         """The continuous and discrete parts of an env's action, which `mask` must allow."""
-        boxes, others = [np.zeros(0)], [np.zeros(0, np.int64)]
-        for read, (leaf, _) in zip(self._readers, self._leaves, strict=True):
-            (boxes if leaf.kind == "Box" else others).append(read(action).ravel())
-        continuous, discrete = np.concatenate(boxes), np.concatenate(others) - self._starts
+        continuous, discrete = self.from_leaves([read(action)[None] for read in self._readers])
+        if not mask[self._branch_starts + discrete[0]].all():
+            raise InputError(f"The action {reprlib.repr(action)} is one that its mask forbids.")
+        return continuous[0], discrete[0]
+
+    def from_leaves(self, arrays: Sequence[Array]) -> tuple[Array, Array]:
+        """The inverse of `leaves`. What lies beyond a bound is put on it."""
+        count = len(arrays[0])
+        boxes, others = [np.zeros((count, 0))], [np.zeros((count, 0), np.int64)]
+        for array, (leaf, _) in zip(arrays, self._leaves, strict=True):
+            (boxes if leaf.kind == "Box" else others).append(array.reshape(count, -1))
+        continuous, discrete = np.concatenate(boxes, 1), np.concatenate(others, 1) - self._starts
         if continuous.size:
             if not np.isfinite(continuous).all():
                 raise InputError("The action holds NaN or infinity. Give a finite one.")
             scaled = (continuous - self._centre) / np.where(self._radius, self._radius, 1)
             continuous = np.clip(scaled, self.low, self.high)
-        discrete = discrete.astype(np.int32)
-        if not mask[self._branch_starts + discrete].all():
-            raise InputError(f"The action {reprlib.repr(action)} is one that its mask forbids.")
-        return continuous, discrete
+        return continuous, discrete.astype(np.int32)
 
     def leaves(self, continuous: Any, discrete: Any, xp: Any = np) -> list[Any]:
         """Each array of the env's action, [N, *shape]. `xp` may be a NumPy that traces."""

@@ -1,5 +1,6 @@
 """How experience is stored: the replay of off-policy agents, and the rollouts of on-policy ones."""
 
+import math
 import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -109,6 +110,16 @@ class Ring:
         parts = [self._append(*(part[at : at + self._slots] for part in segment)) for at in starts]
         return np.concatenate(parts)
 
+    def preload(self, segment: Segment) -> None:
+        """Store recorded steps. A learner will take them in, but they earn it no updates."""
+        steps = self.steps
+        self.extend(segment)
+        self.steps = steps
+
+    def revisit(self, steps: int) -> None:
+        """Count `steps` as new although no row has come, as offline learning does."""
+        self.steps += steps
+
     def amend_masks(self, ids: Array, masks: Array) -> None:
         """Set the masks that the steps `ids` began from. Only a hand-filled ring needs this."""
         is_held = (ids >= self._start) & self._is_step(ids)
@@ -151,6 +162,9 @@ class Ring:
             if not len(missing):
                 return ids
         raise InputError("The buffer holds no whole step to learn from. Add steps, or enlarge it.")
+
+    def random_steps(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
+        return self.transitions(self.sample(rng, math.prod(shape)).reshape(shape))
 
     def sample_sequences(
         self, rng: np.random.Generator, count: int, length: int
@@ -203,6 +217,26 @@ class Ring:
             next_obs=observations(after),
             next_mask=after["mask"],
         )
+
+    @property
+    def ids(self) -> range:
+        """Of the rows that are held."""
+        return range(self._start, self._end)
+
+    @property
+    def seats(self) -> int:
+        """How many chains have been begun."""
+        return len(self._latest)
+
+    def records(self, ids: Array) -> Segment:
+        return Segment(self._rows.take(ids % self._slots), self._decisions.take(ids % self._slots))
+
+    def statuses(self, ids: Array) -> Array:
+        return np.asarray(self._rows["status"][ids % self._slots])
+
+    def next_rows(self, ids: Array) -> Array:
+        """The row after each in its seat, whatever its episode, or NO_ROW."""
+        return np.asarray(self._next[ids % self._slots])
 
     def steps_during(self, ids: Array) -> Array:
         """The steps older than all of `ids` that ended after one of those had begun."""

@@ -33,6 +33,10 @@ class Space:
         return math.prod(self.shape)
 
     @property
+    def is_categorical(self) -> bool:
+        return self.kind in ("Discrete", "MultiDiscrete")
+
+    @property
     def choices(self) -> tuple[int, ...]:
         """How many values each element can take, for the discrete kinds."""
         return tuple(int(high - low) + 1 for low, high in zip(self.low, self.high, strict=True))
@@ -79,6 +83,8 @@ class Space:
 
 def describe(space: Any, role: Literal["observation", "action"]) -> Space:
     """Convert a Gymnasium space. Classes are matched by name, so old `gym`'s work too."""
+    if isinstance(space, Space):
+        return space
     names = [cls.__name__ for cls in type(space).__mro__]
     kind = cast("Kind | None", next((name for name in names if name in _KINDS), None))
     if kind == "Sequence" and role == "observation" and hasattr(space.feature_space, "low"):

@@ -32,6 +32,7 @@ _FORMS = "ENV is a Gymnasium id, module:callable, path/file.py:callable or unity
 @dataclass(frozen=True)
 class Source:
     target: str | Callable[..., Any]
+    """Empty for a run that learns offline and has no env."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     sides: Sides = field(default_factory=Sides)
 
@@ -52,7 +53,7 @@ class Source:
             own = {} if inspect.isclass(env) else env.chosen()
             env, kwargs = PREFIX, own | dict(kwargs)
         if isinstance(env, str) and env.startswith(PREFIX):
-            require_extra("unity", "grpc", "PIL")
+            require_extra("unity", "grpc")
             game = _game(env, kwargs)
             own = game.model_dump(mode="json", exclude_unset=True)
             return cls(PREFIX + (own.pop("path") or "editor"), own)

@@ -22,6 +22,12 @@ def uniform_noise(keys: jax.Array, size: int) -> jax.Array:
     return ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23
 
 
+def noise_from(key: Any, stream: Any, rows: int, size: int) -> jax.Array:
+    """[rows, size] of uniform noise from one key, [2] uint32. Each `stream` gets its own."""
+    first = jnp.broadcast_to(_mix(key[0] + jnp.asarray(stream, jnp.uint32)), rows)
+    return uniform_noise(jnp.stack([first, key[1] + jnp.arange(rows, dtype=jnp.uint32)], 1), size)
+
+
 def _mix(x: jax.Array) -> jax.Array:
     """MurmurHash3's finaliser: flipping any input bit flips each output bit half of the time."""
     x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
@@ -101,6 +107,12 @@ class ClippedNormal(NamedTuple):
         tail = 0.5 * jax.lax.erfc(jnp.where(at_high, z, -z) / math.sqrt(2))
         return jnp.sum(jnp.where(at_low | at_high, jnp.log(tail + 1e-20), density), axis=-1)
 
+    def error(self, action: Any) -> jax.Array:
+        """[N, D]: how far the mean is from `action`. Beyond a bound is as good as on it."""
+        gap = self.mean - action
+        gap = jnp.where(action >= self.high, jnp.minimum(gap, 0), gap)
+        return jnp.where(action <= self.low, jnp.maximum(gap, 0), gap)
+
     def entropy(self) -> jax.Array:
         """Of the Gaussian before clipping. [N]"""
         return jnp.full(len(self.mean), jnp.sum(self.log_std + 0.5 + _LOG_SQRT_2PI))
@@ -125,6 +137,11 @@ def one_hot(choices: Any, sizes: Sequence[int]) -> jax.Array:
     """[N, branches] -> [N, sum(sizes)]"""
     parts = (jax.nn.one_hot(choices[:, branch], size) for branch, size in enumerate(sizes))
     return jnp.concatenate([jnp.zeros((len(choices), 0)), *parts], axis=-1)
+
+
+def action_vector(continuous: Any, discrete: Any, sizes: Sequence[int]) -> jax.Array:
+    """An action as a network's input. [N, continuous + sum(sizes)]"""
+    return jnp.concatenate([continuous, one_hot(discrete, sizes)], axis=-1)
 
 
 def _split(x: jax.Array, sizes: Sequence[int]) -> list[jax.Array]:

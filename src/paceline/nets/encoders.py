@@ -124,6 +124,18 @@ def example_inputs(spec: Spec) -> dict[str, Any]:
     return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
 
+def output_width(encoder: Any, spec: Spec) -> int:
+    return int(jax.eval_shape(lambda x: encoder(x), example_inputs(spec)).shape[1])
+
+
+def encoding_operations(encoder: Any, spec: Spec) -> float:
+    """The arithmetic in encoding one observation, which a count of weights would understate."""
+    if not jax.tree.leaves(encoder):
+        return 0.0
+    traced = jax.jit(lambda encoder, x: encoder(x)).lower(encoder, example_inputs(spec))
+    return float((traced.cost_analysis() or {}).get("flops", 0.0))
+
+
 def _encode(module: Any, spec: Spec, inputs: Inputs) -> jax.Array:
     obs = spec.observations.assemble(inputs[name] for name in spec.inputs)
     encode_one = eqx.nn.inference_mode(module)

@@ -1,6 +1,6 @@
 """Which observations are pictures, and the convolutional networks that read them."""
 
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -51,7 +51,7 @@ class Convolution(eqx.Module):
     On the CPU, XLA's own convolution takes four to eight times as long to learn with.
     """
 
-    dense: Dense  # [size * size * channels, filters]
+    dense: Any  # A layer whose weight is [size * size * channels, filters].
     size: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
     """It divides `size`."""
@@ -65,7 +65,7 @@ class Convolution(eqx.Module):
         cells = x.swapaxes(2, 3).reshape(count, rows * columns, -1)
         windows = sliding_window_view(np.arange(rows * columns).reshape(rows, -1), (span, span))
         patches = cells[:, windows.ravel()].reshape(-1, len(self.dense.weight))
-        return self.dense(patches).reshape(count, *windows.shape[:2], -1)
+        return jnp.reshape(self.dense(patches), (count, *windows.shape[:2], -1))
 
 
 class ResidualStage(eqx.Module):

@@ -89,7 +89,7 @@ class Features(eqx.Module):
                 x = x.reshape(-1, leaf.shape[1])
                 present = jnp.any(x != 0, axis=-1, keepdims=True)
                 x = jnp.concatenate([self._standardized(name, x) * present, present], axis=-1)
-            elif _is_categorical(leaf):
+            elif leaf.is_categorical:
                 x = one_hot(x.astype(jnp.int32) - np.array(leaf.low, np.int32), leaf.choices)
             elif name in self.mean:
                 x = self._standardized(name, x)
@@ -108,32 +108,35 @@ class Features(eqx.Module):
 def feature_shape(leaf: Space) -> tuple[int, ...]:
     if leaf.kind == "Sequence":
         return leaf.shape[0], leaf.shape[1] + 1  # The last column says whether a row is there.
-    return (sum(leaf.choices),) if _is_categorical(leaf) else leaf.shape
+    return (sum(leaf.choices),) if leaf.is_categorical else leaf.shape
 
 
 class Normalizer:
     """An agent's statistics. They move only when `observe` is called, which only learning does."""
 
-    def __init__(self, spec: Spec, observations: bool, rewards: bool) -> None:
+    def __init__(self, spec: Spec, observations: bool, rewards: bool, streams: int = 1) -> None:
         self._inputs = tuple(spec.inputs.items())
         self._obs = {
             name: Moments.empty((_statistics(leaf),))
             for name, leaf in self._inputs
             if observations and leaf.kind in ("Box", "Sequence") and leaf.dtype != "bool"
         }
-        self._reward, self._scales_rewards = Moments.empty((spec.streams,)), rewards
+        self._reward, self._scales_rewards = Moments.empty((streams,)), rewards
         self._publish()
 
-    def observe(self, obs: Observations, rewards: Array) -> None:
-        """`rewards`, [N, streams], is whatever should come out with a root mean square of 1."""
+    def observe(self, obs: Observations) -> None:
         for name, moments in self._obs.items():
             batch = obs[name].reshape(-1, moments.mean.size)
             if dict(self._inputs)[name].kind == "Sequence":
                 batch = batch[batch.any(axis=1)]
             self._obs[name] = moments.including(without_blow_ups(batch, moments, 1e2))
+        self._publish()
+
+    def observe_rewards(self, rewards: Array) -> None:
+        """`rewards`, [N, streams], is whatever should come out with a root mean square of 1."""
         if self._scales_rewards:
             self._reward = self._reward.including(without_blow_ups(rewards, self._reward, 1e6))
-        self._publish()
+            self._publish_reward_scale()
 
     def rewards(self, rewards: Array) -> Array:
         """Scaled, and kept to a size whose square is finite."""
@@ -154,12 +157,11 @@ class Normalizer:
         mean = {name: moments.mean.astype(np.float32) for name, moments in self._obs.items()}
         deviation = {name: m.deviation().astype(np.float32) for name, m in self._obs.items()}
         self.features = Features(mean, deviation, self._inputs)
+        self._publish_reward_scale()
+
+    def _publish_reward_scale(self) -> None:
         self.reward_scale: Array = self._reward.root_mean_square().astype(np.float32)
         """[streams]. Rewards are divided by it, never shifted: a shift would change the task."""
-
-
-def _is_categorical(leaf: Space) -> bool:
-    return leaf.kind in ("Discrete", "MultiDiscrete")
 
 
 def _statistics(leaf: Space) -> int:

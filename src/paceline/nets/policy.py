@@ -17,10 +17,30 @@ from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.distributions import uniform_noise
+from paceline.nets.encoders import Inputs
 from paceline.nets.normalizers import Features
-from paceline.nets.trunk import Trunk
 
 _SMALL = 4096  # Elements. Copying this many out of a vector is quicker than passing an array.
+
+
+class Perception(Protocol):
+    """The part of an agent that turns observations and its memory into what the head reads."""
+
+    @property
+    def spec(self) -> Spec: ...
+
+    @property
+    def memory(self) -> int:
+        """Columns of an agent's memory beyond these are an exploration rule's, and are kept."""
+
+    @property
+    def noise_columns(self) -> int: ...
+
+    def __call__(self, inputs: Inputs, memory: Any, noise: Any = None) -> tuple[jax.Array, Any]:
+        """[N, width], and the memory after seeing. `noise` is uniform, or None."""
+
+    def acted(self, x: jax.Array, memory: Any, continuous: Any, discrete: Any) -> Any:
+        """The memory after acting."""
 
 
 class Head(Protocol):
@@ -41,18 +61,21 @@ class Review(NamedTuple):
 
 class Parts(NamedTuple):
     features: Features
-    trunk: Trunk
+    trunk: Perception
     head: Head
 
 
-def noise_columns(spec: Spec) -> int:
-    """One for each continuous element and each choice, and one to spare."""
-    return spec.continuous + sum(spec.branches) + 1
+def noise_columns(trunk: Perception) -> int:
+    """The trunk's own, then one for each continuous element and each choice, and one to spare."""
+    return trunk.noise_columns + trunk.spec.continuous + sum(trunk.spec.branches) + 1
 
 
 def decide(parts: Parts, obs: Any, mask: Any, memory: Any, noise: Any) -> Decision:
-    x, memory = parts.trunk(parts.features(obs), memory)
-    return parts.head.choose(x, mask, noise)._replace(memory=memory)
+    features, trunk, head = parts
+    own, rest = (None, None) if noise is None else jnp.split(noise, [trunk.noise_columns], axis=1)
+    x, memory = trunk(features(obs), memory, own)
+    chosen = head.choose(x, mask, rest)
+    return chosen._replace(memory=trunk.acted(x, memory, chosen.continuous, chosen.discrete))
 
 
 class CompiledPolicy(Sound):
@@ -87,7 +110,7 @@ class CompiledPolicy(Sound):
 @runtime.jit
 def _review(parts: Parts, obs: Any, mask: Any, memory: Any, *actions: Any) -> Review:
     x, memory = parts.trunk(parts.features(obs), memory)
-    return Review(*parts.head.review(x, mask, *actions), memory)
+    return Review(*parts.head.review(x, mask, *actions), parts.trunk.acted(x, memory, *actions))
 
 
 @functools.lru_cache(maxsize=64)
@@ -105,7 +128,7 @@ def _compile(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, 
     def act(deterministic: bool, weights: tuple[jax.Array, ...], *inputs: Any) -> jax.Array:
         obs, mask, memory, keys = inputs
         parts = jax.tree.unflatten(structure, part(*weights))
-        noise = None if deterministic else uniform_noise(keys, noise_columns(parts.trunk.spec))
+        noise = None if deterministic else uniform_noise(keys, noise_columns(parts.trunk))
         chosen = decide(parts, obs, mask, memory, noise)
         log_prob = jnp.broadcast_to(chosen.log_prob, len(mask))[:, None]
         columns = [x for x in chosen._replace(log_prob=log_prob) if np.ndim(x) and x.size]

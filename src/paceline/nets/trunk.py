@@ -1,6 +1,6 @@
 """The part of a network that all of its heads share: the encoder, and then any memory."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.data.specs import Spec
-from paceline.nets.encoders import Inputs, example_inputs
+from paceline.nets.encoders import Inputs, encoding_operations, output_width
 from paceline.nets.layers import Dense
 
 
@@ -39,30 +39,32 @@ class Trunk(eqx.Module):
     memory: int = eqx.field(static=True)
     sequence_length: int = eqx.field(static=True)
     width: int = eqx.field(static=True)
+    noise_columns: ClassVar[int] = 0
 
     def __init__(
         self, rng: np.random.Generator, spec: Spec, encoder: Any, memory: int, sequence_length: int
     ) -> None:
-        encoded = jax.eval_shape(lambda x: encoder(x), example_inputs(spec)).shape[1]
+        encoded = output_width(encoder, spec)
         self.encoder, self.cell = encoder, GRU(rng, encoded, memory) if memory else None
         self.spec = spec
         self.memory, self.sequence_length, self.width = memory, sequence_length, encoded + memory
 
-    def __call__(self, inputs: Inputs, memory: Any) -> tuple[jax.Array, Any]:
-        """One step of N agents: [N, width], and their memory afterwards.
-
-        Columns of `memory` beyond the trunk's own belong to an exploration rule, and are kept.
-        """
+    def __call__(self, inputs: Inputs, memory: Any, noise: Any = None) -> tuple[jax.Array, Any]:
+        """One step of N agents: [N, width], and their memory afterwards."""
         x = self.encoder(inputs)
         if self.cell is None:
             return x, memory
         state = self.cell(self.cell.from_input(x), memory[:, : self.memory])
         return _join(x, state), _join(state, memory[:, self.memory :])
 
+    def acted(self, x: jax.Array, memory: Any, continuous: Any, discrete: Any) -> Any:
+        """Actions leave no trace in this memory."""
+        return memory
+
     def unroll(
         self, inputs: Inputs, memory: Any, restarts: Any, length: int | None = None
     ) -> tuple[jax.Array, Any]:
-        """The same for N rows that are sequences of `length` steps, one after another.
+        """Like a call, for N rows that are sequences of `length` steps, one after another.
 
         A row starts from its stored `memory` if it begins a sequence or is marked in `restarts`,
         [N], and otherwise from what the row before it computed.
@@ -82,13 +84,7 @@ class Trunk(eqx.Module):
         return _join(x, states), _join(states, memory[:, self.memory :])
 
     def operations(self) -> float:
-        """The arithmetic in encoding one observation, which a count of weights would understate."""
-        if not jax.tree.leaves(self.encoder):
-            return 0.0
-        traced = jax.jit(lambda encoder, x: encoder(x)).lower(
-            self.encoder, example_inputs(self.spec)
-        )
-        return float((traced.cost_analysis() or {}).get("flops", 0.0))
+        return encoding_operations(self.encoder, self.spec)
 
 
 def _join(first: Any, second: Any) -> jax.Array:

@@ -33,7 +33,7 @@ class RunFolder:
         self.config, self.summary = root / "config.yaml", root / "summary.json"
         self.metrics, self.events = root / "metrics.jsonl", root / "events.jsonl"
         self.status, self.log = root / "status.json", root / "output.log"
-        self.game_logs = root / "run_logs"
+        self.game_logs, self.pictures = root / "run_logs", root / "pictures"
         self.identity, self.edits = root / "run.json", root / "edits"
 
     @classmethod

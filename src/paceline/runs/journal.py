@@ -1,8 +1,10 @@
 """Everything that a run has to say, to the screen and to its folder. Any thread may call."""
 
 import collections
+import io
 import json
 import math
+import re
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -12,6 +14,7 @@ from typing import Any
 
 from paceline.data.archive import write_atomically
 from paceline.data.events import Event
+from paceline.data.rows import Array
 from paceline.runs import console, tensorboard
 from paceline.runs.background import Background, Inline
 from paceline.runs.folder import RunFolder, to_json
@@ -74,6 +77,21 @@ class Journal:
             self._append(folder.metrics, to_json({"steps": step, **values}))
             finite = {key: value for key, value in values.items() if math.isfinite(value)}
             self._submit(events.path, lambda: append(events.path, events.scalars(step, finite)))
+
+    def pictures(self, step: int, pictures: Mapping[str, Array]) -> None:
+        """Each goes to TensorBoard, and replaces the file of its name in `pictures/`."""
+        folder, events = self.folder, self._tensorboard
+        if folder is None or events is None or not pictures:
+            return
+
+        def write() -> None:
+            folder.pictures.mkdir(exist_ok=True)
+            for name, pixels in pictures.items():
+                png, path = _png(pixels), folder.pictures / (re.sub(r"[^\w.-]", "_", name) + ".png")
+                write_atomically(path, png, durable=False)
+                append(events.path, events.picture(step, name, png, pixels.shape))
+
+        self._submit(folder.pictures, write)
 
     def env_output(self, text: str) -> None:
         console.out.write(text)
@@ -154,6 +172,13 @@ def read_lines(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]
         if isinstance(record, dict):
             records.append(record)
     return records
+
+
+def _png(pixels: Array) -> bytes:
+    from PIL import Image
+
+    Image.fromarray(pixels).save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
 
 
 def _trim(path: Path, step: int) -> None:

@@ -7,6 +7,8 @@ import weakref
 from collections.abc import Mapping
 from typing import Any, Self
 
+import numpy as np
+
 from paceline import algos
 from paceline.data.agent import Agent
 from paceline.data.archive import Archive
@@ -53,10 +55,12 @@ class RunLog:
         self._finalizer = weakref.finalize(self, self._writer.close, "interrupted", "never closed")
 
     def write(self, steps: int, metrics: Mapping[str, Any] | None = None, **more: Any) -> None:
-        """Log numbers at a step count. Edits from `paceline set` reach the agent here."""
+        """Log numbers and pictures. Edits from `paceline set` reach the agent here."""
         self._require_open()
-        values = {str(key): _number(key, x) for key, x in {**(metrics or {}), **more}.items()}
-        self._writer.write(_Position(steps=steps).steps, values)
+        given = {str(key): x for key, x in {**(metrics or {}), **more}.items()}
+        pictures = {key: np.array(x) for key, x in given.items() if _is_picture(x)}
+        values = {key: _number(key, x) for key, x in given.items() if key not in pictures}
+        self._writer.write(_Position(steps=steps).steps, values, pictures)
 
     def save(self) -> None:
         """Add a checkpoint of the agent. The last three are kept."""
@@ -113,7 +117,7 @@ class _Writer:
         self._mailbox = edits.Mailbox(folder, self._included, self._journal.event)
         self._edit_log = edits.EditLog(agent.algorithm, self._journal.event) if agent else None
 
-    def write(self, steps: int, values: dict[str, float]) -> None:
+    def write(self, steps: int, values: dict[str, float], pictures: dict[str, Any]) -> None:
         self._steps = steps
         record = {"seconds": time.monotonic() - self._began, **values}
         record.pop("steps", None)
@@ -123,6 +127,7 @@ class _Writer:
         if time.monotonic() >= self._beat_at + lock.BEAT_SECONDS:
             self._beat()
         self._journal.metrics(steps, record)
+        self._journal.pictures(steps, pictures)
         self._note_edits()
 
     def save(self) -> None:
@@ -199,6 +204,10 @@ def _number(key: object, value: Any) -> float:
     if not isinstance(number, int | float):
         raise InputError(f"The metric {key!r} is a {type(value).__name__}. Log single numbers.")
     return number + 0  # True becomes 1.
+
+
+def _is_picture(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
 
 
 def _is_tensor(value: Any) -> bool:

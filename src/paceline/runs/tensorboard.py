@@ -19,6 +19,12 @@ class EventFile:
         summary = {"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]}
         return self._opening() + _record(step=step, summary=summary)
 
+    def picture(self, step: int, tag: str, png: bytes, shape: tuple[int, ...]) -> bytes:
+        image = {"height": shape[0], "width": shape[1], "encoded_image_string": png}
+        return self._opening() + _record(
+            step=step, summary={"value": [{"tag": tag, "image": image}]}
+        )
+
     def _opening(self) -> bytes:
         first_step, self._first_step = self._first_step, None
         if first_step is None:

@@ -48,6 +48,7 @@ class Changeable:
     """Marks a setting that can change mid-run: a number of `kind`, or a schedule of such."""
 
     kind: Any
+    may_be_off: bool = False
 
     def __get_pydantic_core_schema__(
         self, source: Any, handler: GetCoreSchemaHandler
@@ -56,7 +57,9 @@ class Changeable:
             self._validate, serialization=core_schema.plain_serializer_function_ser_schema(_dump)
         )
 
-    def _validate(self, value: Any) -> float | Schedule:
+    def _validate(self, value: Any) -> float | Schedule | None:
+        if value is None and self.may_be_off:
+            return None
         if isinstance(value, Mapping):
             value = Schedule(**{str(key): item for key, item in value.items()})
         if isinstance(value, list | tuple) or callable(value):
@@ -83,3 +86,5 @@ Live = Annotated[float | Schedule, Changeable(Real)]
 LiveNonNegative = Annotated[float | Schedule, Changeable(NonNegative)]
 LivePositive = Annotated[float | Schedule, Changeable(Positive)]
 LiveShare = Annotated[float | Schedule, Changeable(Share)]
+Strength = Annotated[float | Schedule | None, Changeable(NonNegative, may_be_off=True)]
+"""The weight of a part that exists only if it has one."""

@@ -38,7 +38,7 @@ class Document(NamedTuple):
 
 
 def read_file(path: Path) -> Document:
-    text = _clean(_decode(_read_bytes(path)))
+    text = _clean(decode(_read_bytes(path)))
     try:
         root = _yaml().compose(text)
         if root is None:
@@ -139,7 +139,7 @@ def _read_bytes(path: Path) -> bytes:
     return data
 
 
-def _decode(data: bytes) -> str:
+def decode(data: bytes) -> str:
     for mark, encoding in _BYTE_ORDER_MARKS.items():
         if data.startswith(mark):
             return data.decode(encoding, errors="replace")

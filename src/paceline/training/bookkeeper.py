@@ -99,6 +99,12 @@ class Bookkeeper:
         ):
             self._evaluate()
         interval_ended = crosses(job.start, job.stop, self._settings.checkpoint_every)
+        if self._journal.folder is not None and (interval_ended or job.is_last):
+            for name, lane in self._learner.lanes.items():
+                pictures = lane.agent.pictures(lane.buffer).items()
+                self._journal.pictures(
+                    job.stop, {self._roster.key(name, k): x for k, x in pictures}
+                )
         if self._saver is not None and not job.is_last and self._saver.is_due(interval_ended):
             self.save()
 

@@ -1,8 +1,9 @@
 """Acting: turns lineups, which never change, into segments, which never change."""
 
+import math
 import time
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from paceline.data.rows import (
 from paceline.data.specs import Spec
 from paceline.runs.background import Background
 from paceline.training.lineup import Lineup, Match, Matchmaker
+from paceline.training.pacer import Pacer
 from paceline.workers.pool import Pool
 
 _SPARSE_BLOCK = 32
@@ -95,6 +97,20 @@ class Haul(NamedTuple):
     steps: dict[str, int]
     info: dict[str, tuple[float, float]]
     matches: list[Match]
+    revisited: int = 0
+    """Offline: each policy's steps, for which there are no rows."""
+
+
+class Collecting(Protocol):
+    """Where the loop gets its steps: from envs here, from a cluster, or from a recording."""
+
+    steps: int
+    seconds: dict[str, float]
+
+    def advance(self, lineup: Lineup, steps: float, pacer: Pacer) -> None:
+        """Play some rounds, but none after the one that makes up `steps` more."""
+
+    def cut(self) -> Haul: ...
 
 
 class Collector:
@@ -129,10 +145,12 @@ class Collector:
         self._latest: dict[str, Segment] = {}
         self._receive(lineup, from_all=True)
 
-    @property
-    def steps_per_round(self) -> float:
+    def advance(self, lineup: Lineup, steps: float, pacer: Pacer) -> None:
         rounds = self._round - self._first_round - 1
-        return self.steps / rounds if self.steps else self._pool.envs
+        pacer.before_round(
+            math.ceil(steps * rounds / self.steps if self.steps else steps / self._pool.envs)
+        )
+        self.play_round(lineup)
 
     def play_round(self, lineup: Lineup) -> None:
         """Advance every env once."""

@@ -13,8 +13,6 @@ from paceline.training.curriculum import Lesson, read_parameters
 from paceline.training.league import SelfPlay
 from paceline.workers.faults import Limits
 
-DEFAULT_STEPS = 100_000
-
 Pace = Annotated[
     Literal["exact", "realtime", "serial"], BeforeValidator(lambda text: str(text).strip().lower())
 ]
@@ -33,6 +31,13 @@ def _self_play(value: Any) -> Any:
     return SelfPlay() if value is True else value or None
 
 
+def _paths(value: Any) -> list[str]:
+    if not all(isinstance(path, str | Path) and str(path).strip() for path in _several(value)):
+        raise ValueError("should be the path of a file or a folder, or a list of them")
+    return [str(Path(path).expanduser().absolute()) for path in _several(value)]
+
+
+Paths = Annotated[tuple[str, ...], BeforeValidator(_paths)]
 Patterns = Annotated[
     tuple[str, ...], BeforeValidator(lambda x: [*map(str, _several(x))]), Field(min_length=1)
 ]
@@ -60,10 +65,17 @@ class RunSettings(Settings):
     """Under `exact`: how many updates' worth of collecting the acting weights trail by."""
     threads: Annotated[Count, Field(le=1024)] = 4
     """The size of the learner's thread pool. This affects the last bits of the result."""
-    preset: bool = True
-    """Use tuned settings if this env has some."""
+    preset: bool | str = True
+    """Use tuned settings if this env has some, or else those with this name."""
     initialize_from: PathText | None = None
     """A run folder or saved agent to take the first weights from."""
+
+    demos: Paths = ()
+    """Episode files, or folders of them."""
+    offline: bool | None = None
+    """Learn from `demos` alone. That is the default if nothing else would use them."""
+    prefill: bool = False
+    """Put `demos` in the replay, and then learn from the env as usual."""
 
     teams: tuple[Patterns, ...] = ()
     """For each team, the names of its agents."""
@@ -102,9 +114,11 @@ class RunSettings(Settings):
     def _settings_agree(self) -> Self:
         if self.pace != "exact":
             self._refuse_changes("unless pace is exact", "policy_lag")
-        if self.eval_every is None:
+        if self.offline:
+            self._refuse_changes("offline", "prefill", "pace", "self_play", "policy_steps")
+        elif self.eval_every is None:
             self._refuse_changes("without eval_every", "eval_episodes", "eval_max_steps")
-        needed = (self.envs or 1) + (self.eval_every is not None)
+        needed = (self.envs or 1) * (not self.offline) + (self.eval_every is not None)
         if self.max_instances is not None and needed > self.max_instances:
             raise SettingError(
                 f"This run needs {needed} live envs"

@@ -1,11 +1,13 @@
 """`evaluate`: how well a trained agent plays."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 from paceline.data.agent import Agent
 from paceline.data.algorithm import Algorithm
+from paceline.data.rows import Segment
+from paceline.data.specs import Spec
 from paceline.envs.source import Source
 from paceline.errors import InputError
 from paceline.runs import console, loading
@@ -26,6 +28,7 @@ class Request(Settings):
     episodes: Count
     seed: Whole
     max_steps: Count | None
+    sample: bool
 
 
 def evaluate(
@@ -56,34 +59,59 @@ def evaluate(
         workers: 0 runs the env in this process.
         algo: As for `load`. Without it, the parts that config.yaml names are imported.
     """
-    request = Request(episodes=episodes, seed=seed, max_steps=max_steps)
-    agents, config = _agents(run, checkpoint, algo)
-    if isinstance(run, Result) and env is None:
-        own = run._recipe.source
-        env, env_kwargs = own.target, {**own.kwargs, **(env_kwargs or {})}
-    if env is None and not config.get("env"):
-        raise InputError(
-            "This agent does not know its env. Name one with --env, or env= in Python."
-        )
-    if not config and len(agents) > 1:
-        config = {"policies": policies.read_entries(dict.fromkeys(agents))}
-    source = replace(_source(env, dict(env_kwargs or {}), config), sides=sides_in(config))
+    request = Request(episodes=episodes, seed=seed, max_steps=max_steps, sample=sample)
+    stage = Stage(run, env, checkpoint, algo, env_kwargs)
+    return stage.play(request, env_params, workers, step_timeout)
 
-    keys = "workers", "stall_timeout", "env_params", *vars(Limits())
-    given = {key: config[key] for key in keys if key in config}
-    given |= {
-        k: v for k, v in {"workers": workers, "step_timeout": step_timeout}.items() if v is not None
-    }
-    given["env_params"] = given.get("env_params", {}) | dict(env_params or {})
-    errand = Errand(settings := RunSettings(**given))
-    evaluator = Evaluator(source, settings, errand.thread, errand.supervision)
-    cap = request.max_steps or config.get("eval_max_steps")
-    trial = Trial(request.episodes, request.seed, not sample, cap)
-    frozen = [name for name, entry in config.get("policies", {}).items() if entry.get("frozen")]
-    return errand.run(
-        lambda: evaluator.play(agents, {k: x.policy() for k, x in agents.items()}, frozen, trial),
-        close=evaluator.close,
-    )
+
+class Stage:
+    """A run's agents and the env that they are to play, from `evaluate`'s arguments."""
+
+    def __init__(
+        self,
+        run: Any,
+        env: Any,
+        checkpoint: str | int,
+        algo: Any,
+        env_kwargs: Mapping[str, Any] | None,
+    ) -> None:
+        self.agents, config = _agents(run, checkpoint, algo)
+        if isinstance(run, Result) and env is None and (own := run._recipe.source).name:
+            env, env_kwargs = own.target, {**own.kwargs, **(env_kwargs or {})}
+        if env is None and not config.get("env"):
+            raise InputError(
+                "This agent does not know its env. Name one with --env, or env= in Python."
+            )
+        if not config and len(self.agents) > 1:
+            config = {"policies": policies.read_entries(dict.fromkeys(self.agents))}
+        self._source = replace(_source(env, dict(env_kwargs or {}), config), sides=sides_in(config))
+        self._config = config
+
+    def play(
+        self,
+        request: Request,
+        env_params: Mapping[str, Any] | None,
+        workers: int | None,
+        step_timeout: float | None,
+        keep: Callable[[str, Spec, Segment], None] | None = None,
+    ) -> Evaluation:
+        config, agents = self._config, self.agents
+        keys = "workers", "stall_timeout", "env_params", *vars(Limits())
+        given = {key: config[key] for key in keys if key in config}
+        own = {"workers": workers, "step_timeout": step_timeout}
+        given |= {key: value for key, value in own.items() if value is not None}
+        given["env_params"] = given.get("env_params", {}) | dict(env_params or {})
+        errand = Errand(settings := RunSettings(**given))
+        evaluator = Evaluator(self._source, settings, errand.thread, errand.supervision)
+        cap = request.max_steps or config.get("eval_max_steps")
+        trial = Trial(request.episodes, request.seed, not request.sample, cap)
+        frozen = [name for name, entry in config.get("policies", {}).items() if entry.get("frozen")]
+
+        def job() -> Evaluation:
+            acting = {name: agent.policy() for name, agent in agents.items()}
+            return evaluator.play(agents, acting, frozen, trial, keep)
+
+        return errand.run(job, close=evaluator.close)
 
 
 def _agents(run: Any, checkpoint: str | int, algo: Any) -> tuple[dict[str, Agent], dict[str, Any]]:

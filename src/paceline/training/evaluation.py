@@ -3,14 +3,15 @@
 import dataclasses
 import functools
 import statistics
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from paceline.data.agent import Agent
 from paceline.data.events import Event
 from paceline.data.policy import Policy
-from paceline.data.rows import Status
+from paceline.data.rows import Segment, Status
+from paceline.data.specs import Spec
 from paceline.envs.source import Source
 from paceline.errors import RunError
 from paceline.runs.background import Background
@@ -96,9 +97,13 @@ class Evaluator:
         policies: Mapping[str, Policy],
         frozen: Collection[str],
         trial: Trial,
+        keep: Callable[[str, Spec, Segment], None] | None = None,
     ) -> Evaluation:
-        """Episode i starts from `reset(seed=seed + i)`. One lost to a fault is replaced."""
-        pool = self._started_pool()
+        """Episode i starts from `reset(seed=seed + i)`. One lost to a fault is replaced.
+
+        `keep` is given each behaviour's rows of each episode, with its agent's name.
+        """
+        pool = self.started_pool()
         names = cast(agents, pool.description.specs)
         lineup = Lineup({behaviour: policies[name] for behaviour, name in names.items()})
         memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
@@ -109,8 +114,13 @@ class Evaluator:
             collector = Collector(
                 pool, memories, lineup, seed, self._thread, deterministic=trial.deterministic
             )
-            if outcome := self._play_one(pool, collector, lineup, max_steps):
+            cuts: list[dict[str, Segment]] = []
+            note = cuts.append if keep else lambda segments: None
+            if outcome := self._play_one(pool, collector, lineup, max_steps, note):
                 played.append(outcome)
+                for behaviour, spec in pool.description.specs.items() if keep else ():
+                    assert keep is not None
+                    keep(names[behaviour], spec, Segment.join([cut[behaviour] for cut in cuts]))
             if len(played) == trial.episodes:
                 break
         else:
@@ -132,7 +142,7 @@ class Evaluator:
         if pool is not None:
             pool.close(is_hurried)
 
-    def _started_pool(self) -> Pool:
+    def started_pool(self) -> Pool:
         self._thread.begin("waiting for the envs", is_timed=False)
         if self.pool is None:
             self.pool = self._new_pool()
@@ -142,11 +152,17 @@ class Evaluator:
         return self.pool
 
     def _play_one(
-        self, pool: Pool, collector: Collector, lineup: Lineup, max_steps: int
+        self,
+        pool: Pool,
+        collector: Collector,
+        lineup: Lineup,
+        max_steps: int,
+        note: Callable[[dict[str, Segment]], None],
     ) -> Outcome | None:
         """Until the env ends, or in a game each agent that began has. None after a fault."""
         trackers, ended = {name: Episodes() for name in lineup.policies}, list[Episode]()
-        for name, segment in collector.cut().segments.items():
+        note(first := collector.cut().segments)
+        for name, segment in first.items():
             trackers[name].add(segment.rows)
         is_game, resets = any(x.open_ended for x in pool.description.specs.values()), pool.resets
         awaited = {(name, seat) for name, own in trackers.items() for _, seat in own.running}
@@ -154,7 +170,8 @@ class Evaluator:
             if self._halt.is_set():
                 raise Halted
             collector.play_round(lineup)
-            segments = collector.cut().segments.items()
+            note(cut := collector.cut().segments)
+            segments = cut.items()
             now = [x for name, (rows, _) in segments for x in trackers[name].add(rows, 0, name)]
             ended += [x for x in now if (x.policy, x.agent) in awaited or not is_game]
             awaited -= {(x.policy, x.agent) for x in now}

@@ -37,13 +37,14 @@ def seconds_between(
 
 
 def learner_advice(recipe: Recipe) -> str:
-    less = "updates_per_step" if hasattr(recipe.algorithm, "updates_per_step") else "epochs"
+    keys = "updates_per_step", "training_ratio", "epochs", "hidden", "size"
+    less = " or ".join(key for key in keys if hasattr(recipe.algorithm, key)) or "its work"
     other_pace = {
         "serial": ", or let pace=exact overlap it with acting",
         "exact": ", or set pace=realtime to keep the simulator at full speed",
         "realtime": ", or set pace=exact to make every update",
     }
-    return f"Lower {less} or hidden{other_pace[recipe.settings.pace]}. More workers will not help."
+    return f"Lower {less}{other_pace[recipe.settings.pace]}. More workers will not help."
 
 
 def env_advice(recipe: Recipe, round_seconds: float) -> str:

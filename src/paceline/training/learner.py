@@ -46,6 +46,7 @@ class Job:
     """Settings to change before learning."""
     info: dict[str, tuple[float, float]] = field(default_factory=dict)
     matches: list[Match] = field(default_factory=list)
+    revisited: int = 0
     ends_report: bool = False
     is_last: bool = False
     is_complete: bool = True
@@ -110,6 +111,7 @@ class Learner:
             for name, lane in self.lanes.items():
                 if name not in job.acted_with.lineup.frozen:
                     lane.buffer.extend(job.segments[name])
+                    lane.buffer.revisit(job.revisited)
             self.before_each(job)
             if not (job.is_complete and not self._is_out_of_time() and self._learn(job)):
                 self.was_cut_short = True

@@ -3,13 +3,12 @@
 With one learning policy, a tick is that policy's whole segment.
 """
 
-import math
 import time
 from collections.abc import Callable, Mapping
 
 from paceline.errors import RunError
 from paceline.runs.background import Background
-from paceline.training.collector import Collector
+from paceline.training.collector import Collecting
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits
 from paceline.training.intervals import crosses
@@ -28,7 +27,7 @@ class Loop:
         settings: RunSettings,
         first_steps: Mapping[str, int],
         steps_left: Callable[[Mapping[str, int]], float],
-        collector: Collector,
+        collector: Collecting,
         learner: Learner,
         control: Control,
         thread: Background,
@@ -73,6 +72,7 @@ class Loop:
                     edits,
                     haul.info,
                     haul.matches,
+                    haul.revisited,
                     ends_report=is_due or is_last,
                     is_last=is_last,
                     is_complete=is_complete,
@@ -83,8 +83,7 @@ class Loop:
     def _collect(self, lineup: Lineup, stop: float) -> None:
         collector, idle_rounds, idle_since = self._collector, 0, 0.0
         while (before := self.steps) < stop:
-            self.pacer.before_round(math.ceil((stop - before) / collector.steps_per_round))
-            collector.play_round(lineup)
+            collector.advance(lineup, stop - before, self.pacer)
             idle_rounds = 0 if self.steps > before else idle_rounds + 1
             if idle_rounds == 1:
                 idle_since = time.monotonic()

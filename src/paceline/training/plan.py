@@ -11,11 +11,12 @@ import numpy as np
 import psutil
 
 from paceline.data.rows import Segment
+from paceline.errors import InputError
 from paceline.nets import runtime
 from paceline.runs import console, units
 from paceline.runs.background import Background
 from paceline.runs.folder import StrPath
-from paceline.training import forecast, preparation
+from paceline.training import demos, forecast, preparation
 from paceline.training.collector import Collector
 from paceline.training.director import Director
 from paceline.training.errand import Errand
@@ -78,6 +79,11 @@ def plan(
     """Predict what `train` would do with the same arguments. Nothing is written."""
     began = time.monotonic() - _IMPORT_SECONDS
     recipe = resolve(env, algo, settings, config)
+    if recipe.settings.offline:
+        raise InputError(
+            "plan weighs the env against the learner, and an offline run has only the learner. "
+            "Start it: its progress line soon has the time left."
+        )
     errand = Errand(recipe.settings)
     pool = Pool(recipe.source, recipe.envs, recipe.workers, 0, errand.supervision)
     return errand.run(lambda: Rehearsal(recipe, pool, errand, began).predict(), close=pool.close)
@@ -95,12 +101,11 @@ class Rehearsal:
         errand.thread.begin("compiling")
         self._roster = roster = Roster.new(recipe, pool.description.specs, console.warn)
         director.begin(roster, pool.description.teams, {})
-        self._lanes = {
-            name: Lane(
-                x, preparation.buffer_for(x, recipe), preparation.rehearse_learning(x.twin())
-            )
-            for name, x in roster.learning.items()
-        }
+        self._lanes: dict[str, Lane] = {}
+        for name, agent in roster.learning.items():
+            buffer = preparation.buffer_for(agent, recipe)
+            demos.supply(recipe, agent, demos.read(recipe, name, agent.spec), buffer)
+            self._lanes[name] = Lane(agent, buffer, preparation.rehearse_learning(agent.twin()))
         for name, spec in pool.description.specs.items():
             preparation.rehearse_acting(roster.agents[name], spec, recipe.envs, deterministic=False)
         self._startup, self._director = time.monotonic() - began, director

@@ -14,7 +14,7 @@ from paceline.settings import names
 from paceline.settings.base import SettingError, Settings, unknown_key
 from paceline.settings.parts import Part
 from paceline.settings.values import Count
-from paceline.training.config import PathText, Patterns
+from paceline.training.config import Paths, PathText, Patterns
 
 
 class Role(Settings):
@@ -29,6 +29,8 @@ class Role(Settings):
 
     from_policy: str | None = None
     """Which policy of that run, if it has several. By default, the one with this one's name."""
+    demos: Paths = ()
+    """In place of the run's."""
 
     model_config = Settings.model_config | {"arbitrary_types_allowed": True}
 
@@ -45,7 +47,7 @@ class PolicyRecipe:
 
     def to_config(self) -> dict[str, Any]:
         source, config = self.role.initialize_from, dict[str, Any](self.role)
-        config["agents"] = list(self.role.agents)
+        config["agents"], config["demos"] = list(self.role.agents), list(self.role.demos)
         config["initialize_from"] = names.name_of(source) if isinstance(source, Agent) else source
         kind = type(self.algorithm)
         if not self.role.plays_as_saved:

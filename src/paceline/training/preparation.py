@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline.data.agent import Agent
 from paceline.data.buffer import Buffer
+from paceline.data.recording import Recording
 from paceline.data.ring import LINK_BYTES, slots_for
 from paceline.data.rows import Segment, Status
 from paceline.data.specs import Spec
@@ -28,7 +29,9 @@ def buffer_bytes(agent: Agent, recipe: Recipe) -> int:
     )
 
 
-def buffer_for(agent: Agent, recipe: Recipe) -> Buffer:
+def buffer_for(agent: Agent, recipe: Recipe, episodes: Recording | None = None) -> Buffer:
+    if recipe.settings.offline and episodes is not None:
+        return Buffer(len(episodes.rows))
     capacity, available = _capacity(agent, recipe), system.usable_memory()
     needed = _bytes(agent, capacity)
     setting = "rollout_steps" if agent.cadence.replay_size is None else "replay_size"
@@ -60,7 +63,7 @@ def rehearse_acting(agent: Agent, spec: Spec, envs: int, deterministic: bool) ->
     Seats(spec, envs, agent.memory, 0).decide(agent.policy(), blank_segment(agent), deterministic)
 
 
-def rehearse_learning(twin: Agent) -> float:
+def rehearse_learning(twin: Agent, with_pictures: bool = False) -> float:
     """Compile the update, on an agent that can be spoiled. Returns seconds per gradient step."""
     usual = math.ceil(twin.cadence.segment_steps * twin.cadence.updates_per_step)
     fresh = twin.arrays()
@@ -72,7 +75,10 @@ def rehearse_learning(twin: Agent) -> float:
         progress = None
         with contextlib.suppress(RunError):  # What it makes of zeros says nothing of the real run.
             progress = next((p for p in twin.update(buffer, updates) if p.updates), None)
-    return (time.perf_counter() - began) / max(1, progress.updates if progress else 1)
+    seconds = (time.perf_counter() - began) / max(1, progress.updates if progress else 1)
+    if with_pictures:
+        twin.pictures(buffer)
+    return seconds
 
 
 def _capacity(agent: Agent, recipe: Recipe) -> int:

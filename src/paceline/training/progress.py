@@ -30,7 +30,7 @@ class Progress:
         self._learning_since: dict[str, float] | None = None
         # One more segment is collected before the first update can slow anything.
         self._slows_at = self._cadence.warmup_steps + self._cadence.segment_steps
-        self._has_advised = False
+        self._has_advised = bool(self._settings.offline)
 
     def figures(self) -> dict[str, Any]:
         (then, steps_then), (now, steps) = self._samples[0], self._samples[-1]
@@ -121,6 +121,8 @@ class Progress:
         figures = self.figures()
         total, left = figures["total_steps"], figures["seconds_left"]
         steps = f"{figures['steps']:,}" + (f"/{total:,}" if total else "")
-        line = f"{steps}  return {units.number(figures['return_mean'])}"
+        line = steps + f"  return {units.number(figures['return_mean'])}" * (
+            not self._settings.offline
+        )
         line += f"  {units.number(figures['steps_per_second'])} steps/s"
         return line + ("" if left is None else f"  {units.duration(left)} left")

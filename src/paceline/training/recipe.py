@@ -54,6 +54,9 @@ class Recipe:
     def policy(self, name: str) -> PolicyRecipe:
         return self.policies.get(name) or PolicyRecipe(Role(agents=(name,)), self.algorithm)
 
+    def demos(self, name: str) -> tuple[str, ...]:
+        return self.policy(name).role.demos or self.settings.demos
+
     def own_steps(self, name: str) -> int | None:
         return self.policy(name).role.steps or self.settings.policy_steps
 
@@ -71,10 +74,11 @@ class Recipe:
         settings = dict(self.settings) | {"env_kwargs": _plain(self.settings.env_kwargs)}
         settings["callbacks"] = [part.name for part in self.settings.callbacks]
         settings["env_params"] = parameters_to_config(self.settings.env_params)
+        settings["demos"] = list(self.settings.demos)
         settings["teams"] = [list(team) for team in self.settings.teams]
         settings["self_play"] = self.settings.self_play and self.settings.self_play.model_dump()
         settings["policies"] = {name: policy.to_config() for name, policy in self.policies.items()}
-        head = {"env": self.source.name, "algo": algos.name_of(type(self.algorithm))}
+        head = {"env": self.source.name or None, "algo": algos.name_of(type(self.algorithm))}
         return head | settings | self.algorithm.model_dump(mode="json")
 
 

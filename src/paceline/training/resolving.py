@@ -11,18 +11,19 @@ from typing import Any
 
 from paceline.data.algorithm import Algorithm
 from paceline.envs.source import Source
-from paceline.errors import InputError
+from paceline.errors import InputError, suggestion
 from paceline.runs.folder import HAND_WRITTEN, StrPath, check_version
 from paceline.settings import text
 from paceline.settings.base import SettingError, refuse_search_range
 from paceline.settings.schedule import Schedule
-from paceline.training import policies
-from paceline.training.config import DEFAULT_STEPS, RunSettings
+from paceline.training import demos, policies
+from paceline.training.config import RunSettings
 from paceline.training.recipe import RUN_KEYS, Recipe, algorithm_class, sides_in, split_settings
 from paceline.training.resuming import resumed
 from paceline.workers import system
 
 _PRESETS = Path(__file__).parent / "presets"
+_OFFLINE_EVALUATIONS = 5
 
 
 def resolve(
@@ -90,16 +91,17 @@ def _outgrown_schedules(recipe: Recipe, earlier: Mapping[str, Any]) -> Iterator[
 
 
 def _fresh(asked: dict[str, Any]) -> Recipe:
-    if asked.get("env") is None:
+    if asked.get("env") is None and not asked.get("demos"):
         raise InputError("Name the env to train on, such as CartPole-v1.")
-    refuse_search_range("env", asked["env"])
+    refuse_search_range("env", asked.get("env"))
     kind = algorithm_class(asked.get("algo", "ppo"))
+    asked["offline"] = demos.is_offline(asked, kind)
     settings, algorithm = split_settings(asked, kind)
     entries = policies.read_entries(asked.get("policies"))
     own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
-    source = Source.of(asked["env"], settings.env_kwargs)
+    source = Source.of(asked.get("env") or "", settings.env_kwargs)
     settings = settings.model_copy(update={"env_kwargs": dict(source.kwargs)})
-    preset = _preset(source.name, kind.name) if settings.preset and kind.is_built_in() else {}
+    preset = _preset(settings.preset, source.name, kind)
     chosen = {key for key, value in asked.items() if value is not None}
     chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()
     preset = {key: value for key, value in preset.items() if key not in chosen}
@@ -107,8 +109,12 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
     run = dict(settings) | {key: value for key, value in preset.items() if key in RUN_KEYS}
     own_steps = [n for n in (settings.policy_steps, *(x.role.steps for x in own.values())) if n]
     if settings.max_time is None and not own_steps:
-        run["steps"] = run["steps"] or DEFAULT_STEPS
-    if settings.envs is None:
+        run["steps"] = run["steps"] or kind.default_steps
+    if settings.offline:
+        run |= {"envs": 1, "save_replay": False}
+        if source.name and not settings.eval_every:
+            run["eval_every"] = max((run["steps"] or 10**5) // _OFFLINE_EVALUATIONS, 1000)
+    elif settings.envs is None:
         instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
         usual = max([x.algorithm.default_envs for x in own.values()] or [kind.default_envs])
         run["envs"] = min(run["envs"] or (1 if source.game else usual), instances)
@@ -116,6 +122,7 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
         source.game is not None
         and source.game.path is None
         and run["envs"] + bool(settings.eval_every) > 1
+        and not settings.offline
     ):
         raise InputError("The Editor is a single env. Use a build for more, or for evaluation.")
     if settings.workers is None and source.game is not None:  # A worker mostly waits for its game.
@@ -135,9 +142,14 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
         for k, x in own.items()
     }
     algorithm = algorithm.resolved(length, tuned)
-    return Recipe(source, algorithm, RunSettings(**run), own, (*preset,))
+    return demos.checked(Recipe(source, algorithm, RunSettings(**run), own, (*preset,)), asked)
 
 
-def _preset(env_name: str, algo: str) -> dict[str, Any]:
-    path = _PRESETS / f"{algo}.yaml"
-    return dict(text.read_file(path).values.get(env_name, {})) if path.exists() else {}
+def _preset(wanted: bool | str, env_name: str, kind: type[Algorithm]) -> dict[str, Any]:
+    """The one for this env, or else the one that is named."""
+    path = _PRESETS / f"{kind.name}.yaml"
+    known = text.read_file(path).values if wanted and kind.is_built_in() and path.exists() else {}
+    if isinstance(wanted, str) and wanted not in known:
+        hint = suggestion(wanted, known) if known else "Leave it out."
+        raise SettingError(f"{kind.name} has no preset {wanted!r}. {hint}", "preset")
+    return dict(known.get(env_name if wanted is True else str(wanted), {}))

@@ -22,10 +22,10 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     if isinstance(asked.get("self_play"), Mapping):
         asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
     wanted, wanted_algorithm = split_settings({**stored, **asked}, kind)
-    source = Source.of(asked.get("env", stored["env"]), wanted.env_kwargs)
-    is_game = source.game is not None and stored["env"].startswith(PREFIX)
+    source = Source.of(asked.get("env", stored["env"]) or "", wanted.env_kwargs)
+    is_game = source.game is not None and (stored["env"] or "").startswith(PREFIX)
     if not is_game:
-        _require_same_env(source.name, stored["env"], warnings)
+        _require_same_env(source.name, stored["env"] or "", warnings)
     algorithm = _continued(wanted_algorithm, stored, stored["steps"], warnings)
 
     changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
@@ -34,6 +34,8 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
         changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
         changes |= {key: asked[key] for key in ("env_params", "pace") if key in asked}
         wanted, _ = split_settings({**stored, **asked, **changes}, kind)
+    if "demos" in asked and len(wanted.demos) == len(stored["demos"]):  # They may have moved.
+        changes["demos"] = wanted.demos
     changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
     lost = [part.name for part in wanted.callbacks if part.is_lost]
     warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
@@ -67,6 +69,7 @@ def _resumed_policy(
     if "frozen" in asked:
         _require_same("frozen", kept["frozen"], asked["frozen"])
     kept["steps"] = asked.get("steps") or kept["steps"]
+    kept["demos"] = asked.get("demos") or kept["demos"]
     if Role(**kept).plays_as_saved:
         return policies.split(name, {**earlier, **asked, **kept}, default)
     code: dict[str, Any] = {key: x for key, x in default.parts().items() if earlier.get(key)}

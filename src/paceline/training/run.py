@@ -115,16 +115,17 @@ class Run:
         for warning in recipe.warnings:
             journal.event(Event("settings", warning))
         if recipe.from_preset:
+            preset = recipe.settings.preset
+            which = preset if isinstance(preset, str) else f"for {recipe.source.name}"
             message = (
-                f"Using the tuned {recipe.algorithm.name} preset for {recipe.source.name} "
+                f"Using the tuned {recipe.algorithm.name} preset {which} "
                 f"({', '.join(recipe.from_preset)}). --no-preset or preset=False turns it off."
             )
             journal.event(Event("preset", message, "info"))
         verb = f"Resuming from step {steps:,}:" if steps else "Training"
-        message = (
-            f"{verb} {recipe.title} on {recipe.source.name} with envs={recipe.envs}, "
-            f"workers={recipe.workers}" + (f", into {claim.folder.path}" if claim else "")
-        )
+        where = f"on {recipe.source.name} with envs={recipe.envs}, workers={recipe.workers}"
+        message = f"{verb} {recipe.title} {'offline' if recipe.settings.offline else where}"
+        message += f", into {claim.folder.path}" if claim else ""
         journal.event(Event("resume" if steps else "start", message, "info"))
 
     def _wind_up(self) -> None:
@@ -271,8 +272,8 @@ class Run:
 def _last_words(summary: dict[str, Any], can_resume: bool) -> str:
     figures = (
         f"{summary['steps']:,} steps in {units.duration(summary['seconds'])}, "
-        f"return {units.number(summary['return_mean'])}, "
-        f"{units.number(summary['steps_per_second'])} steps/s"
+        + f"return {units.number(summary['return_mean'])}, " * bool(summary["episodes"])
+        + f"{units.number(summary['steps_per_second'])} steps/s"
     ) + f", {summary['restarts']:,} env restarts" * bool(summary["restarts"])
     if summary["status"] != "interrupted":
         return f"{summary['status'].capitalize()}: {figures}"

@@ -2,35 +2,41 @@
 
 import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
 from paceline.data import seeds
+from paceline.data.agent import Agent
 from paceline.data.archive import Archive
 from paceline.data.buffer import Buffer
 from paceline.data.events import Event
+from paceline.data.recording import Recording
+from paceline.data.specs import Spec
+from paceline.envs.gym import BEHAVIOUR
 from paceline.errors import InputError
 from paceline.nets import runtime
 from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.edits import Mailbox
 from paceline.runs.journal import Journal
-from paceline.training import preparation
+from paceline.training import demos, preparation
 from paceline.training.bookkeeper import Bookkeeper
 from paceline.training.callbacks import Callbacks, RunHandle
-from paceline.training.collector import Collector
+from paceline.training.collector import Collecting, Collector
 from paceline.training.control import Control
 from paceline.training.director import Director
 from paceline.training.evaluation import Evaluator
 from paceline.training.lane import Lane
 from paceline.training.learner import Learner
 from paceline.training.ledger import Ledger
+from paceline.training.lineup import Lineup
 from paceline.training.loop import Loop
 from paceline.training.recipe import Recipe
 from paceline.training.roster import Roster, cast
 from paceline.training.saver import Saver
 from paceline.workers import system
+from paceline.workers.exchange import Description
 from paceline.workers.faults import Halted, Supervision
 from paceline.workers.pool import Pool
 
@@ -66,6 +72,7 @@ class Session:
         self._director = Director(self._settings, journal.event)
         self.callbacks = Callbacks(threads.callbacks, control)
         self._mailbox: Mailbox | None = None
+        self._recordings: dict[str, Recording | None] = {}  # Read, and not yet handed on.
         self.roster: Roster | None = None
         self.learner: Learner | None = None
         self.loop: Loop | None = None
@@ -104,13 +111,13 @@ class Session:
         if self.is_complete:
             return
         self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
-        pool = self._start_envs()
-        roster = self.roster = self._cast(pool)
-        counts, teams = self.ledger.policy_steps, pool.description.teams
-        self._director.begin(roster, teams, counts)
-        for name in roster.learning.keys() - buffers.keys():
-            buffers[name] = preparation.buffer_for(roster.agents[name], self.recipe)
-        timings = self._compile(roster, pool)
+        pool = None if self._settings.offline else self._start_envs()
+        description = self._describe_without_playing() if pool is None else pool.description
+        roster = self.roster = self._cast(description.specs)
+        self._director.begin(roster, description.teams, self.ledger.policy_steps)
+        for name, agent in roster.learning.items():
+            buffers[name] = self._furnish(name, agent, buffers.get(name))
+        timings = self._compile(roster, description.specs)
         lanes = {name: Lane(x, buffers[name], timings[name]) for name, x in roster.learning.items()}
         if folder is not None:
             self._mailbox = Mailbox(folder, self.ledger.edits, self._journal.event)
@@ -175,7 +182,7 @@ class Session:
         roster, buffers = Roster.restored(self.recipe, state), {}
         steps = state.header["run"]["steps"]
         if roster.steps_left(state.header["run"]["policy_steps"]):
-            for name, agent in roster.learning.items():
+            for name, agent in () if self._settings.offline else roster.learning.items():
                 buffers[name] = preparation.buffer_for(agent, self.recipe)
                 blank = preparation.blank_segment(agent)
                 self._store.restore_buffer(state, name, buffers[name], blank, self._sign_of_life)
@@ -191,7 +198,7 @@ class Session:
         self._threads.acting.begin("setting up")
 
     def _sign_of_life(self) -> None:
-        self._threads.acting.begin("loading the replay")
+        self._threads.acting.begin("loading steps")
         if self._control.halt.is_set():
             raise Halted
 
@@ -217,11 +224,38 @@ class Session:
         pool.announce(self._director.curriculum.samplers)
         pool.start()
         pool.wait()
-        self._threads.acting.begin("building the agent")
         return pool
 
-    def _cast(self, pool: Pool) -> Roster:
-        specs = pool.description.specs
+    def _describe_without_playing(self) -> Description:
+        """From the evaluation's env, or else from the recording itself."""
+        if self.recipe.source.name:
+            self._threads.acting.begin("starting the envs", is_timed=False)
+            started = self._threads.evaluator.submit("starting", self.evaluator.started_pool)
+            return self._control.result(started).description
+        if self.roster is not None:
+            specs = {name: agent.spec for name, agent in self.roster.agents.items()}
+        else:
+            names = self.recipe.policies or [BEHAVIOUR]
+            self._recordings = {
+                x: demos.read(self.recipe, x, None, self._sign_of_life) for x in names
+            }
+            specs = {name: x.spec for name, x in self._recordings.items() if x is not None}
+        return Description(specs, None, dict.fromkeys(specs, (0,)))
+
+    def _furnish(self, name: str, agent: Agent, restored: Buffer | None) -> Buffer:
+        """A learning agent's buffer, with its demonstrations wherever they belong."""
+        episodes = self._recordings.pop(name, None) or demos.read(
+            self.recipe, name, agent.spec, self._sign_of_life
+        )
+        buffer = (
+            preparation.buffer_for(agent, self.recipe, episodes) if restored is None else restored
+        )
+        if message := demos.supply(self.recipe, agent, episodes, buffer):
+            self._journal.event(Event("demos", message, "info", {"policy": name}))
+        return buffer
+
+    def _cast(self, specs: Mapping[str, Spec]) -> Roster:
+        self._threads.acting.begin("building the agent")
         if self.roster is None:
             return Roster.new(self.recipe, specs, lambda text: self._warn("policies", text))
         if list(cast(self.roster.agents, specs).values()) != list(specs):
@@ -230,16 +264,19 @@ class Session:
             )
         return self.roster
 
-    def _compile(self, roster: Roster, pool: Pool) -> dict[str, float]:
+    def _compile(self, roster: Roster, specs: Mapping[str, Spec]) -> dict[str, float]:
         """Returns each learning policy's seconds for a gradient step."""
         self._threads.acting.begin("compiling")
         twins = {name: agent.twin() for name, agent in roster.learning.items()}
+        draws = self._journal.folder is not None
         timings = self._threads.learner.submit(
-            "compiling", lambda: {k: preparation.rehearse_learning(x) for k, x in twins.items()}
+            "compiling",
+            lambda: {k: preparation.rehearse_learning(x, draws) for k, x in twins.items()},
         )
-        for name, spec in pool.description.specs.items():
+        for name, spec in specs.items():
             agent = roster.agents[name]
-            preparation.rehearse_acting(agent, spec, self.recipe.envs, deterministic=False)
+            if not self._settings.offline:
+                preparation.rehearse_acting(agent, spec, self.recipe.envs, deterministic=False)
             if self._settings.eval_every:
                 preparation.rehearse_acting(agent, spec, 1, deterministic=True)
         self._threads.acting.begin("waiting for the learner", is_timed=False)
@@ -248,7 +285,7 @@ class Session:
             raise Halted
         return seconds
 
-    def _assemble(self, roster: Roster, lanes: dict[str, Lane], pool: Pool) -> None:
+    def _assemble(self, roster: Roster, lanes: dict[str, Lane], pool: Pool | None) -> None:
         settings, threads, control = self._settings, self._threads, self._control
         for agent in roster.learning.values():
             if agent.cadence.warmup_steps >= (roster.length or math.inf):
@@ -260,15 +297,7 @@ class Session:
         self.learner = Learner(
             roster, lanes, self._director.lineup, threads.learner, control, settings.pace
         )
-        self._collector = Collector(
-            pool,
-            {name: agent.memory for name, agent in roster.agents.items()},
-            self.learner.latest.lineup,
-            seeds.derive(settings.seed, "actions from", self.ledger.steps),
-            threads.acting,
-            first_round=self.ledger.steps << 20,  # Later than any round before a resume.
-            in_lockstep=settings.pace != "realtime",
-        )
+        self._collector = self._new_collector(roster, self.learner.latest.lineup, pool)
         counts = self.ledger.policy_steps
         loop = Loop(
             settings,
@@ -296,6 +325,19 @@ class Session:
         self.learner.before_each = self._bookkeeper.before
         self.learner.after_each = self._bookkeeper.after
         self.loop = loop
+
+    def _new_collector(self, roster: Roster, lineup: Lineup, pool: Pool | None) -> Collecting:
+        if pool is None:
+            return demos.Playback(roster.learning)
+        return Collector(
+            pool,
+            {name: agent.memory for name, agent in roster.agents.items()},
+            lineup,
+            seeds.derive(self._settings.seed, "actions from", self.ledger.steps),
+            self._threads.acting,
+            first_round=self.ledger.steps << 20,  # Later than any round before a resume.
+            in_lockstep=self._settings.pace != "realtime",
+        )
 
     def _warn(self, kind: str, message: str) -> None:
         self._journal.event(Event(kind, message))

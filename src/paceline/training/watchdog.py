@@ -12,6 +12,7 @@ from paceline.training.loop import AWAITING_OWNER
 from paceline.workers import stacks
 
 _LONGEST_TICK = 0.5  # A longer gap means that this whole process was asleep.
+_COMPILING = 12  # Times the usual patience, since it is one long call by nature.
 
 
 class Watchdog:
@@ -32,7 +33,8 @@ class Watchdog:
             doing = thread.doing
             waited = before + elapsed if doing is seen else 0.0
             self._watched[thread] = doing, waited
-            is_newly_slow = before < self._settings.warn_after <= waited
+            patience = self._settings.warn_after * (_COMPILING if doing.label == "compiling" else 1)
+            is_newly_slow = before < patience <= waited
             if doing.label == AWAITING_OWNER and waited >= self._owners_allowance:
                 self._warn_owner(waited)
             elif doing.is_timed and before < self._settings.stall_timeout <= waited:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from paceline.compat.mlagents import schema
+from paceline.compat.mlagents import guides, schema
 from paceline.compat.mlagents.reader import Reader
 
 _CNNS = {"nature_cnn": "nature", "fully_connected": "none"}
@@ -33,22 +33,21 @@ def translate(reader: Reader, values: Any, path: str) -> Translated:
         problem = "init_path is a PyTorch checkpoint. Give the folder of a run that Paceline made."
         raise reader.refusal(f"{path}.init_path", problem)
 
-    reward = _extrinsic(reader, block, path)
+    guided = guides.translate(reader, block, path)
     network = reader.read(schema.Network, block.network_settings, f"{path}.network_settings")
     if network.goal_conditioning_type != "none":
         reader.idle(network, "goals are read like any other observation", "goal_conditioning_type")
     place = f"{path}.hyperparameters"
     if is_sac := block.trainer_type == "sac":
         off_policy = reader.read(schema.OffPolicy, block.hyperparameters, place)
-        algorithm = _sac(reader, off_policy, reward, block.max_steps)
+        algorithm = _sac(reader, off_policy, guided, block.max_steps)
     else:
         on_policy = reader.read(schema.OnPolicy, block.hyperparameters, place)
-        algorithm = _ppo(reader, on_policy, reward, block.max_steps)
+        algorithm = _ppo(reader, on_policy, guided, block.max_steps)
     if algorithm["batch_size"] > algorithm["replay_size" if is_sac else "rollout_steps"]:
         raise reader.refusal(f"{place}.batch_size", "batch_size is over buffer_size. Lower it.")
-    algorithm |= {
+    algorithm |= guided.settings | {
         "algo": block.trainer_type,
-        "gamma": reward.gamma,
         "hidden": [network.hidden_units] * network.num_layers,
         "activation": "silu",
         "normalize": network.normalize,
@@ -62,12 +61,10 @@ def translate(reader: Reader, values: Any, path: str) -> Translated:
 
 
 def _ppo(
-    reader: Reader, given: schema.OnPolicy, reward: schema.Signal, steps: int
+    reader: Reader, given: schema.OnPolicy, guided: guides.Guides, steps: int
 ) -> dict[str, Any]:
     if given.shared_critic:
         reader.note("shared_critic", "the critic shares the encoder and the memory, and no more")
-    if reward.strength != 1:
-        reader.note("strength", "with one reward signal, PPO and POCA do not depend on its scale")
     decay = given.learning_rate_schedule
     return {
         "batch_size": given.batch_size,
@@ -78,52 +75,34 @@ def _ppo(
         "entropy_coef": _scheduled(given.beta, 1e-5, given.beta_schedule or decay, steps),
         "clip": _scheduled(given.epsilon, 0.1, given.epsilon_schedule or decay, steps),
         "mean_entropy": True,
+        # A file's strengths weigh the signals as they come, and scaling each would undo that.
+        "normalize_rewards": not guided.has_signals,
         "max_grad_norm": _NO_CLIPPING,
         "initial_std": 1 / 3,  # ML-Agents starts at 1, and gives the game a third of each action.
     }
 
 
 def _sac(
-    reader: Reader, given: schema.OffPolicy, reward: schema.Signal, steps: int
+    reader: Reader, given: schema.OffPolicy, guided: guides.Guides, steps: int
 ) -> dict[str, Any]:
-    reader.idle(given, "no reward signal is learned", "reward_signal_steps_per_update")
+    if not guided.has_signals:
+        reader.idle(given, "no reward signal is learned", "reward_signal_steps_per_update")
+    signal_steps = guided.has_signals and given.reward_signal_steps_per_update
     return {
+        "signal_updates": given.steps_per_update / signal_steps if signal_steps else 1.0,
         "batch_size": given.batch_size,
         "replay_size": given.buffer_size,
         "warmup_steps": given.buffer_init_steps,
         "updates_per_step": 1 / given.steps_per_update,
         "tau": given.tau,
         "lr": _scheduled(given.learning_rate, 1e-10, given.learning_rate_schedule, steps),
-        # Only the ratio of the temperature to the reward's scale matters.
-        "initial_temperature": given.init_entcoef / reward.strength,
+        "initial_temperature": given.init_entcoef,
         "normalize_rewards": False,
     }
 
 
 def _scheduled(start: float, end: float, decay: str, steps: int) -> Any:
     return {"start": start, "end": end, "steps": steps} if decay == "linear" else start
-
-
-def _extrinsic(reader: Reader, block: schema.Behavior, path: str) -> schema.Signal:
-    place, missing = f"{path}.reward_signals", "this version learns from the game's reward alone"
-    signals = reader.read(schema.Signals, block.reward_signals or {"extrinsic": {}}, place)
-    kinds: dict[str, type[schema.Signal]] = {
-        "gail": schema.Gail,
-        "curiosity": schema.LearnedSignal,
-        "rnd": schema.LearnedSignal,
-    }
-    for name in sorted(signals.model_fields_set & kinds.keys()):
-        reader.read(kinds[name], getattr(signals, name), f"{place}.{name}")
-        reader.note(name, missing)
-    if block.behavioral_cloning is not None:
-        reader.read(schema.Cloning, block.behavioral_cloning, f"{path}.behavioral_cloning")
-        reader.note("behavioral_cloning", missing)
-    reward = reader.read(schema.Signal, signals.extrinsic, f"{place}.extrinsic")
-    if "extrinsic" not in signals.model_fields_set or not reward.strength:
-        raise reader.refusal(place, f"there is no extrinsic reward, and {missing}. Add extrinsic.")
-    if reward.network_settings is not None:
-        reader.note("extrinsic's network_settings", "the game's reward needs no network")
-    return reward
 
 
 def _memory(reader: Reader, values: Any, batch_size: int, path: str) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from paceline.training.callbacks import RunHandle
 from paceline.training.control import Report
 from paceline.training.episodes import Episode
 
+_SIGNALS = "gail", "curiosity", "rnd"
 _TAGS = {
     "entropy": "Policy/Entropy",
     "lr": "Policy/Learning Rate",
@@ -25,6 +26,15 @@ _TAGS = {
     "policy_loss": "Losses/Policy Loss",
     "value_loss": "Losses/Value Loss",
     "baseline_loss": "Losses/Baseline Loss",
+    "cloning_loss": "Losses/Pretraining Loss",
+    "gail_loss": "Losses/GAIL Loss",
+    "gail_information": "Losses/GAIL KL Loss",
+    "gail_penalty": "Policy/GAIL Grad Mag Loss",
+    "gail_policy_estimate": "Policy/GAIL Policy Estimate",
+    "gail_expert_estimate": "Policy/GAIL Expert Estimate",
+    "curiosity_forward_loss": "Losses/Curiosity Forward Loss",
+    "curiosity_inverse_loss": "Losses/Curiosity Inverse Loss",
+    "rnd_loss": "Losses/RND Loss",
 }
 
 
@@ -47,6 +57,11 @@ class Summary:
         episodes, self.episodes = self.episodes, []
         parts = [self._name, f"Step: {self._shown}"]
         parts.append(f"Time Elapsed: {time.monotonic() - self._began:.3f} s")
+        for name in (name for name in _SIGNALS if f"{name}_reward" in tags):
+            each_step = tags.pop(f"{name}_reward")
+            if episodes:
+                length = statistics.fmean(episode.length for episode in episodes)
+                tags[f"Policy/{name.capitalize()} Reward"] = each_step * length
         if episodes:
             own = [episode.total_reward - episode.group_reward for episode in episodes]
             tags["Environment/Cumulative Reward"] = mean = statistics.fmean(own)
@@ -121,6 +136,8 @@ def _tagged(
     own: Mapping[str, float], run: Mapping[str, float], trainer_type: str
 ) -> dict[str, float]:
     tags = {tag: own[key] for key, tag in _TAGS.items() if key in own}
+    for name in (name for name in _SIGNALS if f"{name}_reward" in own):
+        tags[f"{name}_reward"] = own[f"{name}_reward"] * own[name]  # Per step, until it is shown.
     if trainer_type == "sac" and "value_mean" in own:
         tags["Policy/Extrinsic Value"] = tags.pop(_TAGS["value_mean"])
     elif "policy_loss" in own:

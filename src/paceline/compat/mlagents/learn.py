@@ -42,7 +42,7 @@ def learn(file: str | None, flags: Mapping[str, Mapping[str, Any]], own: Mapping
 def _learn(
     file: str | None, flags: Mapping[str, Mapping[str, Any]], own: Mapping[str, Any]
 ) -> None:
-    require_extra("unity", "grpc", "PIL", "onnx", "onnxruntime")
+    require_extra("unity", "grpc", "onnx", "onnxruntime")
     request = requests.read(file, flags)
     for note in request.notes:
         console.warn(f"Note: {note}")
@@ -147,7 +147,7 @@ def _infer(request: Request, settings: Mapping[str, Any]) -> None:
     own = {key: value for key, value in settings.items() if key in RunSettings.model_fields}
     policies = {name: {"agents": x["agents"]} for name, x in settings["policies"].items()}
     game = request.game.model_copy(update={"log_folder": None})
-    recipe = resolve(game, None, own | {"policies": policies, "initialize_from": None})
+    recipe = resolve(game, None, own | {"policies": policies, "initialize_from": None, "demos": ()})
     blocks = {name: request.behavior(name).block for name in agents}
     summaries = {k: Summary(k, x.summary_freq, x.trainer_type, 0) for k, x in blocks.items()}
 

@@ -108,6 +108,10 @@ class LearnedSignal(Signal):
     encoding_size: Count | None = None
 
 
+class Rnd(LearnedSignal):
+    learning_rate: NonNegative = 1e-4
+
+
 class Gail(LearnedSignal):
     demo_path: Text
     use_actions: bool = False

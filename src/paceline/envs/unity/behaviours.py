@@ -9,6 +9,8 @@ from paceline.data.spaces import Space
 from paceline.envs.unity.sensors import Sensor
 from paceline.errors import InputError
 
+_MOST_ACTIONS = 2**20
+
 
 class Behaviour:
     def __init__(self, brain: Any, sample: Any, package_version: str) -> None:
@@ -23,6 +25,9 @@ class Behaviour:
             self._branches = list(brain.old_sizes) * (not brain.old_is_continuous)
         if not self._sensors or not (self._continuous or self._branches):
             raise InputError(f"The behaviour {name} needs observations and actions. Add some.")
+        counts = [*self._branches, self._continuous + 1]
+        if min(counts) < 1 or sum(counts) > _MOST_ACTIONS:
+            raise InputError(f"The behaviour {name} has an impossible number of actions. Check it.")
         size, last = self._continuous, tuple(float(n - 1) for n in self._branches)
         box = Space("Box", (size,), "float32", (-1.0,) * size, (1.0,) * size)
         choices = Space("MultiDiscrete", (len(last),), "int64", (0.0,) * len(last), last)
@@ -48,6 +53,15 @@ class Behaviour:
             into.add(old_vector=continuous + discrete)
         else:
             into.add(continuous=continuous, discrete=discrete)
+
+    def read_action(self, action: Any) -> tuple[Any, Any]:
+        """The continuous part and the discrete one, as a recording holds them."""
+        parts = action.continuous[:], action.discrete[:]
+        if not any(parts):
+            parts = action.old_vector[: self._continuous], action.old_vector[self._continuous :]
+        if [*map(len, parts)] != [self._continuous, len(self._branches)]:
+            raise InputError(f"Its action does not fit {self.actions}.")
+        return parts
 
     def write_idle(self, info: Any, into: Any) -> None:
         """For an agent that no policy plays: zeros, and the first choices that it allows."""

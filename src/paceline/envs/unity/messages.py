@@ -37,10 +37,12 @@ _MESSAGES = {
     "Action": "1 old_vector float[], 6 continuous float[], 7 discrete int32[]",
     "Brain": "3 old_sizes int32[], 6 old_is_continuous int32, 7 name string, 9 actions ActionSpec",
     "ActionSpec": "1 continuous int32, 2 discrete int32, 3 branches int32[]",
+    "DemoMeta": "1 version int32, 3 records int32",
+    "DemoRecord": "1 info Info, 2 action Action",
 }
 
 
-def _build() -> Any:
+def _build() -> dict[str, Any]:
     file = descriptor_pb2.FileDescriptorProto(name="unity.proto", package="unity", syntax="proto3")
     kinds = descriptor_pb2.FieldDescriptorProto
     for name, fields in _MESSAGES.items():
@@ -55,10 +57,12 @@ def _build() -> Any:
                 field.type = getattr(kinds, f"TYPE_{kind.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
-    return message_factory.GetMessageClass(pool.FindMessageTypeByName("unity.Message"))
+    found = {name: pool.FindMessageTypeByName(f"unity.{name}") for name in _MESSAGES}
+    return {name: message_factory.GetMessageClass(kind) for name, kind in found.items()}
 
 
-Message = _build()
+CLASSES = _build()
+Message = CLASSES["Message"]
 
 
 def new_message(status: int = OK) -> Any:

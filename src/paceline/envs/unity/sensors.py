@@ -1,6 +1,7 @@
 """A game's observations as arrays. Pictures come out with their channels first."""
 
 import io
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from paceline.errors import InputError
 
 _NONE, _TRANSLATIONAL, _VARIABLE = 1, 2, 4
 _PNG_SIGNATURE_BYTES = 8
+_MOST_PICTURES = 256
 
 
 class Sensor:
@@ -37,7 +39,7 @@ class Sensor:
 
     def read(self, observation: Any) -> Array:
         if self._is_png:
-            return decode_png(observation.png, self.space.shape[0], observation.channel_mapping)
+            return self._picture(observation)
         values = np.frombuffer(_packed(observation.floats), np.float32)
         if values.size != math.prod(self._shape):
             raise InputError(
@@ -48,6 +50,18 @@ class Sensor:
         if self._is_set:
             return values.compress(~(np.square(values).sum(axis=1) < PADDING), axis=0)
         return np.moveaxis(values, 2, 0) if self._channels_are_last else values
+
+    def _picture(self, observation: Any) -> Array:
+        channels, *sides = self.space.shape
+        pieces = list(itertools.islice(_split(observation.png), _MOST_PICTURES + 1))
+        # Read from each header before any decoding, since a small PNG can unpack to gigabytes.
+        found = {(int.from_bytes(x[20:24], "big"), int.from_bytes(x[16:20], "big")) for x in pieces}
+        if found != {tuple(sides)} or len(pieces) > _MOST_PICTURES:
+            raise InputError(
+                f"The sensor {observation.name} sent pictures of {sorted(found)[0]}, and began as "
+                f"{self._shape}. Give every agent of a behaviour the same sensors."
+            )
+        return decode_png(observation.png, channels, observation.channel_mapping)
 
 
 def decode_png(data: bytes, channels: int, mapping: Sequence[int]) -> Array:

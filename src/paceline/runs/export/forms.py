@@ -29,7 +29,7 @@ class Form(ABC):
                 "Only built-in algorithms are exported. Use your framework's exporter."
             )
         self.spec, self._parts = agent.spec, agent.compiled_policy().parts
-        self.memory = agent.algorithm.memory
+        self.memory = self._parts.trunk.memory
 
     @abstractmethod
     def feed(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
@@ -48,7 +48,9 @@ class Form(ABC):
         obs = {name: blank[name] for name in self.spec.inputs}
         fed = self.feed(obs, blank["mask"], np.zeros((1, self.memory), np.float32))
         inputs = {name: graph.input(name, x.shape[1:], x.dtype) for name, x in fed.items()}
-        outputs = graph.call(self._act, inputs, graph.noise(policy.noise_columns(self.spec)))
+        outputs = graph.call(
+            self._act, inputs, graph.noise(policy.noise_columns(self._parts.trunk))
+        )
         for name, value in (self._constants() | outputs).items():
             graph.output(name, value)
         return graph.model()

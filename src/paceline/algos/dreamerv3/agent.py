@@ -1,0 +1,147 @@
+"""DreamerV3's settings, and the agent that feeds it sequences from replay."""
+
+import math
+import weakref
+from typing import Annotated, Any, Self
+
+import jax
+import numpy as np
+from pydantic import Field
+
+from paceline.algos.base import Context
+from paceline.algos.dreamerv3 import forecasts, losses, maths
+from paceline.algos.dreamerv3.heads import Actor, Networks
+from paceline.algos.dreamerv3.sizes import SIZES, SizeName
+from paceline.algos.replay import ReplayAgent
+from paceline.algos.settings import GradientAlgorithm
+from paceline.data import histories, seeds
+from paceline.data.agent import Cadence
+from paceline.data.buffer import Buffer
+from paceline.data.codecs import ActionCodec
+from paceline.data.histories import History, Refreshed
+from paceline.data.rows import Array
+from paceline.data.specs import Spec
+from paceline.nets import runtime
+from paceline.nets.normalizers import Normalizer
+from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare, Schedule
+from paceline.settings.values import Count, Whole
+
+_MOST_REFRESHED_BYTES = 2**30
+
+
+class DreamerV3(GradientAlgorithm):
+    """The defaults suit a CPU. The preset "paper" has the paper's."""
+
+    structural_keys = ("size",)
+
+    size: SizeName = "tiny"
+    """tiny, 1M to 200M, or XS to XL."""
+    training_ratio: LivePositive = 32.0
+    """Replayed steps for each env step."""
+    batch_size: Count = 8
+    """Sequences in one gradient step."""
+    batch_length: Count = 16
+    """Steps in each."""
+    horizon: Annotated[Count, Field(le=1000)] = 15
+    """Steps that are imagined from each replayed one."""
+    lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
+    lr_warmup: Count = 100
+    """Gradient steps over which the rate rises to `lr`."""
+    gamma: LiveShare = 1 - 1 / 333
+    gae_lambda: LiveShare = 0.95
+    """Of the lambda returns."""
+    entropy_coef: LiveNonNegative = 3e-4
+    tau: LiveShare = 0.02
+    """How far the slow critic moves at each gradient step."""
+    warmup_steps: Whole = 1024
+    """Steps before learning starts."""
+    replay_size: Count = 1_000_000
+    """Steps kept for replay."""
+    update_every: Count = 32
+    """Steps between rounds of updates. It does not change how many updates there are."""
+
+    def cadence(self, step: int = 0) -> Cadence:
+        ratio = self.live_values(step)["training_ratio"] / (self.batch_size * self.batch_length)
+        return Cadence(self.update_every, ratio, self.warmup_steps, self.replay_size)
+
+    def new_normalizer(self, spec: Spec) -> Normalizer:
+        """Symlog and two-hot take the place of running statistics."""
+        return Normalizer(spec, observations=False, rewards=False)
+
+    def create(self, spec: Spec, seed: int) -> "DreamerAgent":
+        ActionCodec.of(spec).require_bounds("DreamerV3")
+        return DreamerAgent(self, spec, seed)
+
+
+class DreamerAgent(ReplayAgent[Networks]):
+    algorithm: DreamerV3
+
+    def __init__(self, dreamer: DreamerV3, spec: Spec, seed: int) -> None:
+        runtime.start()
+        networks = Networks.new(seeds.generator(seed, "weights"), spec, SIZES[dreamer.size])
+        self._rows_per_step = dreamer.batch_length * (1 + dreamer.horizon / 2)
+        self._refreshed = weakref.WeakKeyDictionary[Buffer, Refreshed]()
+        slow = losses.Slow(networks.critic, np.zeros(2, np.float32))
+        super().__init__(dreamer, spec, seed, networks, slow)
+
+    def value(self, obs: Any, state: Any = None, mask: Any = None) -> float:
+        """The discounted return that the agent expects from `obs`."""
+        x, _ = self._perceive(obs, state, mask)
+        return float(maths.bin_mean(self.state.weights.critic(x))[0])
+
+    def pictures(self, buffer: Buffer) -> dict[str, Array]:
+        """What the model predicts from the actions alone, beside what happened."""
+        if buffer.layout is None or not len(buffer):  # Hand-added steps wait for `learn`.
+            return {}
+        rng = seeds.generator(self.seed, "pictures", self.updates)
+        _, history = self._sample(buffer, rng, 1, forecasts.EXAMPLES, forecasts.LENGTH)
+        history = jax.tree.map(lambda x: x[0], history)
+        return forecasts.draw(
+            forecasts.forecast(self.state.weights, self.normalizer.features, history)
+        )
+
+    def twin(self) -> Self:
+        twin = super().twin()
+        twin._refreshed = weakref.WeakKeyDictionary()
+        return twin
+
+    def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
+        dreamer, rng = self.algorithm, self._generator()
+        # Enough of the sequences are fresh that each new step is soon replayed.
+        share = 1 / (self.cadence.updates_per_step * dreamer.batch_length)
+        fresh = math.floor((self.updates + count) * share) - math.floor(self.updates * share)
+        shape = count, dreamer.batch_size, dreamer.batch_length
+        ids, history = self._sample(
+            buffer, rng, *shape, min(fresh, count * dreamer.batch_size // 2)
+        )
+        lesson = losses.Lesson(history, rng.integers(2**32, size=(count, 2), dtype=np.uint32))
+        context.settings["lr_warmup"] = np.float32(dreamer.lr_warmup)
+        outputs = self._descend(losses.gradient_step_for(dreamer.horizon), lesson, context)
+        self._states_beside(buffer).put(ids, outputs["memory"])
+        return outputs
+
+    def _sample(
+        self,
+        buffer: Buffer,
+        rng: np.random.Generator,
+        count: int,
+        sequences: int,
+        length: int,
+        fresh: int = 0,
+    ) -> tuple[Array, History]:
+        """Ids, and their rows. Every array starts with [count, length, sequences]."""
+        drawn = histories.sample_rows(buffer, rng, count * sequences, length, fresh)
+        ids, jumps = (x.reshape(length, sequences, count).transpose(2, 0, 1) for x in drawn)
+        history = histories.history(buffer, ids, jumps)
+        stored = history.memory[..., : self.state.weights.trunk.memory]
+        return ids, history._replace(memory=self._states_beside(buffer).get(ids, stored))
+
+    def _states_beside(self, buffer: Buffer) -> Refreshed:
+        if buffer not in self._refreshed:
+            width = self.state.weights.trunk.memory
+            slots = min(2 * buffer.capacity, _MOST_REFRESHED_BYTES // (4 * width))
+            self._refreshed[buffer] = Refreshed(slots, width)
+        return self._refreshed[buffer]
+
+    def _head(self) -> Actor:
+        return self.state.weights.actor

@@ -1,0 +1,85 @@
+"""The networks that read a state, and all of an agent's networks together."""
+
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.algos.dreamerv3 import maths
+from paceline.algos.dreamerv3.layers import Linear, Stack
+from paceline.algos.dreamerv3.senses import Decoder
+from paceline.algos.dreamerv3.sizes import Size
+from paceline.algos.dreamerv3.world import World
+from paceline.data.policy import Decision
+from paceline.data.specs import Spec
+from paceline.nets.distributions import Branches, to_normal
+
+
+class Choices(NamedTuple):
+    """A policy's distribution. Its Gaussian is not squashed: the action is clipped afterwards."""
+
+    mean: jax.Array  # [N, continuous]
+    std: jax.Array
+    branches: Branches
+
+    def sample(self, noise: jax.Array) -> tuple[jax.Array, jax.Array]:
+        normal, uniform = jnp.split(noise, [self.mean.shape[1]], axis=-1)
+        return self.mean + self.std * to_normal(normal), self.branches.sample(uniform)
+
+    def log_prob(self, continuous: jax.Array, discrete: jax.Array) -> jax.Array:
+        densities = jax.scipy.stats.norm.logpdf(continuous, self.mean, self.std)
+        return jnp.sum(densities, axis=-1) + self.branches.log_prob(discrete)
+
+    def entropy(self) -> jax.Array:
+        own = jnp.log(self.std) + 0.5 * np.log(2 * np.pi * np.e)
+        return jnp.sum(own, axis=-1) + self.branches.entropy()
+
+
+class Actor(eqx.Module):
+    body: Stack
+    spec: Spec = eqx.field(static=True)
+
+    def __call__(self, state: jax.Array, mask: Any) -> Choices:
+        size = self.spec.continuous
+        mean, spread, logits = jnp.split(self.body(state), [size, 2 * size], axis=-1)
+        std = 0.1 + 0.9 * jax.nn.sigmoid(spread + 2)
+        return Choices(jnp.tanh(mean), std, Branches.of(logits, mask, self.spec.branches))
+
+    def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
+        choices = self(x, mask)
+        if noise is None:
+            return Decision(choices.mean, choices.branches.mode())
+        continuous, discrete = choices.sample(noise[:, :-1])
+        return Decision(jnp.clip(continuous, -1, 1), discrete)
+
+    def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
+        return self(x, mask).branches.joined(), jnp.zeros(len(x))
+
+
+class Networks(NamedTuple):
+    trunk: World
+    decoder: Decoder
+    reward: Stack
+    continuation: Stack
+    """The logit of gamma, or of 0 at a termination."""
+    forbidden: Linear
+    """A logit for each discrete choice, so that imagination keeps to the action masks."""
+    actor: Actor
+    critic: Stack
+
+    @classmethod
+    def new(cls, rng: np.random.Generator, spec: Spec, size: Size) -> "Networks":
+        world, bins, choices = World(rng, spec, size), len(maths.BINS), sum(spec.branches)
+        shape = rng, world.width, size.width
+        actor = Stack(*shape, size.layers, 2 * spec.continuous + choices, gain=0.01)
+        return cls(
+            trunk=world,
+            decoder=Decoder(rng, spec, size, world.width),
+            reward=Stack(*shape, 1, bins, gain=0),
+            continuation=Stack(*shape, 1, 1),
+            forbidden=Linear(rng, world.width, choices, gain=0),
+            actor=Actor(actor, spec),
+            critic=Stack(*shape, size.layers, bins, gain=0),
+        )

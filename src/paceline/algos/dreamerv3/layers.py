@@ -1,0 +1,99 @@
+"""Dreamer's layers. A hidden one is linear, then RMS normalisation, then SiLU."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.data.rows import Array
+
+_DENSE_WIDTH = 128
+
+
+def initial(rng: np.random.Generator, shape: tuple[int, ...], gain: float = 1.0) -> Array:
+    """A normal cut off at two deviations, with variance 1 / inputs. Those are `shape[-2]`."""
+    values = rng.standard_normal(shape, np.float32)
+    while (is_far := np.abs(values) > 2).any():
+        values[is_far] = rng.standard_normal(int(is_far.sum()), np.float32)
+    return values * np.float32(gain * 1.1368 / np.sqrt(shape[-2]))
+
+
+def activate(x: jax.Array, scale: Any) -> jax.Array:
+    size = jnp.mean(jnp.square(x), axis=-1, keepdims=True)
+    return jax.nn.silu(x * jax.lax.rsqrt(size + 1e-4) * scale)
+
+
+class Linear(eqx.Module):
+    weight: Any  # [inputs, outputs]
+    bias: Any
+
+    def __init__(
+        self, rng: np.random.Generator, inputs: int, outputs: int, gain: float = 1.0
+    ) -> None:
+        self.weight = initial(rng, (inputs, outputs), gain)
+        self.bias = np.zeros(outputs, np.float32)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.add(x @ self.weight, self.bias)
+
+
+class BlockLinear(eqx.Module):
+    """Each block of the inputs feeds only its own block of the outputs."""
+
+    weight: Any  # [blocks, inputs, outputs]
+    shared_weight: Any  # [shared, blocks * outputs]
+    bias: Any
+
+    def __init__(
+        self, rng: np.random.Generator, blocks: int, inputs: int, outputs: int, shared: int = 0
+    ) -> None:
+        self.weight, rest = np.split(initial(rng, (blocks, inputs + shared, outputs)), [inputs], 1)
+        self.shared_weight = np.hstack(list(rest)) if shared else None
+        self.bias = np.zeros(blocks * outputs, np.float32)
+
+    def __call__(self, own: jax.Array, shared: Any = None) -> jax.Array:
+        """[N, blocks * inputs] -> [N, blocks * outputs]. Every block reads all of `shared` too."""
+        blocks, inputs, outputs = self.weight.shape
+        if own.shape[1] <= _DENSE_WIDTH:  # One product, zeros and all, beats many tiny ones.
+            dense = np.eye(blocks, dtype=np.float32)[:, None, :, None] * self.weight[:, :, None]
+            y = own @ dense.reshape(blocks * inputs, blocks * outputs)
+        else:
+            y = jnp.einsum("nbi,bio->nbo", own.reshape(-1, blocks, inputs), self.weight)
+        y = y.reshape(len(own), -1) + self.bias
+        return jnp.asarray(y if shared is None else y + shared @ self.shared_weight)
+
+
+class Hidden(eqx.Module):
+    linear: Linear
+    scale: Any
+
+    def __init__(self, rng: np.random.Generator, inputs: int, outputs: int) -> None:
+        self.linear, self.scale = Linear(rng, inputs, outputs), np.ones(outputs, np.float32)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return activate(self.linear(x), self.scale)
+
+
+class Stack(eqx.Module):
+    """Hidden layers, and then a linear one if it has `outputs`."""
+
+    layers: tuple[Hidden | Linear, ...]
+
+    def __init__(
+        self,
+        rng: np.random.Generator,
+        inputs: int,
+        width: int,
+        count: int,
+        outputs: int = 0,
+        gain: float = 1.0,
+    ) -> None:
+        hidden = [Hidden(rng, width if at else inputs, width) for at in range(count)]
+        self.layers = (*hidden, Linear(rng, width, outputs, gain)) if outputs else (*hidden,)
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        for layer in self.layers:
+            x = layer(x)
+        return x

@@ -1,0 +1,44 @@
+"""Random network distillation (arXiv:1810.12894): a reward for unfamiliar observations.
+
+One network learns to copy another, which stays random. It does worst where it has seen least.
+"""
+
+from typing import Any, ClassVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from paceline.algos.base import Context
+from paceline.algos.settings import GuidedAlgorithm
+from paceline.algos.signals.base import Lesson, Steps
+from paceline.data.specs import Spec
+from paceline.nets.descent import Outputs
+from paceline.nets.encoders import output_width
+from paceline.nets.layers import MLP
+
+_OUTPUTS = 64
+
+
+class RND(eqx.Module):
+    encoders: tuple[Any, Any]
+    bodies: tuple[MLP, MLP]
+    """The random network's part of each, and the copy's."""
+    imitates: ClassVar[bool] = False
+    is_episodic: ClassVar[bool] = False
+
+    def __init__(
+        self, rng: np.random.Generator, settings: GuidedAlgorithm, spec: Spec, encoder: Any
+    ) -> None:
+        widths = output_width(encoder, spec), *settings.rnd_hidden, _OUTPUTS
+        self.encoders = encoder, encoder
+        self.bodies = MLP(rng, widths, "relu"), MLP(rng, widths, "relu")
+
+    def reward(self, steps: Steps, context: Context) -> jax.Array:
+        inputs = context.features(steps.next_obs)
+        wanted, copied = (f(g(inputs)) for f, g in zip(self.bodies, self.encoders, strict=True))
+        return jnp.sum(jnp.square(copied - jax.lax.stop_gradient(wanted)), axis=-1)
+
+    def loss(self, lesson: Lesson, context: Context) -> Outputs:
+        return {"loss": jnp.mean(self.reward(lesson.own, context))}

@@ -1,0 +1,119 @@
+"""One reader for every kind of episode file. A file's contents tell its kind, and not its name."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from paceline.data import recording
+from paceline.data.recording import Recording
+from paceline.data.specs import Spec
+from paceline.episodes import own, rllib
+from paceline.errors import InputError, require_extra
+
+PathLike = str | os.PathLike[str]
+_SUFFIXES = ".episodes", ".demo", ".json", ".jsonl"
+_FOREIGN = {b"PK\x03\x04": "a zip archive", b"\x1f\x8b": "compressed by gzip", b"PAR1": "Parquet"}
+_KINDS = "Give a file from 'paceline record', a Unity .demo file or RLlib's JSON."
+
+
+def read_episodes(
+    path: PathLike | Iterable[PathLike],
+    observation_space: Any = None,
+    action_space: Any = None,
+    *,
+    policy: str | None = None,
+) -> Recording:
+    """The episodes in a file, in a folder's files, or in several of either.
+
+    Args:
+        observation_space, action_space: The env's. A file that does not fit them is refused.
+            RLlib's files state none, so without these theirs are guessed from the values.
+        policy: Whose steps to take from an RLlib file that has several.
+    """
+    if (observation_space is None) != (action_space is None):
+        raise InputError("Give both observation_space and action_space, or neither.")
+    spec = None if action_space is None else Spec.from_spaces(observation_space, action_space)
+    return read([path] if isinstance(path, str | os.PathLike) else path, spec, policy)
+
+
+def read(
+    paths: Iterable[PathLike],
+    spec: Spec | None,
+    policy: str | None = None,
+    on_file: Callable[[], None] = lambda: None,
+) -> Recording:
+    paths = [Path(path).expanduser() for path in paths]
+    name, parts, size = ", ".join(map(str, paths)), list[Recording](), 0
+    files = [file for path in paths for file in _files(path)]
+    if spec is None and files and all(_reader(file) is rllib.read for file in files):
+        spec = rllib.guess_spec(files, policy)
+    for file in files:
+        on_file()
+        if (part := _read_file(file, spec, policy)) is not None:
+            parts.append(part)
+            spec, size = spec or part.spec, size + part.rows.nbytes
+        if size > recording.MAX_BYTES:
+            raise recording.too_large(name)
+    if not any(part.steps for part in parts):
+        raise InputError(f"{name or 'The list of files'} holds no step. {_KINDS}")
+    return Recording.join(parts, name)
+
+
+def _files(path: Path) -> Iterator[Path]:
+    """Whatever else a folder holds, such as Unity's .meta files, is passed over."""
+    try:
+        if not path.is_dir():
+            if not stat.S_ISREG(path.stat().st_mode):
+                raise InputError(f"{path} is not a plain file. {_KINDS}")
+            yield path
+            return
+        found = [x for x in sorted(path.iterdir()) if x.is_file() and not x.name.startswith(".")]
+        found = [x for x in found if x.suffix.lower() in _SUFFIXES or own.is_episode_file(x)]
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if not found:
+        hint = " To record a run's agent, use 'paceline record'." * (path / "config.yaml").exists()
+        raise InputError(f"{path} holds no episode file, and its subfolders are not read.{hint}")
+    yield from found
+
+
+def _read_file(path: Path, spec: Spec | None, policy: str | None) -> Recording | None:
+    try:
+        found: Recording | None = _reader(path)(path, spec, policy)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if found is None:
+        return None
+    if spec is not None:
+        found.require_fit(spec, "the env, or the file before it,")
+    if flaw := found.first_flaw():
+        raise InputError(f"{path}, at {found.place(flaw[0])}: {flaw[1]}. Record it again.")
+    found.allow_chosen()
+    return found
+
+
+def _reader(path: Path) -> Callable[..., Any]:
+    try:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            start = file.read(64)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    if size > recording.MAX_BYTES:
+        raise recording.too_large(str(path))
+    for mark, kind in _FOREIGN.items():
+        if start.startswith(mark) and path.suffix.lower() != ".demo":
+            raise InputError(f"{path} is {kind}, which is not read. {_KINDS}")
+    if start[8:].startswith(b'{"') and not any(start[4:8]):
+        return own.read
+    # The length of its first message, and that message's version or name.
+    if path.suffix.lower() == ".demo" or (start[1:2] in (b"\x08", b"\x12") and start[0] <= 32):
+        require_extra("unity", "google.protobuf")
+        from paceline.episodes import unity
+
+        return unity.read
+    if rllib.looks_like_json(start):
+        return rllib.read
+    raise InputError(f"{path} is not an episode file, to judge by its first bytes. {_KINDS}")

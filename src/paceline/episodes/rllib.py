@@ -1,0 +1,189 @@
+"""RLlib's JSON: one batch of equally long columns on each line, plain or packed."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.data import recording
+from paceline.data.codecs import ActionCodec
+from paceline.data.recording import Recording
+from paceline.data.rows import Array, Records, Status
+from paceline.data.specs import Spec
+from paceline.episodes import columns, unpickling
+from paceline.episodes.columns import ColumnError
+from paceline.errors import InputError
+from paceline.settings import text
+
+MAX_FILE_BYTES = 256 * 2**20
+"""RLlib itself starts a new file at 64 MiB."""
+_BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches is read as well.
+_NEEDED = "obs", "new_obs", "actions", "rewards"
+_ADVICE = "Use a sound recording of the same env."
+
+
+class Batch(NamedTuple):
+    place: str
+    columns: Mapping[str, Any]
+
+    def column(self, name: str) -> Any:
+        """With whatever is packed in it unpacked."""
+        try:
+            return _unpacked(self.columns[name], depth=4)
+        except unpickling.PackingError as error:
+            raise ColumnError(f"{name} {error}") from None
+
+    def numbers(self, name: str, count: int) -> Array:
+        """[count], zeros if there is no such column."""
+        if name not in self.columns:
+            return np.zeros(count)
+        return columns.shaped(name, self.column(name), count, ())
+
+
+def looks_like_json(start: bytes) -> bool:
+    return text.decode(start).lstrip("\ufeff \t\r\n")[:1] in ("{", "[", "")
+
+
+def read(path: Path, spec: Spec | None, policy: str | None) -> Recording | None:
+    if (spec := spec or guess_spec([path], policy)) is None:
+        return None
+    parts, size = [], 0
+    episodes: dict[tuple[Any, Any], int] = {}
+    for batch in _batches(path, policy):
+        try:
+            parts.append(_steps(batch, spec, episodes))
+        except ColumnError as error:
+            raise InputError(f"{batch.place}: {error}. {_ADVICE}") from None
+        if (size := size + parts[-1][0].nbytes) > 2 * recording.MAX_BYTES:
+            raise recording.too_large(str(path))
+    if not parts:
+        return None  # A worker that had sampled nothing.
+    rows, actions = (np.concatenate(x) for x in zip(*parts, strict=True))
+    order = np.argsort(rows["env"][:, 0], kind="stable")
+    rows, actions = rows[order], actions[order]
+    # A step's first row is dropped where the step before it ended at the same observation.
+    is_held = (rows["env"][1:, 0] == rows["env"][:-1, 1]) & (
+        rows["status"][:-1, 1] == Status.MIDDLE
+    )
+    for name in spec.inputs:
+        are_equal = rows[name][1:, 0] == rows[name][:-1, 1]
+        is_held &= are_equal.all(axis=tuple(range(1, are_equal.ndim)))
+    kept = np.ones(rows.shape, np.bool_)
+    kept[1:, 0] = ~is_held
+    return Recording.of(spec, rows[kept], actions[kept], str(path))
+
+
+def guess_spec(paths: Iterable[Path], policy: str | None) -> Spec | None:
+    """The observations are taken for boxes, and the actions' bounds are the widest seen."""
+    observations, actions = None, None
+    for batch in (batch for path in paths for batch in _batches(path, policy)):
+        try:
+            observations = observations or columns.guess_space(batch.column("obs"), None, False)
+            actions = columns.guess_space(batch.column("actions"), actions, True)
+        except ColumnError as error:
+            raise InputError(f"{batch.place}: {error}. {_ADVICE}") from None
+    return None if observations is None or actions is None else Spec(observations, actions)
+
+
+def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Records, Records]:
+    """[steps, 2] of each: the row that a step begins from, and the one that it leads to."""
+    rewards = columns.numeric("rewards", batch.column("rewards")).ravel()
+    if not (count := len(rewards)):
+        raise ColumnError("rewards is empty")
+    rows, actions = (x.reshape(count, 2) for x in recording.blank(spec, 2 * count, batch.place))
+    for side, name in enumerate(("obs", "new_obs")):
+        arrays = columns.leaves(name, batch.column(name), spec.observations, count)
+        for key, x in zip(spec.inputs, arrays, strict=True):
+            rows[key][:, side] = x
+        if "obs.action_mask" in spec.inputs and rows["obs.action_mask"][0, 0].size == sum(
+            spec.branches
+        ):
+            rows["mask"][:, side] = rows["obs.action_mask"][:, side].reshape(count, -1) > 0
+    chosen = columns.leaves("actions", batch.column("actions"), spec.actions, count)
+    actions["continuous"][:, 1], actions["discrete"][:, 1] = ActionCodec.of(spec).from_leaves(
+        chosen
+    )
+    ends = "terminateds" if "terminateds" in batch.columns else "dones"
+    timed_out = _timed_out(batch.columns.get("infos"), count)
+    terminated = (batch.numbers(ends, count) != 0) & ~timed_out
+    truncated = (batch.numbers("truncateds", count) != 0) | timed_out
+    rows["status"][:, 1] = np.select(
+        [terminated, truncated], [Status.TERMINATED, Status.TRUNCATED], Status.MIDDLE
+    )
+    rows["reward"][:, 1, 0] = columns.as_floats("rewards", rewards)
+    ids = zip(*(_labels(batch, name, count) for name in ("eps_id", "agent_index")), strict=True)
+    rows["env"] = np.array([episodes.setdefault(key, len(episodes)) for key in ids])[:, None]
+    return rows, actions
+
+
+def _labels(batch: Batch, name: str, count: int) -> list[Any]:
+    values = batch.columns.get(name)
+    if isinstance(values, list) and len(values) == count and all(type(x) is str for x in values):
+        return values
+    return list(batch.numbers(name, count).tolist())
+
+
+def _timed_out(infos: Any, count: int) -> Array:
+    """Old files have only `dones`, and tell a time limit in this way."""
+    if not isinstance(infos, list) or len(infos) != count:
+        return np.zeros(count, np.bool_)
+    return np.array([isinstance(x, dict) and x.get("TimeLimit.truncated") is True for x in infos])
+
+
+def _unpacked(value: Any, depth: int) -> Any:
+    if isinstance(value, str):
+        return unpickling.unpack(value)
+    if isinstance(value, dict) and depth:
+        return {key: _unpacked(item, depth - 1) for key, item in value.items()}
+    if not (isinstance(value, list) and value and isinstance(value[0], str)):
+        return value
+    cells, size = [], 0
+    for cell in value:
+        cells.append(columns.numeric("a packed row", unpickling.unpack(str(cell))))
+        if (size := size + cells[-1].nbytes) > unpickling.MAX_BYTES:
+            raise unpickling.PackingError("unpacks to over the limit of 1 GiB")
+    return cells
+
+
+def _batches(path: Path, policy: str | None) -> Iterator[Batch]:
+    for place, batch in _documents(path):
+        if isinstance(batch, dict) and isinstance(by_policy := batch.get("policy_batches"), dict):
+            if len(by_policy) > 1 and policy not in by_policy:
+                names = ", ".join(by_policy)[:200]
+                raise InputError(f"{place} has several policies. Give yours one's name: {names}.")
+            batch = by_policy.get(policy) or next(iter(by_policy.values()), {"rewards": []})
+        if not isinstance(batch, dict):
+            raise InputError(f"{place} is JSON, but not one of RLlib's batches. {_ADVICE}")
+        if batch.get("rewards") == []:
+            continue
+        missing = [name for name in _NEEDED if name not in batch]
+        missing += [] if batch.keys() & {"terminateds", "dones"} else ["terminateds (or dones)"]
+        if missing:
+            raise InputError(
+                f"{place} is not one of RLlib's batches: it has no {', '.join(missing)}."
+            )
+        yield Batch(place, batch)
+
+
+def _documents(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each JSON object with its "file:line", however the file has been laid out."""
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of 256 MiB. Split it by lines into a folder.")
+    whole, decoder, line, at = text.decode(path.read_bytes()), json.JSONDecoder(), 1, 0
+    counted = 0
+    while (at := _BETWEEN.match(whole, at).end()) < len(whole):  # type: ignore[union-attr]
+        line, counted = line + whole.count("\n", counted, at), at
+        try:
+            document, at = decoder.raw_decode(whole, at)
+        except json.JSONDecodeError as error:
+            is_cut = not whole[error.pos :].strip().count("\n") and not whole.rstrip().endswith("}")
+            cause = "the file is cut short" if is_cut else f"this is not JSON ({error.msg})"
+            raise InputError(
+                f"{path}:{error.lineno}, column {error.colno:,}: {cause}. Remove that line."
+            ) from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{path}:{line} is not one of RLlib's batches. {_ADVICE}") from None
+        yield f"{path}:{line}", document
