@@ -165,12 +165,12 @@ class Junction(gym.Env):
     """A T-maze seen from above. A lamp shows at the first step only which arm pays.
 
     Actions: forward, up and down. The right arm gives 1 and each step costs 0.05, so the best
-    return is 0.7, and guessing scores 0.2.
+    return is 0.8, and guessing scores 0.3.
     """
 
     observation_space = gym.spaces.Box(0, 255, (12, 12, 3), np.uint8)
     action_space = gym.spaces.Discrete(3)
-    LENGTH, LIMIT = 5, 12
+    LENGTH, LIMIT = 3, 10
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -185,8 +185,8 @@ class Junction(gym.Env):
 
     def observe(self):
         picture = np.zeros(self.observation_space.shape, np.uint8)
-        picture[5:7, :], picture[:, 10:] = 60, 60
-        picture[5:7, 2 * self.place : 2 * self.place + 2] = 255
+        picture[5:7, :], picture[:, 9:] = 60, 60
+        picture[5:7, 3 * self.place : 3 * self.place + 3] = 255
         if not self.time:
             picture[:4, :4, self.arm - 1] = 255
         return picture

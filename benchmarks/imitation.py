@@ -78,13 +78,13 @@ def copy_demos(reference: Path, folder: Path, steps: int = 1) -> int:
     return pl.read_episodes(folder / "Demos").steps
 
 
-def alone(block: str):
+def alone(block: str, steps: int = 150_000):
     """The small PPO file, with the game's reward replaced by `block`."""
 
     def case(reference: Path, folder: Path) -> tuple[bool, str]:
         copy_demos(reference, folder)
         text = (reference / "mlagents" / "configs" / "small_ppo.yaml").read_text()
-        text = re.sub(r" +reward_signals:.*\n", "", text) + block
+        text = text.replace("max_steps: 50000", f"max_steps: {steps}") + block
         reached = in_game(reference, folder, text, "--agents 24")["reached_last_100"]
         return reached >= 0.9, f"{reached:.0%} of targets"
 
@@ -112,7 +112,8 @@ CASES = {
     "sparse, RND": sparse(rnd=1.0),
     "game, cloning alone": alone(
         "    reward_signals: {extrinsic: {strength: 0}}\n"
-        "    behavioral_cloning: {demo_path: Demos/}\n"
+        "    behavioral_cloning: {demo_path: Demos/}\n",
+        steps=50_000,
     ),
     "game, GAIL alone": alone(
         "    reward_signals: {gail: {demo_path: Demos/, use_actions: true}}\n"

@@ -76,6 +76,23 @@ def pool_of(env, envs=1, workers=1, env_kwargs=None, **limits):
         pool.close()
 
 
+@contextlib.contextmanager
+def compilations():
+    """A list that grows by one whenever JAX needs code that this process does not have."""
+    import jax
+
+    compiled = []
+
+    def note(event, seconds, **_):
+        compiled.extend([event] * ("backend_compile" in event))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield compiled
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
 def env_args(**values):
     return [word for key, value in values.items() for word in ("--env-arg", f"{key}={value}")]
 

@@ -106,20 +106,20 @@ def test_standardized(given, expected):
 
 def rollout_of_three():
     """Two steps that end in termination, then one that is cut where the value is 10."""
-    ends = flags(0, 1, 0), flags(1, 0, 0)
-    return Rollout(column(1, 2, 3), *ends, None, None, column(4, 1, 2), column(1, 99, 10))
+    ends = flags(0, 1, 0)[:, None], flags(1, 0, 0)
+    return Rollout(column(1, 2, 3), *ends, None, None, column(4, 1, 2), column(1, 99, 10), 0.5)
 
 
 def test_vtrace_scales_each_error_and_what_flows_back():
     # Errors: 1 + 0.5 * 1 - 4 = -2.5;  2 - 1 = 1;  3 + 0.5 * 10 - 2 = 6.
     rho, trace = np.array([0.8, 0.5, 1]), np.array([0.4, 1, 1])
-    values, advantages = impala.vtrace(rollout_of_three(), rho, trace, 0.5)
+    values, advantages = impala.vtrace(rollout_of_three(), rho, trace)
     assert_allclose(values, column(4 + 0.8 * -2.5 + 0.5 * 0.4 * 0.5, 1.5, 8), 1e-6)
     assert_allclose(advantages, column(1 + 0.5 * 1.5 - 4, 1, 6), 1e-6)
 
 
 def test_vtrace_on_policy_gives_plain_returns():
-    values, _ = impala.vtrace(rollout_of_three(), np.ones(3), np.ones(3), 0.5)
+    values, _ = impala.vtrace(rollout_of_three(), np.ones(3), np.ones(3))
     assert_allclose(values, column(2, 2, 8))
 
 

@@ -55,7 +55,28 @@ behaviors:
     assert (a.lr, a.entropy_coef, a.memory, a.cnn, a.normalize) == (3e-4, 0.1, 32, "nature", False)
     assert a.clip == pl.Schedule(start=0.2, end=0.1, steps=500_000)
     assert (b.updates_per_step, b.warmup_steps, b.batch_size, b.gamma) == (0.05, 1000, 100, 0.9)
-    assert (b.initial_temperature, b.lr, b.replay_size) == (0.25, 3e-4, 50_000)
+    assert (b.initial_temperature, b.extrinsic, b.lr, b.replay_size) == (0.5, 2, 3e-4, 50_000)
+
+
+def test_reward_signals_and_cloning_are_translated(tmp_path):
+    text = """
+behaviors:
+  A:
+    trainer_type: sac
+    hyperparameters: {steps_per_update: 10, reward_signal_steps_per_update: 40}
+    behavioral_cloning: {demo_path: a.demo, steps: 500, strength: 0.5, num_epoch: 3}
+    reward_signals:
+      gail: {demo_path: a.demo, strength: 0.1, gamma: 0.9, use_vail: true, encoding_size: 32}
+  B:
+    reward_signals: {extrinsic: {}, rnd: {network_settings: {num_layers: 3}}, curiosity: {}}
+"""
+    a, b = policies_in(asked := read(tmp_path, text)).values()
+    assert (a.extrinsic, a.gail, a.gail_gamma, a.gail_hidden) == (0, 0.1, 0.9, (32, 32))
+    assert (a.gail_actions, a.gail_bottleneck, a.signal_updates) == (False, True, 0.25)
+    assert a.cloning == pl.Schedule(start=0.5, end=0, steps=500)
+    assert (b.signals, b.rnd_lr, b.rnd_hidden) == (("curiosity", "rnd"), 1e-4, (128,) * 3)
+    assert asked.settings["policies"]["A"]["demos"] == ["a.demo"]
+    assert ["orders of magnitude" in note for note in asked.notes] == [True]
 
 
 def test_self_play_and_curricula_are_translated(tmp_path):

@@ -4,7 +4,6 @@ import os
 import time
 
 import helpers
-import jax
 import numpy as np
 import pytest
 import toys
@@ -102,13 +101,7 @@ def test_edits_apply_at_a_fixed_step_however_slow_the_loop_is(out):
 
 
 def test_nothing_compiles_once_training_has_begun(out):
-    compiled = []
-
-    def note(event, seconds, **_):
-        compiled.extend([event] * ("backend_compile" in event))
-
-    jax.monitoring.register_event_duration_secs_listener(note)
-    try:
+    with helpers.compilations() as compiled:
         for algo, actions in (("ppo", "mixed"), ("dqn", "discrete"), ("sac", "box")):
             options = {
                 "env_kwargs": {"actions": actions},
@@ -122,8 +115,6 @@ def test_nothing_compiles_once_training_has_begun(out):
                 for _ in trainer:
                     trainer.set(lr=0.01)
             assert not compiled
-    finally:
-        jax.monitoring.unregister_event_duration_listener(note)
 
 
 def test_a_saved_agent_acts_the_same_in_a_new_process_and_never_drifts(tmp_path):

@@ -168,7 +168,7 @@ class RolloutAgent(ValueAgent[Networks]):
             steps._replace(reward=self._rewards(steps)),
             self._gammas() * continues[:, None],
         )
-        self.normalizer.observe_rewards(discounted_sums(steps.reward, decays))
+        self._measure(discounted_sums(steps.reward, decays))
         self._figures = self._reward_means(steps.reward)
         restarts = ~np.roll(continues, 1)
         if self.algorithm.memory:

@@ -1,7 +1,7 @@
 """The settings that mean the same in every algorithm that has them. Each gives its own defaults."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
@@ -108,8 +108,8 @@ class ValueAlgorithm(NetworkAlgorithm):
 
     gamma: LiveShare = 0.99
     """The discount on the env's reward."""
-    normalize_rewards: bool = True
-    """Divide rewards by a running measure of their size."""
+    normalize_rewards: bool | Literal["together"] = True
+    """Divide each stream of reward by a running measure of its size, or all by that of their sum."""
 
     @property
     def signals(self) -> tuple[str, ...]:
@@ -120,7 +120,7 @@ class ValueAlgorithm(NetworkAlgorithm):
         return spec.streams + len(self.signals)
 
     def new_normalizer(self, spec: Spec) -> Normalizer:
-        return Normalizer(spec, self.normalize, self.normalize_rewards, self.streams(spec))
+        return Normalizer(spec, self.normalize, bool(self.normalize_rewards), self.streams(spec))
 
 
 class GuidedAlgorithm(ValueAlgorithm):

@@ -87,7 +87,7 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
     def _take_in(self, steps: Transitions) -> None:
         super()._take_in(steps)
         rewards = self._rewards(steps)
-        self.normalizer.observe_rewards(rewards)
+        self._measure(rewards)
         self._paid = self._reward_means(rewards)
 
     def _progress(self, outputs: dict[str, Array], remaining: int) -> Progress:

@@ -84,16 +84,23 @@ class ValueAgent(NetworkAgent[Weights]):
         )
         return np.concatenate([steps.reward, paid.by_model], axis=1)
 
+    def _measure(self, rewards: Array) -> None:
+        """Move the normaliser by these unscaled rewards or returns, [N, streams]."""
+        if self.algorithm.normalize_rewards == "together":
+            rewards = np.broadcast_to((rewards @ self._strengths())[:, None], rewards.shape)
+        self.normalizer.observe_rewards(rewards)
+
     def _weighted(self, rewards: Array) -> Array:
         """[..., streams], normalised and then multiplied by each stream's strength."""
-        settings = self.live_settings()
-        strengths = [settings.get(name, 1.0) for name in ("extrinsic", *self.algorithm.signals)]
-        return self.normalizer.rewards(rewards) * np.array(strengths, np.float32)
+        return self.normalizer.rewards(rewards) * self._strengths()
+
+    def _strengths(self) -> Array:
+        settings, names = self.live_settings(), ("extrinsic", *self.algorithm.signals)
+        return np.array([settings.get(name, 1.0) for name in names], np.float32)
 
     def _in_envs_units(self, values: Any) -> Any:
         """For values of the first stream."""
-        strength = self.live_settings().get("extrinsic", 1.0)
-        return values * self.normalizer.reward_scale[0] / (strength or math.inf)
+        return values * self.normalizer.reward_scale[0] / (self._strengths()[0] or math.inf)
 
     def _gammas(self) -> Array:
         """[streams]"""

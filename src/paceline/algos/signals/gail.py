@@ -1,7 +1,7 @@
 """GAIL (arXiv:1606.03476): a reward for steps that a discriminator takes for demonstrated ones.
 
-That reward is always positive, which alone would teach an agent never to finish. So a termination
-leads to a state that lasts for ever, and a second discriminator prices it (arXiv:1809.02925): an
+If that reward stopped at a termination, its mere sign would teach an agent to finish or not to.
+So a termination leads to a state that lasts for ever, and a second discriminator prices it (arXiv:1809.02925): an
 ending is worth as much as it resembles the demonstrations' endings.
 """
 
@@ -33,9 +33,13 @@ def discriminator_loss(own: jax.Array, shown: jax.Array, weights: tuple[Any, Any
 
 
 def imitation_reward(step: jax.Array, ending: jax.Array, terminated: Any, gamma: Any) -> jax.Array:
-    """-log(1 - D) from the logits, with all of the later rewards that a termination leads to."""
+    """-log(1 - D) from the logits, with all of the later rewards that a termination leads to.
+
+    It is measured from its value at even odds, which changes no policy's rank and keeps values small.
+    """
     horizon = gamma / jnp.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
-    return jnp.asarray(jax.nn.softplus(step) + terminated * horizon * jax.nn.softplus(ending))
+    step, ending = (jax.nn.softplus(x) - np.log(2) for x in (step, ending))
+    return jnp.asarray(step + terminated * horizon * ending)
 
 
 class Bottleneck(eqx.Module):

@@ -76,7 +76,7 @@ def _ppo(
         "clip": _scheduled(given.epsilon, 0.1, given.epsilon_schedule or decay, steps),
         "mean_entropy": True,
         # A file's strengths weigh the signals as they come, and scaling each would undo that.
-        "normalize_rewards": not guided.has_signals,
+        "normalize_rewards": "together" if guided.has_signals else True,
         "max_grad_norm": _NO_CLIPPING,
         "initial_std": 1 / 3,  # ML-Agents starts at 1, and gives the game a third of each action.
     }

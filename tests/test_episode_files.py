@@ -1,0 +1,274 @@
+"""Writing and reading episode files, sound and damaged."""
+
+import codecs
+import json
+import pickle
+import tracemalloc
+
+import fake_game
+import gymnasium as gym
+import numpy as np
+import pytest
+import recordings
+import toys
+from gymnasium import spaces
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from recordings import batch_of, json_lines, pack
+
+import paceline as pl
+from paceline.data.rows import Status
+from paceline.episodes import rllib, unpickling
+
+MATCH = toys.Match("box")
+SPACES = MATCH.observation_space, MATCH.action_space
+STEPS = list(recordings.played(MATCH, lambda env: np.float32([150 + 25 * env.sign]), 25))
+RECORDS = [  # Each holds the action that led to it.
+    ([0, 0], 0, False, False, 0, 0),
+    ([1, 0], 1, False, False, 0.5, 2),
+    ([2, 0], 2, True, False, -3, 1),
+    ([3, 0], 0, False, False, 0, 0),
+    ([4, 0], 4, True, True, 0.25, 2),
+]
+
+
+def packed_batch(steps, protocol=5):
+    obs, new_obs = (pack(np.array([step[at] for step in steps]), protocol) for at in (0, 3))
+    return batch_of(steps, obs=obs, new_obs=new_obs)
+
+
+def read(folder, data, *known, name="a.json", **options):
+    (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
+    return pl.read_episodes(folder / name, *known, **options)
+
+
+def are_same(first, second):
+    return np.array_equal(first.rows, second.rows) and np.array_equal(first.actions, second.actions)
+
+
+@pytest.fixture(scope="module")
+def own(tmp_path_factory):
+    path = tmp_path_factory.mktemp("own") / "play.episodes"
+    with pl.EpisodeWriter(path, *SPACES) as writer:
+        for step in STEPS:
+            writer.add(*step)
+    return path
+
+
+def test_what_was_written_is_read_back(own):
+    episodes = pl.read_episodes(own)
+    assert (episodes.steps, episodes.returns) == (25, [10, 10, 5])
+    ends = episodes.rows["status"][episodes.rows["status"] > Status.MIDDLE]
+    assert ends.tolist() == [Status.TERMINATED, Status.TERMINATED, Status.TRUNCATED]
+    assert np.array_equal(episodes.rows["obs"][:10], [step[0] for step in STEPS[:10]])
+    assert np.array_equal(episodes.actions["continuous"][1:11, 0], episodes.rows["obs"][:10, 0] / 2)
+
+
+def test_the_writer_sorts_out_envs_keeps_masks_and_loses_nothing_on_an_error(tmp_path):
+    def write():
+        with pl.EpisodeWriter(tmp_path / "a", spaces.Discrete(9), spaces.Discrete(2)) as writer:
+            writer.add(0, 1, 1, 1, False, env="a")
+            writer.add(5, 0, 10, 6, True, env="b")
+            writer.add(1, 0, 2, 2, False, mask=[1, 0], env="a")
+            writer.add(2, 7, 0, 3, False, env="a")
+
+    with pytest.raises(pl.InputError, match=r"Step 4 .*action holds 7"):
+        write()
+    episodes = pl.read_episodes(tmp_path / "a")
+    assert (episodes.rows["obs"].tolist(), episodes.returns) == ([0, 1, 2, 5, 6], [3, 10])
+    assert episodes.rows["mask"].all(axis=1).tolist() == [True, False, True, True, True]
+    with pytest.raises(pl.InputError, match="exists"):
+        write()
+
+
+LAYOUTS = {
+    "plain": json_lines(batch_of(STEPS)),
+    "split within episodes": json_lines(batch_of(STEPS[:7]), batch_of(STEPS[7:])),
+    "a step on each line": json_lines(*(batch_of([step]) for step in STEPS)),
+    **{f"packed, protocol {n}": json_lines(packed_batch(STEPS, n)) for n in (3, 4, 5)},
+    "each row packed": json_lines(batch_of(STEPS, obs=[pack(step[0]) for step in STEPS])),
+    "dones": json_lines(
+        batch_of(STEPS, terminateds=None, truncateds=None, dones=[x[4] for x in STEPS])
+    ),
+    "policies": json_lines({"type": "MultiAgentBatch", "policy_batches": {"p": batch_of(STEPS)}}),
+    "indented list": json.dumps([batch_of(STEPS[:7]), batch_of(STEPS[7:])], indent=2),
+    "Windows": codecs.BOM_UTF8 + json_lines(batch_of(STEPS)).encode() + b"\r\n\r\n",
+    "PowerShell": json_lines(batch_of(STEPS)).encode("utf-16"),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_rllib_json_in_any_layout_gives_the_same_episodes(layout, own, tmp_path):
+    assert are_same(read(tmp_path, LAYOUTS[layout], *SPACES), pl.read_episodes(own))
+
+
+def test_interleaved_rllib_episodes_time_limits_and_flattened_observations(tmp_path):
+    hot = np.eye(3).tolist()
+    batch = {
+        "eps_id": [2**62, 7, 2**62],
+        "obs": [[*hot[0], 0.5], [*hot[2], 9], [*hot[1], 1.5]],
+        "new_obs": [[*hot[1], 1.5], [*hot[2], 8], [*hot[2], 2.5]],
+        "actions": [1, 0, 1],
+        "rewards": [1, 10, 2],
+        "dones": [False, True, True],
+        "infos": [{}, {}, {"TimeLimit.truncated": True}],
+    }
+    seen = spaces.Dict(a=spaces.Discrete(3, start=4), b=spaces.Box(0, 9, (1,)))
+    episodes = read(tmp_path, json_lines(batch), seen, spaces.Discrete(2))
+    assert (episodes.rows["obs.a"].tolist(), episodes.returns) == ([4, 5, 6, 6, 6], [3, 10])
+    assert episodes.rows["status"][[2, 4]].tolist() == [Status.TRUNCATED, Status.TERMINATED]
+
+
+def test_without_spaces_they_are_guessed_from_all_of_a_folder(tmp_path):
+    (tmp_path / "0.json").write_text(json_lines(batch_of(STEPS[:2], actions=[0, 1])))
+    (tmp_path / "1.json").write_text(json_lines(batch_of(STEPS[:2], actions=[0, 3])))
+    for name in "2.json", "1.json.meta", ".DS_Store":
+        (tmp_path / name).touch()
+    episodes = pl.read_episodes(tmp_path)
+    assert (episodes.steps, str(episodes.action_space)) == (4, "Discrete(4)")
+
+
+def test_a_unity_step_takes_its_action_from_the_record_after_it(tmp_path):
+    png = fake_game.png(*np.arange(12).reshape(3, 2, 2))
+    episodes = read(tmp_path, recordings.unity_demo(RECORDS, png=png), name="renamed")
+    agent = pl.BC(hidden=[], cnn="none").build(episodes.observation_space, episodes.action_space)
+    buffer = pl.Buffer(10)
+    buffer.add_episodes(episodes)
+    buffer.open_to(agent)
+    steps = buffer.transitions(buffer.take_new())
+    assert steps.obs["obs.0"][:, 0].tolist() == [0, 1, 3]
+    assert (steps.continuous.ravel().tolist(), steps.discrete.ravel().tolist()) == (
+        [0.5, -1, 0.25],
+        [2, 1, 2],
+    )
+    assert (steps.reward.ravel().tolist(), steps.terminated.tolist()) == ([1, 2, 4], [0, 1, 0])
+    assert steps.obs["obs.1"][0].ravel().tolist() == list(range(12))
+
+
+class Trap:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return open, (str(self.path), "w")
+
+
+@pytest.mark.parametrize("hide", [list, np.array], ids=["bare", "in an array"])
+def test_nothing_in_a_packed_column_is_run(hide, tmp_path):
+    column = pack(hide([Trap(tmp_path / "sprung")]))
+    with pytest.raises(pl.InputError, match=r"a.json:1: obs is a pickle that asks for '_?io.open'"):
+        read(tmp_path, json_lines(batch_of(STEPS, obs=column)), *SPACES)
+    assert not (tmp_path / "sprung").exists()
+
+
+def laughs():
+    value = [0.0] * 10
+    for _ in range(6):
+        value = [value] * 100
+    return value
+
+
+GOOD = json_lines(batch_of(STEPS))
+REFUSALS = {
+    r"a.json:2, column .*cut short": GOOD + GOOD[:-40],
+    r"a.json:2: each of obs has shape \(3,\), and \(2,\)": GOOD
+    + json_lines(batch_of(STEPS[:1], obs=[[1, 2, 3]])),
+    r":1: actions has 1 rows, and rewards 25": json_lines(batch_of(STEPS, actions=[[1]])),
+    r":1: rewards is not finite in row 2": json_lines(batch_of(STEPS[:2], rewards=[1, np.nan])),
+    r":1: obs is text, but not a sound": json_lines(batch_of(STEPS, obs="hello")),
+    r":1: obs is cut short": json_lines(batch_of(STEPS, obs=packed_batch(STEPS)["obs"][:-24])),
+    r":1: obs holds objects": json_lines(batch_of(STEPS, obs=pack(np.array(["a"])))),
+    r":1: obs .*expands far beyond": json_lines(batch_of(STEPS, obs=pack(laughs()))),
+    r":1 is not one of RLlib's batches: it has no obs, new_obs": '{"name": "a"}',
+    r":1 has several policies": json_lines(
+        {"policy_batches": dict.fromkeys("ab", batch_of(STEPS))}
+    ),
+    r"is a zip archive": b"PK\3\4" + bytes(99),
+    r"is not an episode file": pickle.dumps(STEPS),
+    r"holds no step": "",
+    r"a.json has actions of Tuple": recordings.unity_demo(RECORDS),
+    r"a.json, in record 5 of 5 at byte \d+: The file is cut short": recordings.unity_demo(RECORDS)[
+        :-20
+    ],
+    r"impossible number of actions": recordings.unity_demo(RECORDS, branches=[2**30]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_a_bad_file_is_refused_with_the_place_and_the_cause(message, tmp_path):
+    with pytest.raises(pl.InputError, match=message):
+        read(tmp_path, REFUSALS[message], *SPACES)
+
+
+def test_own_files_that_are_cut_short_foreign_or_of_another_env_are_refused(own, tmp_path):
+    size = own.stat().st_size
+    with pytest.raises(pl.InputError, match=f"ends at byte {size - 9:,} of {size:,}"):
+        read(tmp_path, own.read_bytes()[:-9])
+    with pytest.raises(pl.InputError, match=r"play.episodes has observations .*\(4,\)"):
+        pl.read_episodes(own, gym.make("CartPole-v1").observation_space, SPACES[1])
+    pl.BC().build(*SPACES).save(tmp_path / "agent")
+    with pytest.raises(pl.InputError, match="holds an agent"):
+        pl.read_episodes(tmp_path / "agent")
+
+
+def test_the_limits_are_held_before_the_memory_is_spent(tmp_path, monkeypatch):
+    with (tmp_path / "huge.json").open("wb") as file:
+        file.write(b'{"obs"' + b" " * 99)
+        file.truncate(rllib.MAX_FILE_BYTES + 1)
+    with pytest.raises(pl.InputError, match="over the limit of 256 MiB"):
+        pl.read_episodes(tmp_path / "huge.json")
+    monkeypatch.setattr(unpickling, "MAX_BYTES", 2**21)
+    with pytest.raises(pl.InputError, match="obs unpacks to over the limit"):
+        read(tmp_path, json_lines(batch_of(STEPS, obs=pack(bytes(2**25)))), *SPACES)
+
+
+DAMAGE = st.lists(
+    st.tuples(
+        st.floats(0, 1),
+        st.sampled_from([0, 1, 1, 1, 8, 10**6]),
+        st.binary(max_size=6)
+        | st.sampled_from([b"\xff\xff\xff\x7f", b"[]", b"null", b"1e999", b"-"]),
+    ),
+    min_size=1,
+    max_size=3,
+)
+
+
+def damaged(data, changes):
+    for place, removed, inserted in changes:
+        at = int(place * len(data))
+        data = data[:at] + inserted[: removed or None] + data[at + removed :]
+    return data
+
+
+@pytest.mark.parametrize("kind", ["own", "unity", "json", "packed", "pickle"])
+@settings(max_examples=150)
+@given(changes=DAMAGE, has_spaces=st.booleans())
+def test_any_damage_gives_sound_episodes_or_a_refusal_by_name(kind, own, changes, has_spaces):
+    if kind == "pickle":
+        column = damaged(pickle.dumps(np.array([step[0] for step in STEPS[:2]]), 4), changes)
+        data = json_lines(batch_of(STEPS[:2], obs=pack(column)))
+    else:
+        sound = {
+            "own": own.read_bytes(),
+            "unity": recordings.unity_demo(RECORDS, png=fake_game.png(*np.ones((3, 2, 2)))),
+            "json": json_lines(batch_of(STEPS[:2])).encode(),
+            "packed": json_lines(packed_batch(STEPS[:2])).encode(),
+        }
+        data = damaged(sound[kind], changes)
+    known, refusal = SPACES if has_spaces and kind != "unity" else (), None
+    tracemalloc.start()
+    try:
+        episodes = read(own.parent, data, *known, name="damaged")
+    except pl.InputError as error:
+        refusal = str(error)
+    finally:
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+    assert peak < 2**25
+    if refusal is None:
+        assert episodes.steps
+        assert episodes.first_flaw() is None
+        assert kind != "own" or are_same(episodes, pl.read_episodes(own))
+    else:
+        assert str(own.parent / "damaged") in refusal
