@@ -40,7 +40,7 @@ def fill_replay(trainer, size: float) -> None:
     """Collecting this much would take hours at this pace, so it is put there directly."""
     from paceline.training.preparation import blank_segment
 
-    segment = blank_segment(trainer.agent, 100_000)
+    segment = blank_segment(trainer.agent.spec, trainer.agent.memory, 100_000)
     segment.rows["obs"] = 1
     buffer = trainer._run._session.learner.lanes["agent"].buffer
     for _ in range(int(size / sum(part.nbytes for part in segment)) + 1):

@@ -111,6 +111,9 @@ def test_sizes_and_the_papers_preset():
     assert (pl.DreamerV3(size="xs").size, SIZES["12M"].recurrent) == ("XS", 2048)
     paper = resolve("CartPole-v1", "dreamerv3", {"preset": "paper", "size": "1m"}).algorithm
     assert (paper.size, paper.lr, paper.cadence().updates_per_step) == ("1M", 4e-5, 32 / 1024)
+    assert pl.DreamerV3(size="XS").resolved(100).lr == pl.Schedule(
+        start=2.5e-4, end=2.5e-5, steps=100
+    )
     with pytest.raises(pl.InputError, match="size should be one of"):
         pl.DreamerV3(size="XXS")
 

@@ -18,6 +18,7 @@ from recordings import batch_of, json_lines, pack
 
 import paceline as pl
 from paceline.data.rows import Status
+from paceline.data.specs import Spec
 from paceline.episodes import rllib, unpickling
 
 MATCH = toys.Match("box")
@@ -119,6 +120,26 @@ def test_interleaved_rllib_episodes_time_limits_and_flattened_observations(tmp_p
     assert episodes.rows["status"][[2, 4]].tolist() == [Status.TRUNCATED, Status.TERMINATED]
 
 
+def test_only_the_named_policys_steps_are_read(tmp_path):
+    cat, mouse = (batch_of(STEPS[:1], rewards=[x]) for x in (4, -4))
+    lines = json_lines(*({"policy_batches": x} for x in ({"mouse": mouse}, {"cat": cat})))
+    assert read(tmp_path, lines, *SPACES, policy="cat").returns == [4]
+
+
+def test_a_damaged_file_in_a_folder_is_refused_whatever_its_name(own, tmp_path):
+    (tmp_path / "a.rec").write_bytes(own.read_bytes())
+    assert pl.read_episodes([tmp_path, tmp_path / "a.rec"]).steps == 25
+    (tmp_path / "b.rec").write_bytes(own.read_bytes()[:-1])
+    with pytest.raises(pl.InputError, match=r"b\.rec is damaged"):
+        pl.read_episodes(tmp_path)
+
+
+def test_guessed_bounds_are_round_and_fit_an_env_of_doubles(tmp_path):
+    episodes = read(tmp_path, json_lines(batch_of(STEPS[:2], actions=[[-1.997], [1.2]])))
+    doubles = spaces.Box(-9, 9, (2,), np.float64), spaces.Box(-2, 2, (1,), np.float64)
+    assert episodes.spec.has_spaces_of(Spec.from_spaces(*doubles))
+
+
 def test_without_spaces_they_are_guessed_from_all_of_a_folder(tmp_path):
     (tmp_path / "0.json").write_text(json_lines(batch_of(STEPS[:2], actions=[0, 1])))
     (tmp_path / "1.json").write_text(json_lines(batch_of(STEPS[:2], actions=[0, 3])))
@@ -175,12 +196,13 @@ REFUSALS = {
     + json_lines(batch_of(STEPS[:1], obs=[[1, 2, 3]])),
     r":1: actions has 1 rows, and rewards 25": json_lines(batch_of(STEPS, actions=[[1]])),
     r":1: rewards is not finite in row 2": json_lines(batch_of(STEPS[:2], rewards=[1, np.nan])),
+    r":1: most actions are far outside Box": json_lines(batch_of(STEPS, actions=[[0.5]] * 25)),
     r":1: obs is text, but not a sound": json_lines(batch_of(STEPS, obs="hello")),
     r":1: obs is cut short": json_lines(batch_of(STEPS, obs=packed_batch(STEPS)["obs"][:-24])),
     r":1: obs holds objects": json_lines(batch_of(STEPS, obs=pack(np.array(["a"])))),
     r":1: obs .*expands far beyond": json_lines(batch_of(STEPS, obs=pack(laughs()))),
     r":1 is not one of RLlib's batches: it has no obs, new_obs": '{"name": "a"}',
-    r":1 has several policies": json_lines(
+    r"json has several policies": json_lines(
         {"policy_batches": dict.fromkeys("ab", batch_of(STEPS))}
     ),
     r"is a zip archive": b"PK\3\4" + bytes(99),

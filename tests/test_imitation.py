@@ -43,6 +43,10 @@ def test_cloning_recording_and_cloning_again_from_the_command_line(files, tmp_pa
     assert "200 steps in 20 episodes" in done.stdout, done.stderr
     second = pl.train(None, "bc", demos=tmp_path / "own", steps=600, lr=0.01, progress=False)
     assert score(second.agent, toys.Match, MIXED) > 9.5
+    with pl.Trainer(
+        toys.Match, env_kwargs=MIXED, initialize_from=tmp_path / "a", progress=False
+    ) as ppo:
+        assert score(ppo.agent, toys.Match, MIXED) > 9.5
 
 
 class Untouchable(toys.Match):
@@ -147,13 +151,21 @@ def test_poca_with_every_guide_repeats_and_resumes(tmp_path):
     agent = pl.BC().build(game.observation_space("any"), game.action_space("any"))
     pl.record(agent, tmp_path / "play", games.Sacrifice, episodes=2, sample=True, workers=0)
     options |= dict.fromkeys(("gail", "curiosity", "rnd"), 0.1) | {"demos": tmp_path / "play"}
+    options |= {"gail_gamma": 0.9}
     options |= {"cloning": {"start": 1, "end": 0, "steps": 128}}
     first = pl.train(games.Sacrifice, "poca", workers=0, **options)
     second = pl.train(games.Sacrifice, "poca", workers=2, out=tmp_path / "run", **options)
     assert first.summary["weights_sha256"] == second.summary["weights_sha256"]
     saved, own = pl.load(tmp_path / "run").arrays(), first.agent.arrays()
     assert all(np.array_equal(saved[key], own[key]) for key in own if key.startswith("signals/"))
-    pl.train(games.Sacrifice, out=tmp_path / "run", resume=True, steps=384, progress=False)
+    pl.train(
+        games.Sacrifice,
+        out=tmp_path / "run",
+        resume=True,
+        steps=384,
+        gail_gamma=0.9,
+        progress=False,
+    )
     last = helpers.records(tmp_path / "run" / "metrics.jsonl")[-1]
     assert last["cloning"] == 0
     assert {"cloning_loss", "gail_reward", "curiosity_forward_loss", "rnd_loss"} <= last.keys()

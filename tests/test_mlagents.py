@@ -79,6 +79,14 @@ behaviors:
     assert ["orders of magnitude" in note for note in asked.notes] == [True]
 
 
+def test_a_file_with_reward_signals_can_be_resumed(tmp_path):
+    text = "behaviors: {A: {reward_signals: {rnd: {gamma: 0.5}}}}"
+    asked = read(tmp_path, text, "--seed=0")
+    stored = resolve(asked.game, None, asked.settings).to_config()
+    del asked.settings["policies"]["A"]["rnd"]  # On a resume, live settings become edits.
+    assert resolve(asked.game, None, asked.settings, stored=stored).to_config() == stored
+
+
 def test_self_play_and_curricula_are_translated(tmp_path):
     text = """
 behaviors:

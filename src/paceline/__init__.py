@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from paceline.runs.status import status as status
     from paceline.settings.schedule import Live as Live
     from paceline.settings.schedule import Schedule as Schedule
+    from paceline.sweeps.sweep import sweep as sweep
     from paceline.training.check import check as check
     from paceline.training.evaluate import evaluate as evaluate
     from paceline.training.plan import plan as plan
@@ -78,6 +79,7 @@ _HOMES = {
     "record": "training.record",
     "set": "runs.edits",
     "status": "runs.status",
+    "sweep": "sweeps.sweep",
     "train": "training.trainer",
 }
 
@@ -85,6 +87,8 @@ __all__ = [name for name in _HOMES if name != "set"]  # A star must not hide the
 
 
 def __getattr__(name: str) -> Any:
+    if name == "rllib":
+        return importlib.import_module(f"{__name__}.rllib")
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

@@ -31,9 +31,10 @@ class BC(NetworkAlgorithm):
 
     default_steps = 5000
     is_offline = True
+    losses = ("loss",)
 
     hidden: Widths = (64, 64)
-    activation: Activation = "relu"
+    activation: Activation = "tanh"
     lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
     batch_size: Count = 128
 

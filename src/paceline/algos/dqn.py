@@ -32,6 +32,8 @@ from paceline.settings.values import Count, Share, Widths
 
 
 class DQN(TDAlgorithm):
+    losses = "loss", "value_mean", "entropy"
+
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
     lr: LiveNonNegative = Schedule(start=1e-3, end=2e-5)

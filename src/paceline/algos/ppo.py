@@ -24,6 +24,8 @@ _LEAST_DEVIATION = 0.1
 
 
 class PPO(RolloutAlgorithm):
+    losses = *RolloutAlgorithm.losses, "approx_kl", "clip_fraction"
+
     lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)
     batch_size: Count = 128
     rollout_steps: Count = 1024

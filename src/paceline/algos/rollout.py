@@ -6,8 +6,8 @@ for the gap.
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple, Self
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -43,6 +43,7 @@ from paceline.settings.values import Count, Positive, Widths
 
 class RolloutAlgorithm(GuidedAlgorithm):
     default_envs = 8
+    losses: ClassVar[tuple[str, ...]] = "loss", "policy_loss", "value_loss", "value_mean", "entropy"
 
     hidden: Widths = (64, 64)
     activation: Activation = "tanh"
@@ -140,6 +141,14 @@ class RolloutAgent(ValueAgent[Networks]):
             )
             remaining -= len(rows)
             yield self._progress(outputs | self._figures, remaining)
+
+    def adopt(self, algo: str, arrays: Mapping[str, Array]) -> bool:
+        """A cloned policy has the same actor, but no critic, and too little noise to explore."""
+        if algo != "bc":
+            return super().adopt(algo, arrays)
+        taken = "weights/trunk/", "weights/actor/body/", "normalizer/obs"
+        self.restore(self.arrays() | {k: x for k, x in arrays.items() if k.startswith(taken)})
+        return True
 
     def _new_critic(
         self, algorithm: RolloutAlgorithm, spec: Spec, rng: np.random.Generator, inputs: int

@@ -44,6 +44,8 @@ _DiscreteEntropy = Annotated[Real, Field(ge=0, lt=1)]
 
 
 class SAC(TDAlgorithm, GuidedAlgorithm):
+    losses = "loss", "policy_loss", "value_loss", "value_mean", "entropy"
+
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
     lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)

@@ -109,7 +109,7 @@ class ValueAlgorithm(NetworkAlgorithm):
     gamma: LiveShare = 0.99
     """The discount on the env's reward."""
     normalize_rewards: bool | Literal["together"] = True
-    """Divide each stream of reward by a running measure of its size, or all by that of their sum."""
+    """Divide each stream by a running measure of its size, or all by that of their sum."""
 
     @property
     def signals(self) -> tuple[str, ...]:

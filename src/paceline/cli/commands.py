@@ -38,6 +38,7 @@ def train_or_plan(
     seed: options.Seed = None,
     envs: options.Envs = None,
     workers: options.Workers = None,
+    cluster: options.Cluster = None,
     pace: options.Pace = None,
     env_args: options.EnvArgs = None,
     config: options.Config = None,
@@ -67,6 +68,7 @@ def train_or_plan(
         seed=seed,
         envs=envs,
         workers=workers,
+        cluster=cluster,
         pace=pace,
         step_timeout=step_timeout,
         eval_every=eval_every,
@@ -214,6 +216,31 @@ def mlagents(context: typer.Context) -> None:
     from paceline.compat.mlagents.learn import learn
 
     learn(*mlagents_flags.parse(context.args))
+
+
+@app.command()
+def sweep(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="Settings, and what to search.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="The sweep's folder.")],
+    sets: options.Sets = None,
+    cluster: options.Cluster = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue it, or start it.")] = False,
+    force: options.Force = False,
+) -> None:
+    """Train with many settings and seeds, and rank the results."""
+    given = options.settings(sets, None, False, cluster=cluster)
+    paceline.sweep(config=file, out=out, resume=resume, force=force, **given)
+
+
+@app.command()
+def rllib(
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A tuned example, in YAML.")],
+    out: Annotated[str, typer.Option(metavar="DIR", help="Where its experiments go.")] = "runs",
+) -> None:
+    """Run the experiments in a file that was written for 'rllib train file'."""
+    from paceline.rllib.experiments import run_file
+
+    run_file(file, out)
 
 
 @app.command("set")

@@ -122,6 +122,12 @@ class Agent(ABC):
         """By name, [height, width, 3] bytes that show what the agent makes of `buffer`."""
         return {}
 
+    def adopt(self, algo: str, arrays: Mapping[str, Array]) -> bool:
+        """Begin from an agent of the algorithm named `algo`. Returns whether that can be done."""
+        if can := algo == self.algorithm.name:
+            self.restore(arrays)
+        return can
+
     def twin(self) -> "Agent":
         """An agent to rehearse on, which shares this one's compiled code and nothing else."""
         twin = self.algorithm.create(self.spec, self.seed)
@@ -198,8 +204,8 @@ class Agent(ABC):
             raise InputError("add_demos takes what paceline.read_episodes(path) returns.")
         if self.algorithm.is_built_in() and not self.algorithm.imitating_keys:
             raise InputError(
-                "This agent has neither gail nor cloning, so it would not look at demonstrations. "
-                "To replay them, call buffer.add_episodes."
+                "add_demos is for an agent with gail or cloning. For this one to learn from "
+                "episodes, call buffer.add_episodes, and then learn(buffer, updates=N)."
             )
         demos = Buffer(len(episodes.rows))
         demos.preload(episodes.segment(self.spec, self.memory))

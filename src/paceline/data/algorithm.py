@@ -32,6 +32,8 @@ class Algorithm(Settings, ABC):
     default_steps: ClassVar[int] = 100_000
     is_offline: ClassVar[bool] = False
     """Whether it can learn from nothing but a recording."""
+    losses: ClassVar[tuple[str, ...]] = ()
+    """The metrics of its updates that a stop condition or a sweep may name."""
     structural_keys: ClassVar[tuple[str, ...]] = ()
     """The settings that give the weights their meaning."""
 

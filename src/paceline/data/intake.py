@@ -176,9 +176,7 @@ class Intake:
                 decisions["action"][at] = action_codec.encode(step.action, mask)
             except InputError as error:
                 del self.waiting[at]
-                raise InputError(
-                    f"Step {step.number + 1:,} given to this buffer is left out. {error}"
-                ) from None
+                raise InputError(f"Step {step.number + 1:,} is left out. {error}") from None
         return before, after, decisions
 
     def _annotate(

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -85,12 +84,11 @@ class Recording:
         return Segment(self.rows, decisions)
 
     def require_fit(self, spec: Spec, owner: str) -> None:
-        """Floats of any precision are stored alike, so they fit each other."""
         for part, ours, theirs in (
             ("observations", self.spec.observations, spec.observations),
             ("actions", self.spec.actions, spec.actions),
         ):
-            if _outline(ours) != _outline(theirs):
+            if not ours.is_like(theirs):
                 raise InputError(
                     f"{self.source} has {part} of {ours}, and {owner} has {theirs}. Use a "
                     "recording of the same env."
@@ -136,11 +134,3 @@ def blank(spec: Spec, count: int, source: str) -> tuple[Records, Records]:
 
 def too_large(source: str) -> InputError:
     return InputError(f"{source} is over the limit of 4 GiB of steps. Use fewer episodes.")
-
-
-def _outline(space: Space) -> list[tuple[Any, ...]]:
-    """What must agree for the same numbers to mean the same."""
-    return [
-        (path, x.kind, x.shape, x.low, x.high, x.kind == "Box" and x.dtype in ("uint8", "bool"))
-        for path, x in space.leaves()
-    ]

@@ -54,6 +54,16 @@ class Space:
         parts = {key: child.assemble(leaves) for key, child in self.children}
         return parts if self.kind == "Dict" else tuple(parts.values())
 
+    def is_like(self, other: "Space") -> bool:
+        """Whether the same numbers mean the same in both. Floats of any precision are alike."""
+        return self._outline() == other._outline()
+
+    def _outline(self) -> list[tuple[Any, ...]]:
+        return [
+            (path, x.kind, x.shape, x.low, x.high, x.kind == "Box" and x.dtype in ("uint8", "bool"))
+            for path, x in self.leaves()
+        ]
+
     def to_json(self) -> dict[str, Any]:
         if self.children:
             return {"kind": self.kind, "children": [[k, v.to_json()] for k, v in self.children]}

@@ -41,7 +41,7 @@ class Spec:
 
     def has_spaces_of(self, other: "Spec") -> bool:
         """Whether one's agents could play the other's, however many there are."""
-        return (self.observations, self.actions) == (other.observations, other.actions)
+        return self.observations.is_like(other.observations) and self.actions.is_like(other.actions)
 
     @cached_property
     def inputs(self) -> dict[str, Space]:

@@ -30,6 +30,16 @@ _FORMS = "ENV is a Gymnasium id, module:callable, path/file.py:callable or unity
 
 
 @dataclass(frozen=True)
+class Numbered:
+    """Makes an env that needs to know which copy it is."""
+
+    make: Callable[[int], Any]
+
+    def __call__(self, number: int = 0) -> Any:
+        return self.make(number)
+
+
+@dataclass(frozen=True)
 class Source:
     target: str | Callable[..., Any]
     """Empty for a run that learns offline and has no env."""
@@ -92,7 +102,7 @@ class Source:
             return Game(game, self.sides, start)
         make = _find(self.target) if isinstance(self.target, str) else self.target
         try:
-            made = make(**self.kwargs)
+            made = make(start.number) if isinstance(make, Numbered) else make(**self.kwargs)
         except TypeError as error:
             self._refuse_wrong_arguments(make, error)
             raise

@@ -10,6 +10,7 @@ from paceline.data.spaces import Space
 
 _MOST_GUESSED_CHOICES = 10_000
 _DEEPEST = 8
+_ENOUGH_ROWS = 10
 
 
 class ColumnError(ValueError):
@@ -78,6 +79,11 @@ def guess_space(values: Any, known: Space | None, is_action: bool, depth: int = 
         flat = np.vstack([flat, known.low, known.high])
     low, high = (tuple(x.tolist()) for x in (flat.min(axis=0), flat.max(axis=0)))
     if array.dtype.kind == "f" or (known and known.kind == "Box"):
+        # Bounds are mostly round and symmetric, and the widest actions come close to them.
+        reach = np.maximum(np.abs(flat).max(axis=0), 1e-6)
+        unit = 10 ** np.floor(np.log10(reach)) / 10
+        high = tuple((np.ceil(reach / unit - 1e-4) * unit).astype(np.float32).tolist())
+        low = tuple(-x if least < 0 else 0.0 for x, least in zip(high, low, strict=True))
         return replace(box, dtype="float32", low=low, high=high)
     if max(high) > _MOST_GUESSED_CHOICES:
         raise ColumnError(f"{name} holds {max(high):g}, so its space cannot be guessed")
@@ -102,6 +108,10 @@ def _own(values: Any) -> Any:
 def _checked(name: str, array: Array, leaf: Space) -> Array:
     floats = as_floats(name, array) if array.dtype != np.uint8 else array
     if leaf.kind in ("Box", "Sequence") and leaf.dtype not in ("uint8", "bool"):
+        if leaf.low and len(array) >= _ENOUGH_ROWS:  # RLlib stores actions before it clips them.
+            flat, slack = floats.reshape(len(array), -1), np.subtract(leaf.high, leaf.low) / 2
+            if ((flat < leaf.low - slack) | (flat > leaf.high + slack)).mean() > 0.5:
+                raise ColumnError(f"most {name} are far outside {leaf}")
         return floats
     low, high = (np.reshape(x, leaf.shape) for x in (leaf.low, leaf.high)) if leaf.low else (0, 255)
     if not (fits := (array >= low) & (array <= high) & (floats == np.floor(floats))).all():

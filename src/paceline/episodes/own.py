@@ -1,6 +1,5 @@
 """Paceline's own episode file, which docs/files.md describes: one archive, a column to an array."""
 
-import contextlib
 from pathlib import Path
 
 from paceline.data import archive, recording
@@ -30,10 +29,9 @@ def require_unused(path: Path, force: bool) -> None:
         raise InputError(f"{path} exists. Choose another name, or replace it with --force.")
 
 
-def is_episode_file(path: Path) -> bool:
-    with contextlib.suppress(DamagedError):
-        return "episodes" in archive.read_header(path)
-    return False
+def begins_like_one(start: bytes) -> bool:
+    """The length of an archive's index, and then that index."""
+    return start[8:].startswith(b'{"') and not any(start[4:8])
 
 
 def read(path: Path, spec: Spec | None, policy: str | None) -> Recording:

@@ -46,7 +46,7 @@ def read(
 ) -> Recording:
     paths = [Path(path).expanduser() for path in paths]
     name, parts, size = ", ".join(map(str, paths)), list[Recording](), 0
-    files = [file for path in paths for file in _files(path)]
+    files = list({file.resolve(): file for path in paths for file in _files(path)}.values())
     if spec is None and files and all(_reader(file) is rllib.read for file in files):
         spec = rllib.guess_spec(files, policy)
     for file in files:
@@ -69,13 +69,16 @@ def _files(path: Path) -> Iterator[Path]:
                 raise InputError(f"{path} is not a plain file. {_KINDS}")
             yield path
             return
+        if (path / "run.json").exists():
+            raise InputError(f"{path} is a run. Make episodes of its agent with 'paceline record'.")
         found = [x for x in sorted(path.iterdir()) if x.is_file() and not x.name.startswith(".")]
-        found = [x for x in found if x.suffix.lower() in _SUFFIXES or own.is_episode_file(x)]
+        found = [
+            x for x in found if x.suffix.lower() in _SUFFIXES or own.begins_like_one(_start(x))
+        ]
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if not found:
-        hint = " To record a run's agent, use 'paceline record'." * (path / "config.yaml").exists()
-        raise InputError(f"{path} holds no episode file, and its subfolders are not read.{hint}")
+        raise InputError(f"{path} holds no episode file, and its subfolders are not read.")
     yield from found
 
 
@@ -94,19 +97,22 @@ def _read_file(path: Path, spec: Spec | None, policy: str | None) -> Recording |
     return found
 
 
-def _reader(path: Path) -> Callable[..., Any]:
+def _start(path: Path) -> bytes:
     try:
-        size = path.stat().st_size
         with path.open("rb") as file:
-            start = file.read(64)
+            return file.read(64)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if size > recording.MAX_BYTES:
+
+
+def _reader(path: Path) -> Callable[..., Any]:
+    start = _start(path)
+    if path.stat().st_size > recording.MAX_BYTES:
         raise recording.too_large(str(path))
     for mark, kind in _FOREIGN.items():
         if start.startswith(mark) and path.suffix.lower() != ".demo":
             raise InputError(f"{path} is {kind}, which is not read. {_KINDS}")
-    if start[8:].startswith(b'{"') and not any(start[4:8]):
+    if own.begins_like_one(start):
         return own.read
     # The length of its first message, and that message's version or name.
     if path.suffix.lower() == ".demo" or (start[1:2] in (b"\x08", b"\x12") and start[0] <= 32):

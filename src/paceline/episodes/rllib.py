@@ -149,12 +149,16 @@ def _unpacked(value: Any, depth: int) -> Any:
 
 
 def _batches(path: Path, policy: str | None) -> Iterator[Batch]:
-    for place, batch in _documents(path):
-        if isinstance(batch, dict) and isinstance(by_policy := batch.get("policy_batches"), dict):
-            if len(by_policy) > 1 and policy not in by_policy:
-                names = ", ".join(by_policy)[:200]
-                raise InputError(f"{place} has several policies. Give yours one's name: {names}.")
-            batch = by_policy.get(policy) or next(iter(by_policy.values()), {"rewards": []})
+    """Of `policy`, or of the file's only one."""
+    whole = _text(path)
+    found = (_by_policy(x) for _, x in _documents(path, whole)) if "policy_batches" in whole else ()
+    names = list(dict.fromkeys(name for group in found for name in group or ()))
+    if len(names) > 1 and policy not in names:
+        listed = ", ".join(names)[:200]
+        raise InputError(f"{path} has several policies. Give yours the name of one: {listed}.")
+    for place, batch in _documents(path, whole):
+        if (group := _by_policy(batch)) is not None:
+            batch = group.get(policy if policy in names else next(iter(names), ""), {"rewards": []})
         if not isinstance(batch, dict):
             raise InputError(f"{place} is JSON, but not one of RLlib's batches. {_ADVICE}")
         if batch.get("rewards") == []:
@@ -168,12 +172,20 @@ def _batches(path: Path, policy: str | None) -> Iterator[Batch]:
         yield Batch(place, batch)
 
 
-def _documents(path: Path) -> Iterator[tuple[str, Any]]:
-    """Each JSON object with its "file:line", however the file has been laid out."""
+def _by_policy(batch: Any) -> dict[str, Any] | None:
+    group = batch.get("policy_batches") if isinstance(batch, dict) else None
+    return group if isinstance(group, dict) else None
+
+
+def _text(path: Path) -> str:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise InputError(f"{path} is over the limit of 256 MiB. Split it by lines into a folder.")
-    whole, decoder, line, at = text.decode(path.read_bytes()), json.JSONDecoder(), 1, 0
-    counted = 0
+    return text.decode(path.read_bytes())
+
+
+def _documents(path: Path, whole: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON object with its "file:line", however the file has been laid out."""
+    decoder, line, at, counted = json.JSONDecoder(), 1, 0, 0
     while (at := _BETWEEN.match(whole, at).end()) < len(whole):  # type: ignore[union-attr]
         line, counted = line + whole.count("\n", counted, at), at
         try:

@@ -9,13 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-Activation = Literal["tanh", "relu", "silu", "elu"]
+Activation = Literal["tanh", "relu", "silu", "elu", "linear"]
 
 _ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "tanh": jax.nn.tanh,
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
     "elu": jax.nn.elu,
+    "linear": lambda x: x,
 }
 
 

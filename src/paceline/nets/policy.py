@@ -85,10 +85,10 @@ class CompiledPolicy(Sound):
     """
 
     def __init__(self, parts: Parts, spec: Spec) -> None:
-        self.parts = parts
+        self.parts, self._spec = parts, spec
         leaves, structure = jax.tree.flatten(parts)
         join, self._act = _compile(structure, tuple(x.shape for x in leaves))
-        self._weights = join(leaves), *(x for x in leaves if x.size > _SMALL)
+        self._weights = join(leaves), *(jnp.asarray(x) for x in leaves if x.size > _SMALL)
         self._edges = spec.continuous, spec.continuous + len(spec.branches)
 
     def __call__(
@@ -98,6 +98,10 @@ class CompiledPolicy(Sound):
         first, second = self._edges
         discrete = packed[:, first:second].astype(np.int32)
         return Decision(packed[:, :first], discrete, packed[:, second], packed[:, second + 1 :])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """For a collector on another node, which compiles its own."""
+        return CompiledPolicy, (jax.device_get(self.parts), self._spec)
 
     def review(
         self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array

@@ -162,19 +162,23 @@ def rebuild(state: Archive, kind: type[Algorithm] | None, parts: Mapping[str, Pa
 
 def initialize(agent: Agent, state: Archive) -> None:
     """Give a new agent a saved one's weights, if they would mean the same to it."""
-    saved, (header, _) = state.header["agent"], agent.to_archive()
-    keys = [key for key in agent.algorithm.structural_keys if key in saved["settings"]]
+    saved, own = state.header["agent"], agent.algorithm.model_dump(mode="json")
+    spec = Spec.from_json(saved["spec"])
 
-    def identity(of: dict[str, Any]) -> dict[str, Any]:
-        shape = {key: of["settings"].get(key) for key in keys}
-        spec = Spec.from_json(of["spec"])
-        return {"algo": of["algo"], "env": Spec(spec.observations, spec.actions), **shape}
+    def misfit(key: str, theirs: object, ours: object) -> InputError:
+        return InputError(
+            f"--initialize-from does not fit: that agent's {key} is {theirs}, and this run's is "
+            f"{ours}. Use the same."
+        )
 
-    theirs = identity(saved)
-    for key, own in identity(header["agent"]).items():
-        if theirs[key] != own:
-            raise InputError(
-                f"--initialize-from does not fit: that agent's {key} is {theirs[key]}, and this "
-                f"run's is {own}. Use the same."
-            )
-    agent.restore(state.arrays)
+    if not spec.has_spaces_of(agent.spec):
+        raise misfit("env", spec, agent.spec)
+    differing = [
+        k
+        for k in agent.algorithm.structural_keys
+        if saved["settings"].get(k, own.get(k)) != own.get(k)
+    ]
+    if differing and saved["algo"] in (agent.algorithm.name, "bc"):
+        raise misfit(differing[0], saved["settings"][differing[0]], own.get(differing[0]))
+    if not agent.adopt(saved["algo"], state.arrays):
+        raise misfit("algo", saved["algo"], agent.algorithm.name)

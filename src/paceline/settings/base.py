@@ -14,6 +14,7 @@ _RUN_WIDE = {"steps", "seed", "envs", "workers", "pace"}
 # What other libraries call our settings, where the spelling alone would not lead here.
 _NAMES_ELSEWHERE = {
     "algo": "algorithm trainer_type",
+    "batch_length": "batch_length_T",
     "clip": "clip_range clip_param",
     "entropy_coef": "ent_coef entropy_coeff beta",
     "envs": "n_envs num_envs",
@@ -25,6 +26,7 @@ _NAMES_ELSEWHERE = {
     "memory": "use_lstm lstm_cell_size memory_size",
     "replay_size": "buffer_size",
     "rollout_steps": "n_steps train_batch_size",
+    "size": "model_size",
     "steps": "total_timesteps timesteps max_steps total_steps",
     "update_every": "train_freq",
     "updates_per_step": "gradient_steps steps_per_update training_intensity",
@@ -90,7 +92,7 @@ def refuse_search_range(key: str, value: Any) -> None:
     if _is_search_range(value):
         raise SettingError(
             f"{key} is a search range, which only a sweep over many runs can use. "
-            "Give this run a single value.",
+            "Give a run a single value. In a sweep, put it under search.",
             key,
         )
 

@@ -12,6 +12,7 @@ from paceline.runs import units
 from paceline.runs.background import Background
 from paceline.runs.edits import EditLog
 from paceline.runs.journal import Journal
+from paceline.training import conditions
 from paceline.training.callbacks import Callbacks
 from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits, Report
@@ -94,18 +95,19 @@ class Bookkeeper:
             return
         if job.ends_report:
             self._report()
+        is_last = job.is_last or bool(self._ledger.stopped_by)
         if self._settings.eval_every and (
-            job.is_last or crosses(job.start, job.stop, self._settings.eval_every)
+            is_last or crosses(job.start, job.stop, self._settings.eval_every)
         ):
             self._evaluate()
         interval_ended = crosses(job.start, job.stop, self._settings.checkpoint_every)
-        if self._journal.folder is not None and (interval_ended or job.is_last):
+        if self._journal.folder is not None and (interval_ended or is_last):
             for name, lane in self._learner.lanes.items():
                 pictures = lane.agent.pictures(lane.buffer).items()
                 self._journal.pictures(
                     job.stop, {self._roster.key(name, k): x for k, x in pictures}
                 )
-        if self._saver is not None and not job.is_last and self._saver.is_due(interval_ended):
+        if self._saver is not None and not is_last and self._saver.is_due(interval_ended):
             self.save()
 
     def _report(self) -> None:
@@ -140,7 +142,10 @@ class Bookkeeper:
             self._judge(episodes.return_mean, "training", ledger.steps)
         counts = ledger.steps, self._roster.updates, episodes.count
         report = Report(ledger.run_id, *counts, episodes.return_mean, now["seconds"], metrics)
-        self._callbacks.report(report)
+        self._callbacks.report(report, self._roster.to_archive())
+        if met := conditions.first_met(self._settings.stop, metrics | {"steps": ledger.steps}):
+            # What has been collected meanwhile is dropped, so that the end repeats exactly.
+            ledger.stopped_by, self._learner.has_finished = met, True
 
     def _policy_metrics(self, since: dict[str, float]) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.data.agent import Agent
+from paceline.data.archive import Archive
 from paceline.errors import InputError, suggestion
 from paceline.runs.background import Background
 from paceline.settings.parts import Part, require_signature
@@ -65,12 +66,12 @@ class Callbacks:
         if episodes and self._hooks["on_episode"]:
             self._thread.submit("calling back", lambda: self._call("on_episode", *episodes))
 
-    def report(self, report: Report) -> None:
+    def report(self, report: Report, state: Archive) -> None:
         """The run's owner gets the report only once the callbacks are done with it."""
 
         def deliver() -> None:
             self._call("on_report", report)
-            self._control.publish(report, self._take_edits())
+            self._control.publish(report, self._take_edits(), state)
 
         self._control.reported += 1
         if any(self._hooks.values()):

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from paceline.training.lineup import Lineup, Match, Matchmaker
 from paceline.training.pacer import Pacer
 from paceline.workers.pool import Pool
 
-_SPARSE_BLOCK = 32
+_SPARSE_BLOCK, _SPARSE_STRIDE = 32, 13
 
 
 class Seats:
@@ -36,6 +36,11 @@ class Seats:
         self._block = min(self.count, _SPARSE_BLOCK if spec.open_ended else LARGEST_BLOCK)
         self._last = np.zeros(self.count, spec.decision_dtype(memory))
         self._blank = np.zeros((), self._last.dtype)
+        self._in_order = np.arange(self.count, dtype=np.int32).tobytes()
+        # A game fills its lowest seats first, so each game's begin at another place.
+        stride = _SPARSE_STRIDE if spec.open_ended else spec.max_agents
+        self._places = np.add.outer(stride * np.arange(envs), np.arange(spec.max_agents)).ravel()
+        self._places %= self._block
         # A key is its seat's own number plus a count of decisions, wherever the env runs.
         self._keys = np.array([seeds.derive(seed, seat) for seat in range(self.count)], np.uint64)
 
@@ -63,22 +68,45 @@ class Seats:
             keys = self._keys.take(seats) + 1
             self._keys.put(seats, keys)
             inputs = observations(rows), rows["mask"].copy(), led_here["memory"], _as_pairs(keys)
-            if matchmaker is None:
+            if matchmaker is None and len(rows) == self.count and self._are_in_order(seats):
                 decide(policy, self._spec, inputs, deterministic, self._block, chosen)
-            for player, positions in matchmaker.players(seats, policy) if matchmaker else ():
-                own, at = chosen[positions], np.array(positions)
-                decide(
-                    player,
-                    self._spec,
-                    tuple(select(x, at) for x in inputs),
-                    deterministic,
-                    self._block,
-                    own,
-                )
-                chosen[positions] = own
+            else:
+                everyone = [(policy, list(range(len(rows))))]
+                for player, own in matchmaker.players(seats, policy) if matchmaker else everyone:
+                    self._decide_in_place(
+                        player, np.array(own), seats, inputs, deterministic, chosen
+                    )
             self._last.put(seats, chosen)
         actions: Records = chosen["action"]
         return actions
+
+    def _are_in_order(self, seats: Array) -> bool:
+        return not self._spec.open_ended and seats.tobytes() == self._in_order
+
+    def _decide_in_place(
+        self,
+        policy: Policy,
+        rows: Array,
+        seats: Array,
+        inputs: tuple[Any, ...],
+        deterministic: bool,
+        into: Records,
+    ) -> None:
+        """Each seat keeps its own place in a block, since a row's last bits depend on that too.
+
+        So its action is the same whichever other agents are deciding, here or on another node.
+        """
+        answers = np.empty(self._block, into.dtype)
+        while len(rows):
+            places, first = np.unique(self._places[seats[rows]], return_index=True)
+            block = np.full(self._block, rows[0])
+            block[places] = rows[first]
+            padded = tuple(select(x, block) for x in inputs)
+            decide(policy, self._spec, padded, deterministic, self._block, answers)
+            into[rows[first]], rows = (
+                answers[places],
+                rows[:0] if len(first) == len(rows) else np.delete(rows, first),
+            )
 
     def index(self, rows: Records) -> Array:
         envs: Array = rows["env"]

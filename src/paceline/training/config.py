@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.parts import RequiredPart
 from paceline.settings.values import Count, Seconds, Whole
+from paceline.training.conditions import read_conditions
 from paceline.training.curriculum import Lesson, read_parameters
 from paceline.training.league import SelfPlay
 from paceline.workers.faults import Limits
@@ -55,11 +56,15 @@ class RunSettings(Settings):
     """In place of `steps`: each policy learns for this many of its own, unless it has a number."""
     max_time: Seconds | None = None
     """Save and stop after this long."""
+    stop: Annotated[dict[str, str], PlainValidator(read_conditions)] = {}  # noqa: RUF012
+    """Finish at the first report where any of these holds, such as {return_mean: 475}."""
     seed: Whole = 0
     envs: Annotated[Count, Field(le=65_536)] | None = None
     """Copies of the env. This affects the result."""
     workers: Whole | None = None
     """Processes to share the envs among, or 0 for none. This affects only the speed."""
+    cluster: str | None = None
+    """The address of a Ray cluster to run the envs on. This too affects only the speed."""
     pace: Pace = "exact"
     policy_lag: Annotated[Whole, Field(le=64)] = 1
     """Under `exact`: how many updates' worth of collecting the acting weights trail by."""
@@ -115,9 +120,14 @@ class RunSettings(Settings):
         if self.pace != "exact":
             self._refuse_changes("unless pace is exact", "policy_lag")
         if self.offline:
-            self._refuse_changes("offline", "prefill", "pace", "self_play", "policy_steps")
+            self._refuse_changes("unless offline is false", "prefill")
+            self._refuse_changes("offline", "cluster", "pace", "self_play", "policy_steps")
         elif self.eval_every is None:
             self._refuse_changes("without eval_every", "eval_episodes", "eval_max_steps")
+        if self.cluster and self.workers == 0:
+            raise SettingError(
+                "On a cluster the envs need workers. Leave out workers=0.", "workers"
+            )
         needed = (self.envs or 1) * (not self.offline) + (self.eval_every is not None)
         if self.max_instances is not None and needed > self.max_instances:
             raise SettingError(
@@ -138,6 +148,8 @@ CHANGEABLE_ON_RESUME = (
     "policy_steps",
     "max_time",
     "workers",
+    "cluster",
+    "stop",
     "callbacks",
     "report_every",
     "max_instances",

@@ -8,6 +8,7 @@ from concurrent import futures
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from paceline.data.archive import Archive
 from paceline.errors import EnvQuit
 from paceline.runs.edits import Request
 from paceline.workers.faults import Halted
@@ -51,6 +52,9 @@ class Control:
         self.edits: Edits = {}
         """Those that go with the next go-ahead."""
         self._edits_by_report: dict[int, Edits] = {}
+        self._states: dict[int, Archive] = {}
+        self.reported_state: Archive | None = None
+        """The agents as of the report that the owner got last."""
         self.requests: collections.deque[Request] = collections.deque()
         """Edits from other processes, which apply at the very next update."""
         self.owner: int | None = None
@@ -68,15 +72,16 @@ class Control:
             edits |= later
         return edits
 
-    def publish(self, report: Report, edits: Edits) -> None:
+    def publish(self, report: Report, edits: Edits, state: Archive) -> None:
         """`edits` count as made by the owner, on receiving this report."""
-        self._edits_by_report[report.steps] = edits
+        self._edits_by_report[report.steps], self._states[report.steps] = edits, state
         self.reports.put(report)
 
     def receive(self) -> Report | None:
         """Raises queue.Empty after a moment."""
         if (report := self.reports.get(timeout=POLL_SECONDS)) is not None:
             self.edits |= self._edits_by_report.pop(report.steps, {})
+            self.reported_state = self._states.pop(report.steps, None)
         return report
 
     def stop(self, reason: str) -> None:

@@ -67,6 +67,7 @@ def checked(recipe: Recipe, asked: Collection[str]) -> Recipe:
         else {}
     )
     idle = [k for k in _ONLY_ONLINE if k in asked and own.get(k) and own[k] != usual.get(k, own[k])]
+    idle = [] if "save_replay" in asked else idle  # A stored config, which has every key.
     return replace(
         recipe,
         algorithm=_without_warmup(recipe.algorithm),
@@ -126,14 +127,18 @@ def supply(recipe: Recipe, agent: Agent, episodes: Recording | None, buffer: Buf
         if agent.steps:  # It took them in before the resume.
             buffer.skip_new()
     uses = [*keys, *["the replay"] * settings.prefill]
-    uses += ["offline learning. --set prefill=true would go on in the env"] * bool(settings.offline)
-    if agent.algorithm.is_offline or not recipe.source.name:
-        uses[-1] = "offline learning"
+    uses += ["offline learning"] * bool(settings.offline)
     returns = episodes.returns
     facts = (
         f"{episodes.steps:,} steps in {len(returns):,} episodes, mean return {np.mean(returns):.4g}"
     )
-    return f"Read {facts}, for {' and '.join(uses)}." if uses else ""
+    if not recipe.source.name:
+        remark = f" With no env, the agent has {episodes.spec}."
+    elif settings.offline and not agent.algorithm.is_offline:
+        remark = " A new run with --set prefill=true would learn from the env as well."
+    else:
+        remark = ""
+    return f"Read {facts}, for {' and '.join(uses)}.{remark}" if uses else ""
 
 
 class Playback:

@@ -29,6 +29,7 @@ class Request(Settings):
     seed: Whole
     max_steps: Count | None
     sample: bool
+    least_steps: Whole = 0
 
 
 def evaluate(
@@ -104,7 +105,7 @@ class Stage:
         errand = Errand(settings := RunSettings(**given))
         evaluator = Evaluator(self._source, settings, errand.thread, errand.supervision)
         cap = request.max_steps or config.get("eval_max_steps")
-        trial = Trial(request.episodes, request.seed, not request.sample, cap)
+        trial = Trial(request.episodes, request.seed, not request.sample, cap, request.least_steps)
         frozen = [name for name, entry in config.get("policies", {}).items() if entry.get("frozen")]
 
         def job() -> Evaluation:

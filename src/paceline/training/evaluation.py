@@ -63,6 +63,8 @@ class Trial(NamedTuple):
     seed: int
     deterministic: bool
     max_steps: int | None
+    least_steps: int = 0
+    """More episodes are played until they have this many steps in all."""
 
 
 class Outcome(NamedTuple):
@@ -109,7 +111,8 @@ class Evaluator:
         memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
         max_steps = trial.max_steps or pool.description.episode_limit or DEFAULT_MAX_STEPS
         played: list[Outcome] = []
-        for seed in range(trial.seed, trial.seed + 2 * trial.episodes + _SPARE_EPISODES):
+        most, steps = 2 * max(trial.episodes, trial.least_steps) + _SPARE_EPISODES, 0
+        for seed in range(trial.seed, trial.seed + most):
             pool.reset([seed])
             collector = Collector(
                 pool, memories, lineup, seed, self._thread, deterministic=trial.deterministic
@@ -118,10 +121,11 @@ class Evaluator:
             note = cuts.append if keep else lambda segments: None
             if outcome := self._play_one(pool, collector, lineup, max_steps, note):
                 played.append(outcome)
+                steps += collector.steps
                 for behaviour, spec in pool.description.specs.items() if keep else ():
                     assert keep is not None
                     keep(names[behaviour], spec, Segment.join([cut[behaviour] for cut in cuts]))
-            if len(played) == trial.episodes:
+            if len(played) >= trial.episodes and steps >= trial.least_steps:
                 break
         else:
             raise RunError("Faults cut short most evaluation episodes. Fix the env, and try again.")
@@ -130,7 +134,7 @@ class Evaluator:
             raise RunError("No agent took a step in any evaluation episode. Check the env.")
         if whole.capped:
             message = (
-                f"{whole.capped} of {trial.episodes} evaluation episodes were capped at "
+                f"{whole.capped} of {len(played)} evaluation episodes were capped at "
                 f"{max_steps:,} steps. Raise eval_max_steps (--max-steps) if they need longer."
             )
             self._notify(Event("capped", message, facts={"capped": whole.capped}))

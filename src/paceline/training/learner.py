@@ -69,6 +69,8 @@ class Learner:
         self._frozen = {name: roster.agents[name].policy() for name in roster.frozen}
         self.latest = self._version()
         self.seconds, self.was_cut_short = 0.0, False
+        self.has_finished = False
+        """From then on, jobs are passed over."""
         self._newest: dict[str, Order] = {}  # Each policy's latest that begins an update.
         self.before_each: Callable[[Job], None] = lambda job: None
         self.after_each: Callable[[Job], None] = lambda job: None
@@ -105,6 +107,8 @@ class Learner:
         ]
 
     def _work(self, job: Job) -> Version:
+        if self.has_finished:
+            return self.latest
         began = time.monotonic()
         job.ready_at = began + self.seconds_left(job)
         try:

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from paceline.data.rows import Segment
+from paceline.training.cluster.fleet import Fleet
 from paceline.training.episodes import Episode, Episodes
 from paceline.workers.pool import Pool
 
@@ -21,7 +22,11 @@ class Ledger:
         self.policy_episodes = collections.defaultdict[str, Episodes](Episodes)
         self.edits: list[str] = []
         """The requests from other processes that have been applied."""
-        self.pool: Pool | None = None
+        self.demos: dict[str, int] = {}
+        """Each policy's demonstrated steps."""
+        self.stopped_by = ""
+        """The stop condition that was met, if any."""
+        self.pool: Pool | Fleet | None = None
         self._began = time.monotonic()
         self._earlier = {"seconds": 0.0, "restarts": 0, "longest_env_wait_s": 0.0}
 
@@ -67,11 +72,14 @@ class Ledger:
             "episodes": self.episodes.to_json(),
             "policy_episodes": {name: own.to_json() for name, own in self.policy_episodes.items()},
             "edits": list(self.edits),
+            "demos": dict(self.demos),
+            "stopped_by": self.stopped_by,
             **self.totals(),
         }
 
     def restore(self, saved: dict[str, Any]) -> None:
         self.policy_steps, self.edits = saved["policy_steps"], saved["edits"]
+        self.stopped_by, self.demos = saved["stopped_by"], saved["demos"]
         self.episodes.restore(saved["episodes"])
         for name, own in saved["policy_episodes"].items():
             self.policy_episodes[name].restore(own)

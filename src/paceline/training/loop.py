@@ -47,7 +47,7 @@ class Loop:
         return self._offset + self._collector.steps
 
     def run(self) -> None:
-        while (left := self._steps_left(self._counts)) > 0:
+        while (left := self._steps_left(self._counts)) > 0 and not self._learner.has_finished:
             start = self.steps
             # Ticks end at fixed multiples, so rounding up to whole rounds never accumulates.
             stop = min((start // self._tick_steps + 1) * self._tick_steps, start + left)
@@ -82,7 +82,7 @@ class Loop:
 
     def _collect(self, lineup: Lineup, stop: float) -> None:
         collector, idle_rounds, idle_since = self._collector, 0, 0.0
-        while (before := self.steps) < stop:
+        while (before := self.steps) < stop and not self._learner.has_finished:
             collector.advance(lineup, stop - before, self.pacer)
             idle_rounds = 0 if self.steps > before else idle_rounds + 1
             if idle_rounds == 1:
@@ -105,7 +105,7 @@ class Loop:
     def _await_owner(self) -> Edits:
         """Run at most one report ahead of the owner, whose edits apply here and so repeat."""
         edits: Edits = {}
-        while self._is_ahead_of_owner():
+        while self._is_ahead_of_owner() and not self._learner.has_finished:
             self._thread.begin(AWAITING_OWNER, is_timed=False)
             edits |= self._control.next_go_ahead()
             self._go_aheads += 1

@@ -47,9 +47,7 @@ class Pacer:
 
     def before_round(self, rounds_left: int) -> None:
         """Delay this round by its share of the wait that is foreseen at the segment's end."""
-        if self._control.halt.is_set():
-            raise Halted
-        if not self._lag or len(self._pending) < self._lag or self._is_last:
+        if not self._foresees_wait():
             return
         now, (job, future) = time.monotonic(), self._pending[0]
         if self._round_began is not None:  # Else the envs have just waited, and that counts.
@@ -63,6 +61,19 @@ class Pacer:
                     break
             self._round_began = time.monotonic()
             self.seconds_waited += self._round_began - now
+
+    def seconds_to_fill(self) -> float:
+        """For a collector that delays its own rounds: how long the rest of the segment may take."""
+        if not self._foresees_wait():
+            return 0.0
+        return even_delay(self._learner.seconds_left(self._pending[0][0]), 1, 0.0)
+
+    def _foresees_wait(self) -> bool:
+        if self._control.halt.is_set():
+            raise Halted
+        if not self._lag or len(self._pending) < self._lag or self._is_last:
+            return False
+        return not self._pending[0][1].done()
 
 
 def even_delay(learner_seconds: float, rounds_left: int, round_seconds: float) -> float:

@@ -84,6 +84,8 @@ def plan(
             "plan weighs the env against the learner, and an offline run has only the learner. "
             "Start it: its progress line soon has the time left."
         )
+    if recipe.settings.cluster:
+        raise InputError("plan times this machine alone. Leave out cluster.")
     errand = Errand(recipe.settings)
     pool = Pool(recipe.source, recipe.envs, recipe.workers, 0, errand.supervision)
     return errand.run(lambda: Rehearsal(recipe, pool, errand, began).predict(), close=pool.close)
@@ -107,7 +109,8 @@ class Rehearsal:
             demos.supply(recipe, agent, demos.read(recipe, name, agent.spec), buffer)
             self._lanes[name] = Lane(agent, buffer, preparation.rehearse_learning(agent.twin()))
         for name, spec in pool.description.specs.items():
-            preparation.rehearse_acting(roster.agents[name], spec, recipe.envs, deterministic=False)
+            agent = roster.agents[name]
+            preparation.rehearse_acting(agent.policy(), spec, agent.memory, recipe.envs, False)
         self._startup, self._director = time.monotonic() - began, director
         self._lineup = director.lineup({name: x.policy() for name, x in roster.agents.items()})
         memories = {name: agent.memory for name, agent in roster.agents.items()}
@@ -176,7 +179,7 @@ class Rehearsal:
         """Updates of the real size, on `sample` repeated as often as that takes."""
         agent, cadence = lane.agent, lane.agent.cadence
         length = max(cadence.segment_steps, self._recipe.envs)
-        segment = preparation.blank_segment(agent, length)
+        segment = preparation.blank_segment(agent.spec, agent.memory, length)
         for name in agent.spec.inputs if len(sample.rows) else ():
             segment.rows[name] = sample.rows[name][np.arange(length + 1) % len(sample.rows)]
         while True:

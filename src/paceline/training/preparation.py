@@ -8,6 +8,7 @@ import numpy as np
 
 from paceline.data.agent import Agent
 from paceline.data.buffer import Buffer
+from paceline.data.policy import Policy
 from paceline.data.recording import Recording
 from paceline.data.ring import LINK_BYTES, slots_for
 from paceline.data.rows import Segment, Status
@@ -20,6 +21,7 @@ from paceline.workers import system
 
 _USABLE_SHARE = 0.9
 _REHEARSAL_STEPS = 64
+_rehearsed: dict[object, float] = {}  # So that runs in a loop spend no updates on it.
 
 
 def buffer_bytes(agent: Agent, recipe: Recipe) -> int:
@@ -49,28 +51,40 @@ def buffer_for(agent: Agent, recipe: Recipe, episodes: Recording | None = None) 
     return Buffer(capacity)
 
 
-def blank_segment(agent: Agent, steps: int = 0) -> Segment:
+def blank_segment(spec: Spec, memory: int, steps: int = 0) -> Segment:
     """One episode of zeros."""
-    rows = np.zeros(steps + 1, agent.spec.row_dtype)
+    rows = np.zeros(steps + 1, spec.row_dtype)
     rows["status"][1:], rows["mask"] = Status.MIDDLE, True
-    decisions = np.zeros(steps + 1, agent.spec.decision_dtype(agent.memory))
+    decisions = np.zeros(steps + 1, spec.decision_dtype(memory))
     decisions["round"] = np.arange(steps + 1)
     return Segment(rows, decisions)
 
 
-def rehearse_acting(agent: Agent, spec: Spec, envs: int, deterministic: bool) -> None:
-    """`spec` is the env's, which may have more agents than the agent was trained with."""
-    Seats(spec, envs, agent.memory, 0).decide(agent.policy(), blank_segment(agent), deterministic)
+def rehearse_acting(
+    policy: Policy, spec: Spec, memory: int, envs: int, deterministic: bool
+) -> None:
+    """`spec` is the env's, which may have more agents than the policy was trained with."""
+    Seats(spec, envs, memory, 0).decide(policy, blank_segment(spec, memory), deterministic)
 
 
 def rehearse_learning(twin: Agent, with_pictures: bool = False) -> float:
     """Compile the update, on an agent that can be spoiled. Returns seconds per gradient step."""
+    algorithm = twin.algorithm
+    if not algorithm.is_built_in() or algorithm.parts():
+        return _rehearse(twin, with_pictures)
+    key = algorithm.name, algorithm.model_dump_json(), twin.spec, twin.spec.max_group, with_pictures
+    if key not in _rehearsed:
+        _rehearsed[key] = _rehearse(twin, with_pictures)
+    return _rehearsed[key]
+
+
+def _rehearse(twin: Agent, with_pictures: bool) -> float:
     usual = math.ceil(twin.cadence.segment_steps * twin.cadence.updates_per_step)
     fresh = twin.arrays()
     for updates in (1, usual):
         twin.restore(fresh)
         buffer = Buffer(2 * _REHEARSAL_STEPS)
-        buffer.extend(blank_segment(twin, _REHEARSAL_STEPS))
+        buffer.extend(blank_segment(twin.spec, twin.memory, _REHEARSAL_STEPS))
         began = time.perf_counter()
         progress = None
         with contextlib.suppress(RunError):  # What it makes of zeros says nothing of the real run.

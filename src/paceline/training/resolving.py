@@ -16,7 +16,7 @@ from paceline.runs.folder import HAND_WRITTEN, StrPath, check_version
 from paceline.settings import text
 from paceline.settings.base import SettingError, refuse_search_range
 from paceline.settings.schedule import Schedule
-from paceline.training import demos, policies
+from paceline.training import conditions, demos, policies
 from paceline.training.config import RunSettings
 from paceline.training.recipe import RUN_KEYS, Recipe, algorithm_class, sides_in, split_settings
 from paceline.training.resuming import resumed
@@ -60,6 +60,8 @@ def resolve(
         if error.key in places and error.key not in overrides:
             raise SettingError(f"{places[error.key]}: {error}", error.key) from None
         raise
+    for metric in recipe.settings.stop:
+        conditions.require_known(metric, recipe, "stop")
     source = replace(recipe.source, sides=sides_in(recipe.to_config()))
     warnings = *recipe.warnings, *_outgrown_schedules(recipe, stored or values)
     return replace(recipe, source=source, warnings=warnings)
@@ -125,10 +127,14 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
         and not settings.offline
     ):
         raise InputError("The Editor is a single env. Use a build for more, or for evaluation.")
-    if settings.workers is None and source.game is not None:  # A worker mostly waits for its game.
+    if settings.cluster:  # Its free CPUs decide, unless the user has.
+        pass
+    elif (
+        settings.workers is None and source.game is not None
+    ):  # A worker mostly waits for its game.
         run["workers"] = run["envs"]
-    elif settings.workers is None:  # One core is the learner's.
-        run["workers"] = min(run["envs"], max(1, system.usable_cores() - 1))
+    elif settings.workers is None:
+        run["workers"] = system.default_workers(run["envs"])
     length = run["steps"] or max(own_steps, default=10**6)
     run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
     run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)

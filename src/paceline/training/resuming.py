@@ -13,15 +13,15 @@ from paceline.training import policies
 from paceline.training.config import CHANGEABLE_ON_RESUME
 from paceline.training.policies import PolicyRecipe, Role
 from paceline.training.recipe import RUN_KEYS, Recipe, algorithm_class, split_settings
+from paceline.workers import system
 
 
 def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     kind, warnings = algorithm_class(asked.get("algo", stored["algo"])), list[str]()
     _require_same_algorithm(kind, stored["algo"])
-    split_settings(asked, kind)  # Only to check the keys, before any is compared.
     if isinstance(asked.get("self_play"), Mapping):
         asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
-    wanted, wanted_algorithm = split_settings({**stored, **asked}, kind)
+    wanted, wanted_algorithm = split_settings({**stored, "workers": None, **asked}, kind)
     source = Source.of(asked.get("env", stored["env"]) or "", wanted.env_kwargs)
     is_game = source.game is not None and (stored["env"] or "").startswith(PREFIX)
     if not is_game:
@@ -29,6 +29,9 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     algorithm = _continued(wanted_algorithm, stored, stored["steps"], warnings)
 
     changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
+    if bool(changes.get("cluster")) != bool(stored["cluster"]):  # Only ever joined on request.
+        usual = None if changes.get("cluster") else system.default_workers(stored["envs"])
+        changes = {"workers": usual, "cluster": None, **changes}
     if is_game:  # As with mlagents-learn: from the Editor to many builds, or to other lessons.
         envs = 1 if source.game and source.game.path is None else wanted.envs or stored["envs"]
         changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
@@ -53,7 +56,8 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
                 name, entries.get(name, {}), earlier, wanted_algorithm, stored, warnings
             )
         except SettingError as error:
-            raise SettingError(f"For the policy {name}: {error}", "policies") from None
+            cause = str(error).removeprefix(f"policies: {name}: ")
+            raise SettingError(f"For the policy {name}: {cause}", "policies") from None
     return Recipe(source, algorithm, settings, own, warnings=tuple(warnings))
 
 
@@ -74,7 +78,10 @@ def _resumed_policy(
         return policies.split(name, {**earlier, **asked, **kept}, default)
     code: dict[str, Any] = {key: x for key, x in default.parts().items() if earlier.get(key)}
     code |= {} if earlier["algo"] == stored["algo"] else {"algo": earlier["algo"]}
-    given = policies.split(name, {**code, **asked, **kept}, type(default).model_construct())
+    if "algo" in asked:
+        _require_same_algorithm(algorithm_class(asked["algo"]), earlier["algo"])
+    own = {key: value for key, value in earlier.items() if key != "algo"}
+    given = policies.split(name, {**own, **code, **asked, **kept}, type(default).model_construct())
     length = earlier["steps"] or stored["policy_steps"] or stored["steps"]
     return PolicyRecipe(given.role, _continued(given.algorithm, earlier, length, warnings))
 

@@ -85,6 +85,10 @@ class Roster:
     def to_archive(self) -> Archive:
         return loading.pack({name: agent.to_archive() for name, agent in self.agents.items()})
 
+    def copies(self, state: Archive) -> dict[str, Agent]:
+        """The agents as `to_archive` once gave them."""
+        return {name: _rebuild(self._recipe, name, x) for name, x in loading.unpack(state).items()}
+
     def weights_sha256(self) -> str:
         digests = [agent.weights_sha256() for agent in self.agents.values()]
         return digests[0] if len(digests) == 1 else archive.digest({}, " ".join(digests))

@@ -123,7 +123,8 @@ class Run:
             )
             journal.event(Event("preset", message, "info"))
         verb = f"Resuming from step {steps:,}:" if steps else "Training"
-        where = f"on {recipe.source.name} with envs={recipe.envs}, workers={recipe.workers}"
+        place = "on a cluster" if recipe.settings.cluster else f"workers={recipe.workers}"
+        where = f"on {recipe.source.name} with envs={recipe.envs}, {place}"
         message = f"{verb} {recipe.title} {'offline' if recipe.settings.offline else where}"
         message += f", into {claim.folder.path}" if claim else ""
         journal.event(Event("resume" if steps else "start", message, "info"))
@@ -155,7 +156,7 @@ class Run:
                 self.control.fail(RunError(earlier["reason"]))
                 self.summary = earlier
             else:
-                self.summary = earlier | {"status": "finished", "reason": None}
+                self.summary = earlier | {"status": "finished", "reason": self.summary["reason"]}
         if self._is_bad_input or (earlier and session.roster is None):
             return  # Nothing has happened to the run that the folder holds.
         error, message = self.control.error, _last_words(self.summary, claim is not None)
@@ -181,12 +182,13 @@ class Run:
         has_no_target = (
             session.roster.length if session.roster else self._recipe.settings.steps
         ) is None
+        reason: str | None
         if control.error is not None:
             status, reason = "failed", str(control.error) or repr(control.error)
         elif (session.is_complete and not session.was_cut_short) or (
             control.reason == OUT_OF_TIME and has_no_target
         ):
-            status, reason = "finished", None
+            status, reason = "finished", ledger.stopped_by or None
         else:
             status, reason = "interrupted", control.reason
         totals, mean = ledger.totals(), ledger.episodes.return_mean
@@ -276,7 +278,12 @@ def _last_words(summary: dict[str, Any], can_resume: bool) -> str:
         + f"{units.number(summary['steps_per_second'])} steps/s"
     ) + f", {summary['restarts']:,} env restarts" * bool(summary["restarts"])
     if summary["status"] != "interrupted":
-        return f"{summary['status'].capitalize()}: {figures}"
+        met = (
+            f" ({summary['reason']})"
+            if summary["status"] == "finished" and summary["reason"]
+            else ""
+        )
+        return f"{summary['status'].capitalize()}{met}: {figures}"
     return (
         f"Stopped ({summary['reason']}): {figures}" + ". --resume goes on from here." * can_resume
     )

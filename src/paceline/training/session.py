@@ -23,6 +23,8 @@ from paceline.runs.journal import Journal
 from paceline.training import demos, preparation
 from paceline.training.bookkeeper import Bookkeeper
 from paceline.training.callbacks import Callbacks, RunHandle
+from paceline.training.cluster.fleet import Fleet
+from paceline.training.cluster.remote_collector import RemoteCollector
 from paceline.training.collector import Collecting, Collector
 from paceline.training.control import Control
 from paceline.training.director import Director
@@ -80,11 +82,13 @@ class Session:
 
     @property
     def steps(self) -> int:
-        return self.loop.steps if self.loop else self.ledger.steps
+        return self.loop.steps if self.loop and not self.ledger.stopped_by else self.ledger.steps
 
     @property
     def is_complete(self) -> bool:
-        return self.roster is not None and not self.roster.steps_left(self.ledger.policy_steps)
+        if self.roster is None:
+            return False
+        return bool(self.ledger.stopped_by) or not self.roster.steps_left(self.ledger.policy_steps)
 
     @property
     def was_cut_short(self) -> bool:
@@ -184,11 +188,13 @@ class Session:
         if roster.steps_left(state.header["run"]["policy_steps"]):
             for name, agent in () if self._settings.offline else roster.learning.items():
                 buffers[name] = preparation.buffer_for(agent, self.recipe)
-                blank = preparation.blank_segment(agent)
+                blank = preparation.blank_segment(agent.spec, agent.memory)
                 self._store.restore_buffer(state, name, buffers[name], blank, self._sign_of_life)
             self._store.set_aside_after(steps)
         self.roster = roster
         self.ledger.restore(state.header["run"])
+        if self.ledger.stopped_by not in map(" ".join, self._settings.stop.items()):
+            self.ledger.stopped_by = ""  # The condition has been lifted.
         self._director.restore(state)
         return buffers
 
@@ -202,7 +208,7 @@ class Session:
         if self._control.halt.is_set():
             raise Halted
 
-    def _start_envs(self) -> Pool:
+    def _start_envs(self) -> Pool | Fleet:
         recipe, asked = self.recipe, self._settings.workers or 0
         if asked > recipe.envs:
             self._warn(
@@ -210,7 +216,7 @@ class Session:
                 f"workers={asked} is more than envs={recipe.envs}, so {recipe.envs} will run. "
                 "Raise envs to use more.",
             )
-        elif asked > (cores := system.usable_cores()):
+        elif asked > (cores := system.usable_cores()) and not self._settings.cluster:
             self._warn(
                 "workers",
                 f"{asked} workers will share {cores} usable cores. The result is the same, but it "
@@ -218,8 +224,11 @@ class Session:
             )
         # A resumed run meets new episodes, not the ones that it began with.
         seed = seeds.derive(self._settings.seed, "envs from", self.ledger.steps)
-        pool = Pool(recipe.source, recipe.envs, recipe.workers, seed, self._supervision)
-        self.ledger.pool = pool
+        pool = self.ledger.pool = (
+            Fleet(recipe, seed, self._supervision)
+            if self._settings.cluster
+            else Pool(recipe.source, recipe.envs, recipe.workers, seed, self._supervision)
+        )
         self._threads.acting.begin("starting the envs", is_timed=False)
         pool.announce(self._director.curriculum.samplers)
         pool.start()
@@ -250,6 +259,14 @@ class Session:
         buffer = (
             preparation.buffer_for(agent, self.recipe, episodes) if restored is None else restored
         )
+        if (
+            episodes
+            and (before := self.ledger.demos.setdefault(name, episodes.steps)) != episodes.steps
+        ):
+            message = (
+                f"demos had {before:,} steps when the run began, and now has {episodes.steps:,}."
+            )
+            self._warn("demos", message)
         if message := demos.supply(self.recipe, agent, episodes, buffer):
             self._journal.event(Event("demos", message, "info", {"policy": name}))
         return buffer
@@ -274,18 +291,18 @@ class Session:
             lambda: {k: preparation.rehearse_learning(x, draws) for k, x in twins.items()},
         )
         for name, spec in specs.items():
-            agent = roster.agents[name]
-            if not self._settings.offline:
-                preparation.rehearse_acting(agent, spec, self.recipe.envs, deterministic=False)
+            actor = roster.agents[name].policy(), spec, roster.agents[name].memory
+            if not (self._settings.offline or self._settings.cluster):
+                preparation.rehearse_acting(*actor, self.recipe.envs, deterministic=False)
             if self._settings.eval_every:
-                preparation.rehearse_acting(agent, spec, 1, deterministic=True)
+                preparation.rehearse_acting(*actor, 1, deterministic=True)
         self._threads.acting.begin("waiting for the learner", is_timed=False)
         seconds = self._control.result(timings)
         if self._control.halt.is_set():
             raise Halted
         return seconds
 
-    def _assemble(self, roster: Roster, lanes: dict[str, Lane], pool: Pool | None) -> None:
+    def _assemble(self, roster: Roster, lanes: dict[str, Lane], pool: Pool | Fleet | None) -> None:
         settings, threads, control = self._settings, self._threads, self._control
         for agent in roster.learning.values():
             if agent.cadence.warmup_steps >= (roster.length or math.inf):
@@ -326,17 +343,22 @@ class Session:
         self.learner.after_each = self._bookkeeper.after
         self.loop = loop
 
-    def _new_collector(self, roster: Roster, lineup: Lineup, pool: Pool | None) -> Collecting:
+    def _new_collector(
+        self, roster: Roster, lineup: Lineup, pool: Pool | Fleet | None
+    ) -> Collecting:
         if pool is None:
             return demos.Playback(roster.learning)
-        return Collector(
-            pool,
-            {name: agent.memory for name, agent in roster.agents.items()},
-            lineup,
-            seeds.derive(self._settings.seed, "actions from", self.ledger.steps),
+        memories, acting = (
+            {name: x.memory for name, x in roster.agents.items()},
             self._threads.acting,
-            first_round=self.ledger.steps << 20,  # Later than any round before a resume.
-            in_lockstep=self._settings.pace != "realtime",
+        )
+        seed = seeds.derive(self._settings.seed, "actions from", self.ledger.steps)
+        first = self.ledger.steps << 20  # Later than any round before a resume.
+        if isinstance(pool, Fleet):
+            return RemoteCollector(pool, memories, lineup, seed, acting, first)
+        in_lockstep = self._settings.pace != "realtime"
+        return Collector(
+            pool, memories, lineup, seed, acting, first_round=first, in_lockstep=in_lockstep
         )
 
     def _warn(self, kind: str, message: str) -> None:

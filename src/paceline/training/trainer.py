@@ -94,6 +94,11 @@ class Trainer:
         """Of a run with one policy."""
         return only(self.agents)
 
+    def snapshot(self) -> dict[str, Agent]:
+        """By policy: copies of the agents as they were at the latest report, which stay so."""
+        roster = self._roster
+        return roster.copies(self._run.control.reported_state or roster.to_archive())
+
     @property
     def _roster(self) -> Roster:
         if self._run.roster is None:

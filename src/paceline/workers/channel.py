@@ -28,6 +28,14 @@ class Channel:
         while rest:
             rest = rest[self._when_ready(self._socket.send, rest) :]
 
+    def has_news(self) -> bool:
+        """Whether a message has begun to arrive, or the peer has gone. Needs a timeout."""
+        try:
+            self._socket.recv(1, socket.MSG_PEEK)
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return True
+
     def receive(self) -> Any:
         data = bytearray()
         while len(data) < _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little"):

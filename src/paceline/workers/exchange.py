@@ -4,7 +4,7 @@ import contextlib
 import mmap
 import os
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -37,6 +37,14 @@ def seal(letter: Any) -> bytes:
         raise InputError(
             f"A value cannot be sent between processes ({error}). Keep to plain data."
         ) from None
+
+
+def lost_rows(spec: Spec, envs: Sequence[int]) -> Records:
+    """One for every seat of these envs."""
+    rows = np.zeros((len(envs), spec.max_agents), spec.row_dtype)
+    rows["env"], rows["agent"] = np.array(envs)[:, None], np.arange(spec.max_agents)
+    rows["status"] = Status.LOST
+    return rows.ravel()
 
 
 def map_rows(file: int, specs: Mapping[str, Spec], envs: int) -> dict[str, Records]:

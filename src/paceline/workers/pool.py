@@ -36,11 +36,18 @@ class Pool:
     """
 
     def __init__(
-        self, source: Source, envs: int, workers: int, seed: int, supervision: Supervision
+        self,
+        source: Source | Parcel,
+        envs: int,
+        workers: int,
+        seed: int,
+        supervision: Supervision,
+        share: range | None = None,
     ) -> None:
-        self.envs = envs
-        self._source, self._supervision, self._processes = source, supervision, min(workers, envs)
-        self._parcel = Parcel.pack(source) if workers else None
+        """`share` has the numbers of the envs to run here, if the rest run elsewhere."""
+        self.envs, self._share = envs, share or range(envs)
+        self._supervision, self._processes = supervision, min(workers, len(self._share))
+        self._source = Parcel.pack(source) if workers and isinstance(source, Source) else source
         self._janitor: family.Janitor | None = None
         self._launches = itertools.count()
         selector = selectors.DefaultSelector()
@@ -79,9 +86,9 @@ class Pool:
         if self._supervision.halt.is_set():
             raise Halted  # Whoever would have closed them may have gone.
         self._janitor = family.Janitor() if self._processes else None
-        count = max(1, self._processes)
-        for start, stop in itertools.pairwise(self.envs * n // count for n in range(count + 1)):
-            self._workers.append(Worker(range(start, stop), self._shared))
+        count, share = max(1, self._processes), self._share
+        for start, stop in itertools.pairwise(len(share) * n // count for n in range(count + 1)):
+            self._workers.append(Worker(share[start:stop], self._shared))
 
     def wait(self, for_all: bool = True) -> list[Worker]:
         """Wait until all the workers have answered, or else any. Returns those that have."""
@@ -198,12 +205,13 @@ class Pool:
         return min(elapsed, _LONGEST_TICK)
 
     def _launch(self, envs: range) -> Runner:
-        if self._parcel is None or self._janitor is None:
+        if isinstance(self._source, Source):
             return ThreadRunner(envs, self._source)
+        assert self._janitor is not None
         threads = str(max(1, system.usable_cores() // self._processes))
         environment = dict.fromkeys(_THREAD_VARIABLES, threads) | dict(os.environ)
         environment[family.MARK_VARIABLE] = f"{self._janitor.mark}.{next(self._launches)}."
         limits = self._supervision.limits
         # Often enough that a stuck call is in the dump by the time anybody looks.
         dump_every = min(0.5, limits.warn_after / 4, limits.step_timeout / 4)
-        return ProcessRunner(envs, self._parcel, environment, dump_every, self._supervision.show)
+        return ProcessRunner(envs, self._source, environment, dump_every, self._supervision.show)

@@ -35,6 +35,11 @@ def usable_cores() -> int:
     return max(1, cores or 1)
 
 
+def default_workers(envs: int) -> int:
+    """One core is the learner's."""
+    return min(envs, max(1, usable_cores() - 1))
+
+
 def usable_memory() -> int:
     """The bytes of memory that this process may use, given its container's limit."""
     import psutil

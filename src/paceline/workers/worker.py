@@ -12,15 +12,13 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
-
 from paceline.data import seeds
-from paceline.data.rows import Records, Status
+from paceline.data.rows import Records
 from paceline.data.tally import Tally
 from paceline.errors import EnvQuit, InputError, RunError
 from paceline.workers import stacks, system
 from paceline.workers.child import STOPPED_EXIT_CODE
-from paceline.workers.exchange import Description, map_rows
+from paceline.workers.exchange import Description, lost_rows, map_rows
 from paceline.workers.faults import ContractError, Fault, Halted, Supervision
 from paceline.workers.host import Reply
 from paceline.workers.retries import Retries
@@ -275,10 +273,7 @@ class Worker:
         self._down |= {env: self._next_seed(env) for env in lost}
         description = self._shared.description
         for behaviour, spec in description.specs.items() if description else ():
-            rows = np.zeros((len(lost), spec.max_agents), spec.row_dtype)
-            rows["env"], rows["agent"] = np.array(lost)[:, None], np.arange(spec.max_agents)
-            rows["status"] = Status.LOST
-            self._answer.setdefault(behaviour, []).append(rows.tobytes())
+            self._answer.setdefault(behaviour, []).append(lost_rows(spec, lost).tobytes())
 
     def _next_seed(self, env: int) -> int:
         """New at each restart, so that an env is not led into the same fault again."""

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Self
 
 import jax
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from paceline.algos.base import Context
 from paceline.algos.dreamerv3 import forecasts, losses, maths
 from paceline.algos.dreamerv3.heads import Actor, Networks
+from paceline.algos.dreamerv3.losses import WEIGHTS
 from paceline.algos.dreamerv3.sizes import SIZES, SizeName
 from paceline.algos.replay import ReplayAgent
 from paceline.algos.settings import GradientAlgorithm
@@ -23,6 +24,7 @@ from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.normalizers import Normalizer
+from paceline.settings.base import SettingError
 from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare, Schedule
 from paceline.settings.values import Count, Whole
 
@@ -33,6 +35,7 @@ class DreamerV3(GradientAlgorithm):
     """The defaults suit a CPU. The preset "paper" has the paper's."""
 
     structural_keys = ("size",)
+    losses = "loss", "value_mean", "entropy", "kl", *WEIGHTS
 
     size: SizeName = "tiny"
     """tiny, 1M to 200M, or XS to XL."""
@@ -40,7 +43,7 @@ class DreamerV3(GradientAlgorithm):
     """Replayed steps for each env step."""
     batch_size: Count = 8
     """Sequences in one gradient step."""
-    batch_length: Count = 16
+    batch_length: Annotated[Count, Field(ge=2)] = 16
     """Steps in each."""
     horizon: Annotated[Count, Field(le=1000)] = 15
     """Steps that are imagined from each replayed one."""
@@ -59,6 +62,27 @@ class DreamerV3(GradientAlgorithm):
     """Steps kept for replay."""
     update_every: Count = 32
     """Steps between rounds of updates. It does not change how many updates there are."""
+
+    @model_validator(mode="after")
+    def _batch_fits_replay(self) -> Self:
+        if self.replay_size < (rows := self.batch_size * self.batch_length):
+            raise SettingError(
+                f"replay_size should be at least one batch: {rows:,} steps.", "replay_size"
+            )
+        return self
+
+    def _reconciled(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Wider layers need a lower rate."""
+        usual, share = (
+            type(self).model_fields["lr"].default,
+            SIZES["tiny"].width / SIZES[values["size"]].width,
+        )
+        if self._were_chosen("lr") or getattr(lr := values["lr"], "start", lr) != usual.start:
+            return values
+        ends = {"start": share * usual.start, "end": share * usual.end}
+        return values | {
+            "lr": lr.model_copy(update=ends) if isinstance(lr, Schedule) else share * lr
+        }
 
     def cadence(self, step: int = 0) -> Cadence:
         ratio = self.live_values(step)["training_ratio"] / (self.batch_size * self.batch_length)

@@ -45,7 +45,12 @@ class Actor(eqx.Module):
         size = self.spec.continuous
         mean, spread, logits = jnp.split(self.body(state), [size, 2 * size], axis=-1)
         std = 0.1 + 0.9 * jax.nn.sigmoid(spread + 2)
-        return Choices(jnp.tanh(mean), std, Branches.of(logits, mask, self.spec.branches))
+        own, even = (Branches.of(x, mask, self.spec.branches) for x in (logits, 0 * logits))
+        # A little of the uniform, so that no choice is given up before the model knows its worth.
+        weights = np.log([1 - maths.UNIFORM_SHARE, maths.UNIFORM_SHARE], dtype=np.float32)
+        pairs = zip(own.log_probs, even.log_probs, strict=True)
+        mixed = [jnp.logaddexp(a + weights[0], b + weights[1]) for a, b in pairs]
+        return Choices(jnp.tanh(mean), std, own._replace(log_probs=mixed))
 
     def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
         choices = self(x, mask)

@@ -108,22 +108,24 @@ def critic_loss(logits: jax.Array, returns: jax.Array, slow_value: jax.Array) ->
     return maths.cross_entropy(logits, stop_gradient(wanted))
 
 
-def loss(
-    networks: Networks, slow: Slow, lesson: Lesson, context: Context, horizon: int
-) -> tuple[jax.Array, tuple[Outputs, jax.Array]]:
-    """With the outputs, and the new range of returns."""
-    settings, history, fixed = context.settings, lesson.history, stop_gradient(networks)
-    real, outputs = model_losses(networks, lesson, context)
+class Appraisal(NamedTuple):
+    """What imagination says of the real states."""
 
-    dream, last = imagine(
-        fixed, stop_gradient(merged(real)), merged(history.mask), lesson.key, horizon
-    )
-    states = merged(dream.states)
+    returns: jax.Array  # [N]
+    slow_value: jax.Array  # [N]
+    return_range: jax.Array  # [2]
+
+
+def imagination_losses(
+    networks: Networks, slow: Slow, dream: Dream, last: jax.Array, settings: dict[str, Any]
+) -> tuple[Appraisal, Outputs]:
+    """The actor's and the critic's. No gradient reaches the world model from here."""
+    fixed, states, count = stop_gradient(networks), merged(dream.states), len(last)
 
     def of_all(read: Callable[[jax.Array], jax.Array], known: Any = None) -> jax.Array:
         """[H + 1, N]"""
         own = read(states) if known is None else known
-        return jnp.concatenate([own, read(last)]).reshape(horizon + 1, -1)
+        return jnp.concatenate([own, read(last)]).reshape(-1, count)
 
     logits = networks.critic(states)
     value = of_all(lambda x: maths.bin_mean(fixed.critic(x)), maths.bin_mean(stop_gradient(logits)))
@@ -138,26 +140,42 @@ def loss(
     log_prob = choices.log_prob(merged(dream.continuous), merged(dream.discrete))
     gain = log_prob * advantage + settings["entropy_coef"] * choices.entropy()
     slow_value = maths.bin_mean(slow.critic(states))
-
-    # The critic also learns from the real rewards, up to the imagined returns that follow them.
-    imagined, follows = returns[0].reshape(real.shape[:2]), ~history.restarts
-    trace = settings["gae_lambda"] * jnp.roll(follows, -2, axis=0)[:-1]
-    goes_on = settings["gamma"] * ~history.terminated[1:]
-    replayed = maths.lambda_returns(history.reward[1:], goes_on, imagined[1:], trace).ravel()
-    replay_loss = critic_loss(
-        networks.critic(merged(real[:-1])), replayed, slow_value[: len(replayed)]
-    )
-
-    outputs |= {
+    return Appraisal(returns[0], slow_value[:count], span), {
         "policy_loss": -jnp.mean(weight * gain),
         "value_loss": jnp.mean(weight * critic_loss(logits, returns.ravel(), slow_value)),
-        "replay_value_loss": jnp.sum(replay_loss * follows[1:].ravel()) / max(1, len(replayed)),
         "entropy": jnp.mean(choices.entropy()),
         "value_mean": jnp.mean(value[0]),
-        "memory": real[..., : networks.trunk.memory],
+    }
+
+
+def replay_value_loss(
+    critic: Stack, states: jax.Array, history: History, seen: Appraisal, settings: dict[str, Any]
+) -> jax.Array:
+    """The critic also learns from the real rewards, up to the imagined returns that follow them."""
+    imagined, slow_value = (x.reshape(states.shape[:2]) for x in (seen.returns, seen.slow_value))
+    leads_on = jnp.pad(~history.restarts[1:], [(0, 1), (0, 0)])  # [T, B]
+    discount = settings["gamma"] * ~history.terminated
+    trace = settings["gae_lambda"] * leads_on
+    returns = maths.lambda_returns(history.reward[1:], discount[1:], imagined[1:], trace[1:])
+    terms = critic_loss(critic(merged(states[:-1])), returns.ravel(), slow_value[:-1].ravel())
+    return jnp.mean(terms * leads_on[:-1].ravel())
+
+
+def loss(
+    networks: Networks, slow: Slow, lesson: Lesson, context: Context, horizon: int
+) -> tuple[jax.Array, tuple[Outputs, jax.Array]]:
+    """With the outputs, and the new range of returns."""
+    history, settings = lesson.history, context.settings
+    states, outputs = model_losses(networks, lesson, context)
+    fixed, starts = stop_gradient((networks, merged(states)))
+    dream, last = imagine(fixed, starts, merged(history.mask), lesson.key, horizon)
+    seen, imagined = imagination_losses(networks, slow, dream, last, settings)
+    outputs |= imagined | {
+        "replay_value_loss": replay_value_loss(networks.critic, states, history, seen, settings),
+        "memory": states[..., : networks.trunk.memory],
     }
     total = sum((scale * outputs[key] for key, scale in WEIGHTS.items()), jnp.zeros(()))
-    return total, ({"loss": total, **outputs}, span)
+    return total, ({"loss": total, **outputs}, seen.return_range)
 
 
 @functools.cache

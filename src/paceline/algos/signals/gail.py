@@ -1,8 +1,8 @@
 """GAIL (arXiv:1606.03476): a reward for steps that a discriminator takes for demonstrated ones.
 
 If that reward stopped at a termination, its mere sign would teach an agent to finish or not to.
-So a termination leads to a state that lasts for ever, and a second discriminator prices it (arXiv:1809.02925): an
-ending is worth as much as it resembles the demonstrations' endings.
+So a termination leads to a state that lasts for ever, and a second discriminator prices it
+(arXiv:1809.02925): an ending is worth as much as it resembles the demonstrations' endings.
 """
 
 from typing import Any, ClassVar
@@ -35,7 +35,7 @@ def discriminator_loss(own: jax.Array, shown: jax.Array, weights: tuple[Any, Any
 def imitation_reward(step: jax.Array, ending: jax.Array, terminated: Any, gamma: Any) -> jax.Array:
     """-log(1 - D) from the logits, with all of the later rewards that a termination leads to.
 
-    It is measured from its value at even odds, which changes no policy's rank and keeps values small.
+    It is measured from its value at even odds. That keeps values small, and favours no policy.
     """
     horizon = gamma / jnp.maximum(1 - gamma, 1 / _LONGEST_HORIZON)
     step, ending = (jax.nn.softplus(x) - np.log(2) for x in (step, ending))

@@ -1,0 +1,77 @@
+"""RLlib's names, translated to Paceline's settings. docs/rllib.md says what is covered.
+
+Neither Ray nor RLlib is used. Write `paceline.rllib` wherever a script has `ray.rllib` or `ray`.
+"""
+
+import sys
+import types
+from typing import Any
+
+from paceline.rllib import air, tune
+from paceline.rllib.algorithm import Algorithm
+from paceline.rllib.config import (
+    A2CConfig,
+    A3CConfig,
+    AlgorithmConfig,
+    DQNConfig,
+    DreamerV3Config,
+    PPOConfig,
+    SACConfig,
+    SimpleQConfig,
+)
+from paceline.rllib.registry import EnvContext, register_env
+from paceline.rllib.results import pretty_print
+from paceline.rllib.session import init, is_initialized, shutdown
+
+__all__ = [
+    "A2CConfig",
+    "A3CConfig",
+    "Algorithm",
+    "AlgorithmConfig",
+    "DQNConfig",
+    "DreamerV3Config",
+    "EnvContext",
+    "PPOConfig",
+    "SACConfig",
+    "SimpleQConfig",
+    "air",
+    "init",
+    "is_initialized",
+    "pretty_print",
+    "register_env",
+    "shutdown",
+    "tune",
+]
+
+# The modules that scripts import these names from.
+_MODULES = {
+    "algorithms": "Algorithm AlgorithmConfig",
+    "algorithms.a2c": "A2CConfig",
+    "algorithms.a3c": "A3CConfig",
+    "algorithms.algorithm": "Algorithm",
+    "algorithms.algorithm_config": "AlgorithmConfig",
+    "algorithms.dqn": "DQNConfig",
+    "algorithms.dqn.dqn": "DQNConfig",
+    "algorithms.dreamerv3": "DreamerV3Config",
+    "algorithms.dreamerv3.dreamerv3": "DreamerV3Config",
+    "algorithms.ppo": "PPOConfig",
+    "algorithms.ppo.ppo": "PPOConfig",
+    "algorithms.sac": "SACConfig",
+    "algorithms.sac.sac": "SACConfig",
+    "algorithms.simple_q": "SimpleQConfig",
+    "env": "EnvContext",
+    "env.env_context": "EnvContext",
+    "tune.logger": "pretty_print",
+    "tune.registry": "register_env",
+}
+
+
+def _add_module(path: str, contents: dict[str, Any]) -> None:
+    module = sys.modules[path] = types.ModuleType(path)
+    vars(module).update(contents, __path__=[])
+    parent, _, name = path.rpartition(".")
+    setattr(sys.modules[parent], name, module)
+
+
+for _path, _names in _MODULES.items():
+    _add_module(f"{__name__}.{_path}", {name: globals()[name] for name in _names.split()})

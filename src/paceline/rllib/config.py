@@ -1,0 +1,142 @@
+"""The config classes. Every builder method takes any of its algorithm's options, by any name."""
+
+import copy
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from paceline.errors import InputError, suggestion
+from paceline.rllib import options
+from paceline.rllib.session import session
+
+if TYPE_CHECKING:
+    from paceline.rllib.algorithm import Algorithm
+
+
+class AlgorithmConfig:
+    name: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._given: dict[str, Any]
+        object.__setattr__(self, "_given", {})
+
+    @classmethod
+    def named(cls, name: Any) -> type["AlgorithmConfig"]:
+        known = {kind.name: kind for kind in AlgorithmConfig.__subclasses__()}
+        if not isinstance(name, str) or name not in known:
+            raise InputError(f"There is no algorithm {name!r} here. {suggestion(str(name), known)}")
+        return known[name]
+
+    def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
+        """As in RLlib, a dict is merged into the one that is there."""
+        known = options.DEFAULTS[self.name]
+        for spelling, value in config_dict.items():
+            key = options.ALIASES.get(spelling, spelling)
+            if dataclasses.is_dataclass(value) and key == "model" and not isinstance(value, type):
+                value = dataclasses.asdict(value)
+            if key in known:
+                are_dicts = isinstance(value, Mapping) and isinstance(self[key], Mapping)
+                merges = are_dicts and "grid_search" not in {*value, *self[key]}
+                self._given[key] = {**self[key], **value} if merges else value
+            elif key in options.IDLE:
+                session.idle(spelling, options.IDLE[key])
+            elif value not in options.FIXED.get(key, ()):
+                raise options.refusal(type(self).__name__, spelling, value, known | options.IDLE)
+        return self
+
+    def training(self, **settings: Any) -> Self:
+        return self.update_from_dict(settings)
+
+    rollouts = env_runners = resources = learners = evaluation = exploration = training
+    reporting = debugging = rl_module = api_stack = experimental = fault_tolerance = training
+    multi_agent = offline_data = checkpointing = python_environment = training
+
+    def environment(self, env: Any = None, **settings: Any) -> Self:
+        return self.update_from_dict(settings | ({} if env is None else {"env": env}))
+
+    def framework(self, framework: str = "torch", **settings: Any) -> Self:
+        return self.update_from_dict({"framework": framework, **settings})
+
+    def callbacks(self, callbacks_class: Any = None, **hooks: Any) -> Self:
+        return self.update_from_dict({"callbacks_class": callbacks_class or hooks or None})
+
+    def build(self, env: Any = None, use_copy: bool = True) -> "Algorithm":
+        from paceline.rllib.algorithm import Algorithm
+
+        return Algorithm(self.copy().environment(env))
+
+    build_algo = build
+
+    def copy(self, copy_frozen: bool | None = None) -> Self:
+        twin = type(self)()
+        twin._given.update(_copied(self._given))
+        return twin
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(_copied(options.DEFAULTS[self.name] | self._given))
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any]) -> Self:
+        return cls().update_from_dict(config_dict)
+
+    @classmethod
+    def overrides(cls, **settings: Any) -> dict[str, Any]:
+        """For `evaluation_config`."""
+        return settings
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return (
+            self[key] if options.ALIASES.get(key, key) in options.DEFAULTS[self.name] else default
+        )
+
+    def __getitem__(self, key: str) -> Any:
+        """A dict that is handed out is the config's own, so that changing it has its effect."""
+        key = options.ALIASES.get(key, key)
+        return self._given.setdefault(key, copy.copy(options.DEFAULTS[self.name][key]))
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self._given.pop(options.ALIASES.get(key, key), None)
+        self.update_from_dict({key: value})
+
+    __setattr__ = __setitem__
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_") or key == "name" or self.get(key, self) is self:
+            raise AttributeError(f"{type(self).__name__} has no {key!r} here. See docs/rllib.md.")
+        return self[key]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.to_dict()})"
+
+
+def _copied(value: Any) -> Any:
+    """Only the dicts, since an env's arguments may be large, or impossible to copy."""
+    return {key: _copied(x) for key, x in value.items()} if type(value) is dict else value
+
+
+class PPOConfig(AlgorithmConfig):
+    name = "PPO"
+
+
+class A2CConfig(AlgorithmConfig):
+    name = "A2C"
+
+
+class A3CConfig(AlgorithmConfig):
+    name = "A3C"
+
+
+class SimpleQConfig(AlgorithmConfig):
+    name = "SimpleQ"
+
+
+class DQNConfig(AlgorithmConfig):
+    name = "DQN"
+
+
+class SACConfig(AlgorithmConfig):
+    name = "SAC"
+
+
+class DreamerV3Config(AlgorithmConfig):
+    name = "DreamerV3"

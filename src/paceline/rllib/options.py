@@ -1,0 +1,195 @@
+"""Each algorithm's options with RLlib's defaults, under their older names. Any other is refused."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.errors import InputError, nearest
+
+_COMMON: dict[str, Any] = {
+    "env": None,
+    "env_config": {},
+    "num_rollout_workers": None,
+    "num_envs_per_worker": 1,
+    "seed": None,
+    "gamma": 0.99,
+    "model": {},
+    "explore": True,
+    "evaluation_interval": None,
+    "evaluation_duration": 10,
+    "evaluation_duration_unit": "episodes",
+    "evaluation_config": {},
+    "min_time_s_per_iteration": None,
+    "min_sample_timesteps_per_iteration": 0,
+    "metrics_num_episodes_for_smoothing": 100,
+    "sample_timeout_s": None,
+}
+_MODEL_FREE = _COMMON | {
+    "observation_filter": "NoFilter",
+    "rollout_fragment_length": "auto",
+    "lr_schedule": None,
+}
+_ON_POLICY = _MODEL_FREE | {"lambda_": 1.0, "entropy_coeff_schedule": None}
+_A2C = _ON_POLICY | {
+    "lr": 1e-4,
+    "train_batch_size": 32,
+    "vf_loss_coeff": 0.5,
+    "entropy_coeff": 0.01,
+    "grad_clip": 40.0,
+    "min_sample_timesteps_per_iteration": 5000,  # RLlib goes by the clock, which would not repeat.
+}
+_REPLAY: dict[str, Any] = _MODEL_FREE | {
+    "replay_buffer_config": {},
+    "training_intensity": None,
+    "input_": "sampler",
+}
+_SIMPLE_Q: dict[str, Any] = _REPLAY | {
+    "lr": 5e-4,
+    "train_batch_size": 32,
+    "rollout_fragment_length": 4,
+    "num_steps_sampled_before_learning_starts": 1000,
+    "target_network_update_freq": 500,
+    "tau": 1.0,
+    "grad_clip": 40.0,
+    "exploration_config": {},
+    "epsilon": None,
+    "min_sample_timesteps_per_iteration": 1000,
+}
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "PPO": _ON_POLICY
+    | {
+        "lr": 5e-5,
+        "train_batch_size": 4000,
+        "sgd_minibatch_size": 128,
+        "num_sgd_iter": 30,
+        "clip_param": 0.3,
+        "vf_loss_coeff": 1.0,
+        "entropy_coeff": 0.0,
+        "grad_clip": None,
+    },
+    "A2C": _A2C,
+    "A3C": {key: x for key, x in _A2C.items() if key != "train_batch_size"}
+    | {"rollout_fragment_length": 10},
+    "SimpleQ": _SIMPLE_Q,
+    "DQN": _SIMPLE_Q
+    | {"rollout_fragment_length": "auto", "double_q": True, "dueling": True}
+    | {"hiddens": [256], "n_step": 1},
+    "SAC": _REPLAY
+    | {
+        "lr": None,
+        "critic_lr": 3e-4,
+        "optimization_config": {},
+        "train_batch_size": 256,
+        "num_steps_sampled_before_learning_starts": 1500,
+        "tau": 0.005,
+        "target_network_update_freq": 0,
+        "n_step": 1,
+        "initial_alpha": 1.0,
+        "target_entropy": "auto",
+        "q_model_config": {},
+        "policy_model_config": {},
+        "min_sample_timesteps_per_iteration": 100,
+    },
+    "DreamerV3": _COMMON
+    | {
+        "gamma": 0.997,
+        "model_size": "XS",
+        "training_ratio": 1024,
+        "batch_size_B": 16,
+        "batch_length_T": 64,
+        "horizon_H": 15,
+        "gae_lambda": 0.95,
+        "entropy_scale": 3e-4,
+        "world_model_lr": 1e-4,
+        "replay_buffer_config": {},
+    },
+}
+USUAL_WORKERS = {"PPO": 2, "A2C": 2, "A3C": 2}
+
+_OTHER_NAMES = {
+    "num_rollout_workers": "num_env_runners num_workers",
+    "num_envs_per_worker": "num_envs_per_env_runner",
+    "train_batch_size": "train_batch_size_per_learner",
+    "num_sgd_iter": "num_epochs",
+    "sgd_minibatch_size": "minibatch_size",
+    "model": "model_config model_config_dict",
+    "lambda_": "lambda",
+    "input_": "input",
+    "num_steps_sampled_before_learning_starts": "learning_starts",
+    "min_sample_timesteps_per_iteration": "timesteps_per_iteration",
+    "min_time_s_per_iteration": "min_iter_time_s",
+    "evaluation_duration": "evaluation_num_episodes",
+    "optimization_config": "optimization",
+    "q_model_config": "Q_model",
+    "policy_model_config": "policy_model",
+}
+ALIASES = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
+
+_IDLE = {
+    "Paceline learns with JAX": "framework framework_str eager_tracing eager_max_retraces "
+    "torch_compile_learner torch_compile_worker tf_session_args local_tf_session_args",
+    "there is one stack": "enable_rl_module_and_learner enable_env_runner_and_connector_v2 "
+    "_enable_new_api_stack _enable_learner_api _enable_rl_module_api",
+    "cores are shared and never reserved, and a GPU is used if JAX has one": "num_gpus "
+    "num_cpus_per_worker num_gpus_per_worker num_cpus_for_local_worker num_cpus_for_main_process "
+    "num_cpus_per_env_runner num_gpus_per_env_runner num_learners num_learner_workers "
+    "num_gpus_per_learner num_cpus_per_learner num_gpus_per_learner_worker placement_strategy "
+    "num_cpus_per_learner_worker create_env_on_local_worker remote_worker_envs",
+    "updates per step do not depend on how episodes are cut": "batch_mode",
+    "an env that fails or hangs is always replaced": "recreate_failed_workers "
+    "restart_failed_env_runners ignore_worker_failures ignore_env_runner_failures "
+    "restart_failed_sub_environments max_num_env_runner_restarts "
+    "delay_between_env_runner_restarts_s env_runner_health_probe_timeout_s "
+    "env_runner_restore_timeout_s validate_workers_after_construction",
+    "evaluation plays in one env of its own": "evaluation_num_workers evaluation_num_env_runners "
+    "evaluation_parallel_to_training evaluation_sample_timeout_s always_attach_evaluation_results",
+    "actions are always scaled into their bounds": "normalize_actions clip_actions",
+    "the env states its own spaces, and they are always checked": "observation_space action_space "
+    "disable_env_checking",
+    "warnings are always shown": "log_level log_sys_usage logger_config",
+    "PPO is held back by its clip alone": "kl_coeff kl_target use_kl_loss",
+    "the critic learns normalised returns, unclipped": "vf_clip_param",
+    "actor and critic have layers of their own": "vf_share_layers",
+    "the loss is the squared error": "td_error_loss_fn",
+    "one optimiser serves all the networks": "actor_lr alpha_lr critic_lr adam_epsilon "
+    "world_model_grad_clip_by_global_norm critic_grad_clip_by_global_norm "
+    "actor_grad_clip_by_global_norm",
+    "replay holds each observation once": "compress_observations store_buffer_in_checkpoints",
+    "pictures of predictions are always logged by paceline.train": "report_images_and_videos "
+    "report_dream_data report_individual_batch_item_stats",
+    "that is how it always works": "sample_async shuffle_sequences shuffle_batch_per_epoch",
+    "updates follow sampled steps": "min_train_timesteps_per_iteration",
+}
+IDLE = {key: reason for reason, keys in _IDLE.items() for key in keys.split()}
+
+# These are fine for as long as they ask for what is done anyway.
+FIXED: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("use_gae", "use_critic", "twin_q"), (True,)),
+    **dict.fromkeys(
+        ("noisy", "render_env", "clip_rewards", "actions_in_input_normalized"), (False, None)
+    ),
+    **dict.fromkeys(
+        ("callbacks", "callbacks_class", "policies", "policy_mapping_fn", "output"), (None,)
+    ),
+    "num_atoms": (1,),
+    "grad_clip_by": ("global_norm",),
+    "count_steps_by": ("env_steps", "agent_steps"),
+    "symlog_obs": ("auto", True),
+}
+_INSTEAD = {
+    "callbacks callbacks_class": "Read each result of train(), or give callbacks to paceline.train",
+    "policies policy_mapping_fn policies_to_train": "paceline.train takes a PettingZoo env",
+    "output": "'paceline record' writes episodes",
+    "clip_rewards": "Wrap the env in gymnasium.wrappers.ClipReward",
+    "custom_model": "paceline.train takes an encoder of your own",
+}
+
+
+def refusal(owner: str, key: str, value: Any, known: Mapping[str, Any]) -> InputError:
+    instead = next((f"{text}." for keys, text in _INSTEAD.items() if key in keys.split()), "")
+    if key in FIXED:
+        problem = f"{key}={reprlib.repr(value)} is not supported"
+    else:
+        problem, meant = f"{owner} does not support {key!r}", nearest(key, known)
+        instead = instead or f"Did you mean {meant!r}?" * bool(meant)
+    return InputError(f"{problem}. {instead or 'Leave it out.'}")

@@ -1,0 +1,52 @@
+"""Envs as RLlib names and makes them: a creator is given the `env_config`."""
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from paceline.envs.source import Numbered
+from paceline.errors import InputError
+from paceline.settings import names
+
+creators: dict[str, Callable[[Any], Any]] = {}
+
+
+class EnvContext(dict[str, Any]):
+    """The `env_config`, which also says which copy of the env this is."""
+
+    worker_index = vector_index = num_workers = 0
+    remote = recreated_worker = False
+
+
+def register_env(name: str, env_creator: Callable[[Any], Any]) -> None:
+    if not callable(env_creator):
+        raise InputError("register_env takes a function from the env_config to a new env.")
+    creators[name] = env_creator
+
+
+def env_for(
+    env: Any, env_config: Mapping[str, Any], workers: int, envs_each: int
+) -> tuple[Any, dict[str, Any]]:
+    """`Trainer`'s `env` and `env_kwargs`."""
+    if env is None:
+        raise InputError("The config has no env. Call config.environment(ENV) first.")
+    if isinstance(env, str) and env not in creators:
+        module, dot, name = env.rpartition(".")
+        if not (dot and ":" not in env and name.isidentifier()):
+            return env, dict(env_config)
+        env = names.locate(f"{module}:{name}")
+    creator = creators[env] if isinstance(env, str) else env
+    if not callable(creator):
+        raise InputError(f"The env should be a name or a class, not {env!r}. See register_env.")
+    return Numbered(functools.partial(_create, creator, dict(env_config), workers, envs_each)), {}
+
+
+def _create(creator: Any, config: dict[str, Any], workers: int, envs_each: int, number: int) -> Any:
+    context = EnvContext(copy.copy(config))
+    worker, context.vector_index = divmod(number, envs_each)
+    context.worker_index, context.num_workers = worker + bool(workers), workers
+    if inspect.isclass(creator) and not inspect.signature(creator).parameters and not config:
+        return creator()
+    return creator(context)

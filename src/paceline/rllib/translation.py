@@ -1,0 +1,320 @@
+"""A config's options, as a `Trainer`'s settings."""
+
+import itertools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from paceline.errors import InputError, nearest
+from paceline.rllib import options
+from paceline.rllib.session import session
+from paceline.settings.base import Settings
+from paceline.settings.values import Count, Positive, Seconds, Whole
+
+_NO_CLIPPING = 1e9
+_LONGEST_SEGMENT = 32
+_ACTIVATIONS = {"swish": "silu"}
+_MODEL_KEYS = "fcnet_hiddens", "fcnet_activation", "post_fcnet_hiddens", "head_fcnet_hiddens"
+_MEMORY_KEYS = "use_lstm", "lstm_cell_size", "max_seq_len"
+
+Options = Mapping[str, Any]
+
+
+class Translated(NamedTuple):
+    settings: dict[str, Any]
+    workers: int
+    envs_each: int
+    """As RLlib counts them."""
+    rows_per_update: int
+    first_steps: int
+    """The first iteration lasts at least this long."""
+
+
+class _Numbers(Settings):
+    """Those that are reckoned with here, so that a mistake is named as the user wrote it."""
+
+    num_rollout_workers: Whole | None
+    num_envs_per_worker: Count
+    min_sample_timesteps_per_iteration: Whole | None
+    min_time_s_per_iteration: Seconds | None
+    metrics_num_episodes_for_smoothing: Count
+    evaluation_interval: Whole | None
+    evaluation_duration: Count
+    rollout_fragment_length: Count | None = None
+    train_batch_size: Count = 1
+    training_intensity: Positive | None = None
+    training_ratio: Positive = 1.0
+    batch_size_B: Count = 1  # noqa: N815
+    batch_length_T: Count = 1  # noqa: N815
+    n_step: Count = 1
+
+
+def checked(given: Options) -> dict[str, Any]:
+    numbers: dict[str, Any] = {
+        key: None if given[key] == "auto" else given[key]
+        for key in given.keys() & _Numbers.model_fields
+    }
+    numbers["min_time_s_per_iteration"] = numbers["min_time_s_per_iteration"] or None
+    if given["evaluation_duration_unit"] not in ("episodes", "timesteps"):
+        raise InputError("evaluation_duration_unit should be 'episodes' or 'timesteps'.")
+    _only(
+        given["evaluation_config"] or {},
+        "evaluation_config",
+        "explore",
+        "env",
+        "env_config",
+        "input",
+        "input_",
+    )
+    return dict(given) | _Numbers(**numbers).chosen()
+
+
+def translate(name: str, c: Options, offset: int = 0) -> Translated:
+    """`c` has been `checked`. Schedules go on from `offset` steps, as after a restore."""
+    asked = c["num_rollout_workers"]
+    workers, each = (
+        options.USUAL_WORKERS.get(name, 0) if asked is None else asked,
+        c["num_envs_per_worker"],
+    )
+    settings = {"envs": max(1, workers) * each, "seed": c["seed"] or 0, "preset": False}
+    # Unless told to keep the envs in this process, there is a worker, which can be replaced.
+    settings |= {"workers": max(1, workers) if asked is None else asked, "gamma": c["gamma"]}
+    if c["sample_timeout_s"]:
+        settings["step_timeout"] = c["sample_timeout_s"]
+    if not c["explore"]:
+        session.note("explore=False applies to evaluation and compute_single_action, not training.")
+    settings |= _TRANSLATORS[name](c, offset)
+    rows = settings["batch_size"] * settings.get("batch_length", 1)
+    least = c["min_sample_timesteps_per_iteration"] or 1
+    if "rollout_steps" in settings:
+        rollout = settings["rollout_steps"]
+        steps = rollout * math.ceil(least / rollout)
+    else:
+        steps = max(least, math.ceil(rows / c["training_ratio"]) if name == "DreamerV3" else 1)
+        settings["update_every"] = max(n for n in range(1, _LONGEST_SEGMENT + 1) if not steps % n)
+    if name == "DreamerV3":  # Its first iteration fills a batch, and learns from it.
+        settings["warmup_steps"] = max(0, rows - steps)
+    if c.get("input_", "sampler") != "sampler":
+        settings |= {"demos": c["input_"], "offline": True, "warmup_steps": 0, "envs": None}
+        settings["eval_every"] = 2**62  # RLlib's own evaluation takes its place.
+    first_steps = rows if name == "DreamerV3" else 0
+    return Translated(settings | {"report_every": steps}, workers, each, rows, first_steps)
+
+
+def _on_policy(c: Options, offset: int, rollout: int) -> dict[str, Any]:
+    return _network(c, c["model"], "tanh") | {
+        "rollout_steps": rollout,
+        "batch_size": rollout,
+        "lr": _scheduled("lr", c["lr_schedule"] or c["lr"], offset),
+        "entropy_coef": _scheduled(
+            "entropy_coeff", c["entropy_coeff_schedule"] or c["entropy_coeff"], offset
+        ),
+        "value_coef": c["vf_loss_coeff"],
+        "max_grad_norm": c["grad_clip"] or _NO_CLIPPING,
+        "initial_std": 1.0,
+    }
+
+
+def _synchronous(c: Options, offset: int) -> dict[str, Any]:
+    if c["rollout_fragment_length"]:
+        session.idle("rollout_fragment_length", "each env gives an even share of train_batch_size")
+    return _on_policy(c, offset, c["train_batch_size"]) | {"gae_lambda": c["lambda_"]}
+
+
+def _ppo(c: Options, offset: int) -> dict[str, Any]:
+    own = {
+        "batch_size": c["sgd_minibatch_size"],
+        "epochs": c["num_sgd_iter"],
+        "clip": c["clip_param"],
+    }
+    return _synchronous(c, offset) | own | {"algo": "ppo"}
+
+
+def _a2c(c: Options, offset: int) -> dict[str, Any]:
+    return _synchronous(c, offset) | {"algo": "a2c"}
+
+
+def _a3c(c: Options, offset: int) -> dict[str, Any]:
+    session.note("A3C runs as IMPALA: one learner, with V-trace for the workers' older weights.")
+    if c["lambda_"] != 1:
+        session.idle("lambda_", "V-trace has none")
+    rollout = (c["rollout_fragment_length"] or 10) * c["num_envs_per_worker"]
+    return _on_policy(c, offset, rollout) | {"algo": "impala"}
+
+
+def _replay(c: Options) -> dict[str, Any]:
+    """One worker's share of steps earns an update, however many workers there are."""
+    fragment = c["rollout_fragment_length"] or c.get("n_step", 1)
+    usual, intensity = 1 / (fragment * c["num_envs_per_worker"]), c["training_intensity"]
+    return {
+        "updates_per_step": intensity / c["train_batch_size"] if intensity else usual,
+        "batch_size": c["train_batch_size"],
+        "warmup_steps": c["num_steps_sampled_before_learning_starts"],
+        "tau": c["tau"],
+        "n_step": c.get("n_step", 1),
+    }
+
+
+def _buffer(c: Options, capacity: int, may_prioritize: bool) -> dict[str, Any]:
+    given = {k.removeprefix("prioritized_replay_"): x for k, x in c["replay_buffer_config"].items()}
+    idle = (
+        "eps",
+        "_enable_replay_buffer_api",
+        "worker_side_prioritization",
+        "replay_sequence_length",
+    )
+    _only(
+        given,
+        "replay_buffer_config",
+        "type",
+        "capacity",
+        "alpha",
+        "beta",
+        "prioritized_replay",
+        idle=idle,
+    )
+    wants = "Prioritized" in str(given.get("type", "Prioritized" * may_prioritize))
+    settings = {"replay_size": given.get("capacity", capacity)}
+    if wants and may_prioritize:
+        own = {"priority_alpha": given.get("alpha", 0.6), "priority_beta": given.get("beta", 0.4)}
+        return settings | own | {"prioritized": True}
+    if wants or given.keys() & {"alpha", "beta"}:
+        session.idle("prioritised replay", "this replay is uniform")
+    return settings
+
+
+def _simple_q(c: Options, offset: int) -> dict[str, Any]:
+    given = c["exploration_config"]
+    keys = "type", "initial_epsilon", "final_epsilon", "epsilon_timesteps", "warmup_timesteps"
+    _only(given, "exploration_config", *keys)
+    if given.get("type", "EpsilonGreedy") != "EpsilonGreedy":
+        raise InputError(
+            f"exploration_config's type {given['type']!r} is not supported. Use EpsilonGreedy."
+        )
+    start = given.get("warmup_timesteps", 0)
+    line = [
+        (start, given.get("initial_epsilon", 1.0)),
+        (start + given.get("epsilon_timesteps", 10_000), given.get("final_epsilon", 0.02)),
+    ]
+    settings = _network(c, c["model"], "tanh") | _replay(c) | _buffer(c, 50_000, "dueling" in c)
+    return settings | {
+        "algo": "simpleq",
+        "lr": _scheduled("lr", c["lr_schedule"] or c["lr"], offset),
+        "epsilon": _scheduled("epsilon", line if c["epsilon"] is None else c["epsilon"], offset),
+        "target_update_steps": c["target_network_update_freq"] or 1,
+        "max_grad_norm": c["grad_clip"] or _NO_CLIPPING,
+    }
+
+
+def _dqn(c: Options, offset: int) -> dict[str, Any]:
+    settings = _simple_q(c, offset) | {
+        "algo": "dqn",
+        "double": c["double_q"],
+        "dueling": c["dueling"],
+    }
+    return settings | {"hidden": [*settings["hidden"], *(c["hiddens"] or ())]}
+
+
+def _sac(c: Options, offset: int) -> dict[str, Any]:
+    rates = c["optimization_config"]
+    others = "actor_learning_rate", "entropy_learning_rate"
+    _only(rates, "optimization_config", "critic_learning_rate", idle=others)
+    if c["q_model_config"] and c["policy_model_config"] not in ({}, c["q_model_config"]):
+        session.idle("policy_model_config", "the actor has the critics' layers")
+    if c["target_network_update_freq"] > 1:
+        session.idle("SAC's target_network_update_freq", "the target moves by tau at every update")
+    if c["target_entropy"] not in ("auto", None):
+        raise InputError("target_entropy is supported only as 'auto'. paceline.SAC takes a number.")
+    model = c["model"] | (c["q_model_config"] or c["policy_model_config"])
+    lr = c["lr_schedule"] or c["lr"] or rates.get("critic_learning_rate", c["critic_lr"])
+    own = {"algo": "sac", "lr": _scheduled("lr", lr, offset), "normalize_rewards": False}
+    own["initial_temperature"] = c["initial_alpha"]
+    return _network(c, model, "relu") | _replay(c) | _buffer(c, 10**6, False) | own
+
+
+def _dreamer(c: Options, offset: int) -> dict[str, Any]:
+    for key in c["model"]:
+        meant = nearest(key, options.DEFAULTS["DreamerV3"])
+        fix = f" Write .training({meant}=...) for it to apply." if meant else ""
+        session.note(f"model[{key!r}] is ignored, as it is by RLlib's DreamerV3.{fix}")
+    return _buffer(c, 10**6, False) | {
+        "algo": "dreamerv3",
+        "size": c["model_size"],
+        "training_ratio": c["training_ratio"],
+        "batch_size": c["batch_size_B"],
+        "batch_length": c["batch_length_T"],
+        "horizon": c["horizon_H"],
+        "gae_lambda": c["gae_lambda"],
+        "entropy_coef": c["entropy_scale"],
+        "lr": _scheduled("world_model_lr", c["world_model_lr"], offset),
+    }
+
+
+def _network(c: Options, model: Options, activation: str) -> dict[str, Any]:
+    idle = "vf_share_layers", "free_log_std", "post_fcnet_activation", "head_fcnet_activation"
+    _only(
+        model, "model", *_MODEL_KEYS, *_MEMORY_KEYS, idle=(*idle, "conv_filters", "conv_activation")
+    )
+    if c["observation_filter"] not in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
+        raise InputError("observation_filter should be 'NoFilter' or 'MeanStdFilter'.")
+    after = model.get("post_fcnet_hiddens") or model.get("head_fcnet_hiddens") or ()
+    activation = model.get("fcnet_activation", activation) or "linear"
+    settings = {
+        "hidden": [*model.get("fcnet_hiddens", (256, 256)), *after],
+        "activation": _ACTIVATIONS.get(activation, activation),
+        "normalize": c["observation_filter"] != "NoFilter",
+    }
+    if model.get("use_lstm"):
+        session.note("use_lstm gives a GRU of lstm_cell_size, whose sequences divide the batch.")
+        settings["memory"] = model.get("lstm_cell_size", 256)
+        rows, longest = (
+            c.get("sgd_minibatch_size") or c.get("train_batch_size"),
+            model.get("max_seq_len", 20),
+        )
+        rows = rows or (c["rollout_fragment_length"] or 10) * c["num_envs_per_worker"]
+        settings["sequence_length"] = max(n for n in range(1, longest + 1) if not rows % n)
+    return settings
+
+
+def _scheduled(key: str, value: Any, offset: int) -> Any:
+    """RLlib's schedules are lists of [step, value]. One straight stretch is supported."""
+    if not isinstance(value, list | tuple):
+        return value
+    try:
+        points = [(int(step), float(x)) for step, x in value]
+        pairs = [(a, b) for a, b in itertools.pairwise(points) if a[1] != b[1]]
+        if not pairs:
+            return points[0][1]
+        (((first, start), (last, end)),) = pairs
+    except (TypeError, ValueError, IndexError):
+        raise InputError(f"{key} should be a number, or [[step, value], [step, value]].") from None
+    if offset >= last:
+        return end
+    start += (end - start) * max(0, offset - first) / max(1, last - first)
+    return {
+        "start": start,
+        "end": end,
+        "steps": max(1, last - max(first, offset)),
+        "after": max(0, first - offset),
+    }
+
+
+def _only(given: Any, owner: str, *keys: str, idle: tuple[str, ...] = ()) -> None:
+    if not isinstance(given, Mapping):
+        raise InputError(f"{owner} should be a dict, not {given!r}.")
+    for key in given.keys() - {*keys}:
+        if key in idle:
+            session.idle(f"{owner}[{key!r}]", "Paceline's own design for that part applies")
+        elif given[key] not in (None, False, {}, []):
+            raise options.refusal(owner, key, given[key], dict.fromkeys(keys))
+
+
+_TRANSLATORS: dict[str, Callable[[Options, int], dict[str, Any]]] = {
+    "PPO": _ppo,
+    "A2C": _a2c,
+    "A3C": _a3c,
+    "SimpleQ": _simple_q,
+    "DQN": _dqn,
+    "SAC": _sac,
+    "DreamerV3": _dreamer,
+}

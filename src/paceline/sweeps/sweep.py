@@ -1,0 +1,198 @@
+"""`sweep`: train with many settings and seeds, and rank the results."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from paceline.data.algorithm import Algorithm
+from paceline.errors import InputError, RunError
+from paceline.runs import console, units
+from paceline.runs.folder import Claim, StrPath
+from paceline.settings import text
+from paceline.settings.base import SettingError, Settings, setting_meant
+from paceline.settings.values import Count, Seconds, Whole
+from paceline.sweeps import space
+from paceline.sweeps.folder import SweepFolder
+from paceline.sweeps.job import Job, Outcome
+from paceline.sweeps.queue import Queue
+from paceline.sweeps.table import Results, shown
+from paceline.training import conditions
+from paceline.training.recipe import Algo, Recipe
+from paceline.training.resolving import resolve
+from paceline.training.trainer import train
+
+_LEAST_PATIENCE = 10.0
+
+
+def _seeds(value: Any) -> Any:
+    if isinstance(value, list | tuple | range):
+        return list(dict.fromkeys(value[: space.MAX_RUNS + 1]))
+    return list(range(min(_Count(seeds=value).seeds, space.MAX_RUNS + 1)))
+
+
+class _Count(Settings):
+    seeds: Count
+
+
+class SweepSettings(Settings):
+    """Beside `search`, which `space` reads."""
+
+    samples: Count = 1
+    """How many times the ranges are drawn from, at each point of the grid."""
+    seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds), Field(min_length=1)] = (0,)
+    """How many runs each trial has, or a list of their seeds."""
+    search_seed: Whole = 0
+    metric: str = "return_mean"
+    """Its last value in each run is that run's score."""
+    mode: Literal["max", "min"] = "max"
+    parallel: Count | None = None
+    """Runs at once: by default, as many as there are cores for."""
+    run_timeout: Seconds | None = None
+    """A run that takes longer is stopped, and counts as failed."""
+    cluster: str | None = None
+    """The address of a Ray cluster to spread the runs over."""
+
+
+def sweep(
+    env: Any = None,
+    algo: Algo = None,
+    *,
+    out: StrPath,
+    config: StrPath | None = None,
+    resume: bool = False,
+    force: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Results:
+    """Train once for each trial and seed. The arguments are `train`'s, and those of docs/sweeps.md.
+
+    For example, `sweep("CartPole-v1", search={"lr": [1e-3, 1e-4]}, seeds=3, out="sweeps/lr")`.
+    """
+    values, places = (
+        text.Document({}, {}) if config is None else text.read_file(Path(config).expanduser())
+    )
+    given = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
+    given = {key: value for key, value in given.items() if value is not None} | settings
+    try:
+        plan = _Plan(values | given)
+    except SettingError as error:
+        place = (
+            None
+            if error.key in given
+            else places.get(error.key) or places.get(f"search.{error.key}")
+        )
+        raise SettingError(f"{place}: {error}" if place else str(error), error.key) from None
+    say = console.out.line if progress else lambda line: None
+    folder, own = SweepFolder(out), plan.settings
+    folder.require_resumable(resume, plan.fixed)
+    with contextlib.ExitStack() as stack:
+        stack.callback(console.flush)
+        queue = stack.enter_context(
+            contextlib.closing(Queue(folder.root, plan.cores, own.parallel, own.cluster))
+        )
+        lock = Claim(folder, resume, force).lock
+        stack.callback(lock.release)
+        names = folder.begin(plan.fixed, plan.trials, own.seeds, own.metric, own.mode)
+        stack.callback(folder.write_results)
+        jobs, failures = plan.jobs(folder, names), list[Outcome]()
+        work = f"{len(jobs):,} runs to do, {queue.size} at a time"
+        say(f"{len(names):,} trials x {len(own.seeds)} seeds: {work}, into {folder.path}")
+
+        def on_end(job: Job, outcome: Outcome) -> None:
+            folder.note(job.name, outcome.error)
+            folder.write_results()
+            values = plan.trials[names.index(job.name.partition("/")[0])]
+            title = " ".join([job.name, *(f"{key}={shown(x)}" for key, x in values.items())])
+            if outcome.error:
+                failures.append(outcome)
+                console.warn(f"Warning: {title} failed. {outcome.error}")
+            else:
+                say(f"{title}: {own.metric} {units.number(folder.score(job.name))}")
+
+        queue.run(jobs, on_end, lock)
+        say(str(results := folder.results()))
+    if results.best is None:
+        kind = InputError if failures and all(x.is_bad_input for x in failures) else RunError
+        cause = (
+            failures[0].error
+            if failures
+            else f"None reported {own.metric}. Check metric, or raise steps."
+        )
+        raise kind(f"No run has a score. {cause}")
+    return results
+
+
+class _Plan:
+    """Every trial, checked before anything starts."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        keys = SweepSettings.model_fields
+        self.fixed = {key: value for key, value in values.items() if key not in keys}
+        ranges = space.read_search(self.fixed.pop("search", None))
+        own = {key: value for key, value in values.items() if key in keys}
+        if "seed" in self.fixed and "seeds" not in own:
+            own["seeds"] = [self.fixed.pop("seed")]
+        self.settings = settings = SweepSettings(**own)
+        if "seed" in self.fixed or "seed" in ranges:
+            raise SettingError("A sweep's runs get their seeds from seeds. Leave out seed.", "seed")
+        if settings.samples > 1 and not any(isinstance(x, space.Draw) for x in ranges.values()):
+            raise SettingError(
+                "samples has no effect without a random range. Use seeds.", "samples"
+            )
+        for key in ranges.keys() & self.fixed.keys():
+            raise SettingError(f"{key} is both given a value and searched. Keep one.", key)
+        found = space.trials(ranges, settings.samples, settings.search_seed, len(settings.seeds))
+        self.trials = list({repr(values): values for values in found}.values())
+        # A combination that cannot work fails by itself later, unless none can.
+        checked = [self._checked(values) for values in self.trials]
+        self._recipes = [x for x in checked if isinstance(x, Recipe)]
+        if not self._recipes:
+            assert isinstance(checked[0], InputError)
+            raise checked[0]
+        self.cores = max(1, *(recipe.workers for recipe in self._recipes))
+
+    def jobs(self, folder: SweepFolder, names: list[str]) -> list[Job]:
+        """All the trials get a first seed before any gets a second."""
+        patience = max(_LEAST_PATIENCE, *(2 * x.settings.step_timeout for x in self._recipes))
+        jobs = []
+        for seed in self.settings.seeds:
+            for trial, values in zip(names, self.trials, strict=True):
+                if not folder.is_done(name := f"{trial}/seed-{seed}"):
+                    work = functools.partial(_train, self._arguments(values) | {"seed": seed})
+                    jobs.append(
+                        Job.of(name, folder.root / name, work, patience, self.settings.run_timeout)
+                    )
+        return jobs
+
+    def _arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = {"workers": 1, **self.fixed, **values}
+        if isinstance(algo := arguments.get("algo"), Algorithm):
+            arguments = algo.chosen() | arguments | {"algo": type(algo)}
+        return arguments
+
+    def _checked(self, values: Mapping[str, Any]) -> Recipe | InputError:
+        try:
+            recipe = resolve(None, None, self._arguments(values))
+            conditions.require_known(self.settings.metric, recipe, "metric", with_evaluations=True)
+        except SettingError as error:
+            meant = "no setting" in str(error) and setting_meant(
+                error.key, ["search", *SweepSettings.model_fields]
+            )
+            if meant and "Did you mean" not in str(error):
+                return SettingError(
+                    f"A sweep has no setting {error.key!r}. Did you mean {meant!r}?", error.key
+                )
+            return error
+        except InputError as error:
+            return error
+        return recipe
+
+
+def _train(arguments: Mapping[str, Any], folder: Path) -> None:
+    summary = train(out=folder, resume=True, progress=False, **arguments).summary
+    if summary["status"] != "finished" and summary["reason"] != "max_time":
+        raise RunError(f"It was stopped by {summary['reason']}.")

@@ -1,0 +1,126 @@
+"""A sweep's results: its trials, ranked, as objects, as text and as CSV."""
+
+import csv
+import io
+import json
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.runs import units
+
+_FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"
+
+
+@dataclass(frozen=True)
+class Run:
+    out: Path
+    seed: int
+    status: str
+    """"finished", "failed", or "unfinished" if the sweep was stopped first."""
+    score: float | None
+    error: str = ""
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    settings: dict[str, Any]
+    """Those that were searched."""
+    runs: list[Run]
+
+    @property
+    def scores(self) -> list[float]:
+        """Of its runs that finished."""
+        return [x.score for x in self.runs if x.status == "finished" and x.score is not None]
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return interval(self.scores)
+
+
+def interval(scores: Sequence[float]) -> tuple[float, float] | None:
+    """The 95% interval of the mean, by Student's t. One score has none."""
+    if len(scores) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    half = (
+        float(stdtrit(len(scores) - 1, 0.975)) * statistics.stdev(scores) / math.sqrt(len(scores))
+    )
+    return statistics.fmean(scores) - half, statistics.fmean(scores) + half
+
+
+@dataclass(frozen=True)
+class Results:
+    out: Path
+    metric: str
+    mode: str
+    trials: list[Trial]
+    """The best first. One that lost a seed comes after all that are whole."""
+
+    @classmethod
+    def ranked(cls, out: Path, metric: str, mode: str, trials: Sequence[Trial]) -> "Results":
+        def rank(trial: Trial) -> tuple[int, float]:
+            score = -math.inf if trial.mean is None else trial.mean * (1 if mode == "max" else -1)
+            return len(trial.scores) < len(trial.runs), -score
+
+        return cls(out, metric, mode, sorted(trials, key=rank))
+
+    @property
+    def best(self) -> Path | None:
+        """The folder of the best run of the best trial, for `load` and `evaluate`."""
+        runs = [x for x in self.trials[0].runs if x.status == "finished" and x.score is not None]
+        choose = max if self.mode == "max" else min
+        return choose(runs, key=lambda run: run.score or 0).out if runs else None
+
+    def to_csv(self) -> str:
+        text, keys = io.StringIO(), list(self.trials[0].settings)
+        rows: list[list[Any]] = [
+            ["rank", "trial", *keys, "mean", "low", "high", "finished", "seeds", "error"]
+        ]
+        for rank, trial in enumerate(self.trials, 1):
+            error = next((run.error.splitlines()[0] for run in trial.runs if run.error), "")
+            figures = (
+                trial.mean,
+                *(trial.interval or (None, None)),
+                len(trial.scores),
+                len(trial.runs),
+            )
+            rows.append([rank, trial.name, *map(trial.settings.get, keys), *figures, error])
+        csv.writer(text).writerows([csv_cell(value) for value in row] for row in rows)
+        return text.getvalue()
+
+    def __str__(self) -> str:
+        keys = list(self.trials[0].settings)
+        rows = [["Trial", *keys, self.metric, "95% interval", "Seeds"]]
+        for trial in self.trials:
+            span = " to ".join(map(units.number, trial.interval or ())) or "-"
+            figures = units.number(trial.mean), span, f"{len(trial.scores)} of {len(trial.runs)}"
+            rows.append([trial.name, *(shown(trial.settings.get(key)) for key in keys), *figures])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(lines + [f"The best run is {self.best}"] * (self.best is not None))
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return (
+        value if isinstance(value, str) and value.isprintable() else json.dumps(value, default=str)
+    )
+
+
+def csv_cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula is marked as text."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = value if isinstance(value, str) else shown(value)
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text

@@ -1,0 +1,1 @@
+"""One run's envs, spread over the nodes of a Ray cluster."""

@@ -1,0 +1,143 @@
+"""A node's part of a run: a supervised pool and a collector, which the trainer gives orders."""
+
+import collections
+import threading
+import time
+from collections.abc import Mapping
+from concurrent import futures
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from paceline.data.events import Event
+from paceline.errors import InputError, RunError
+from paceline.nets import cache, runtime
+from paceline.runs.background import Background
+from paceline.training.collector import Collector, Haul
+from paceline.training.lineup import Lineup, Opponent
+from paceline.training.preparation import rehearse_acting
+from paceline.workers import stacks
+from paceline.workers.exchange import Description
+from paceline.workers.faults import Halted, Limits, Supervision
+from paceline.workers.parcel import Parcel
+from paceline.workers.pool import Pool
+
+_ANSWER_SECONDS = 0.5
+_MOST_PRINTED = 256  # Pieces of the envs' output in one answer.
+
+
+class Posting(NamedTuple):
+    parcel: Parcel
+    envs: int
+    """Of the whole run."""
+    share: range
+    workers: int
+    seed: int
+    limits: Limits
+    threads: int
+
+
+class News(NamedTuple):
+    is_done: bool
+    result: Any
+    error: BaseException | None
+    events: list[Event]
+    printed: str
+    restarts: int
+    longest_wait: float
+    activity: list[dict[str, Any]] | None
+    """Only now and then."""
+    stuck: tuple[float, str]
+    """For how long a call that has no deadline of its own has lasted, and its stack."""
+
+
+class Outpost:
+    """A Ray actor. Orders are carried out on a thread, so that it can always answer."""
+
+    def __init__(self) -> None:
+        self._thread, self._halt = Background("acting", lambda error: None), threading.Event()
+        self._events = collections.deque[Event]()
+        self._printed = collections.deque[str](maxlen=_MOST_PRINTED)
+        self._pool: Pool | None = None
+        self._job: futures.Future[Any] = futures.Future()
+        self._described_at = 0.0
+
+    def exchange(self, order: str = "", arguments: bytes = b"") -> News:
+        """Begin the method named `order`, if there is one, and say how things stand."""
+        if order == "close":
+            self._halt.set()
+        if order:
+            method = getattr(self, f"_{order}")
+            self._job = self._thread.submit("acting", lambda: method(*cloudpickle.loads(arguments)))
+        is_done = bool(futures.wait([self._job], _ANSWER_SECONDS).done)
+        error = self._job.exception() if is_done else None
+        if error is not None and not isinstance(error, InputError | RunError):
+            error = RunError(f"{error!r}\n{stacks.render(stacks.of_exception(error))}")
+        pool, doing, now, activity = self._pool, self._thread.doing, time.monotonic(), None
+        if pool is not None and now > self._described_at + 1:
+            self._described_at, activity = now, pool.activity()
+        is_busy = doing.is_timed and not is_done
+        return News(
+            is_done,
+            self._job.result() if is_done and error is None else None,
+            error,
+            _drained(self._events),
+            "".join(_drained(self._printed)),
+            pool.restarts if pool else 0,
+            pool.longest_wait if pool else 0.0,
+            activity,
+            (now - doing.since, stacks.render(self._thread.stack())) if is_busy else (0.0, ""),
+        )
+
+    def _open(self, posting: Posting, notice: Any) -> Description:
+        cache.want()
+        runtime.start(posting.threads)
+        watch = Supervision(posting.limits, self._events.append, self._printed.append, self._halt)
+        parcel, envs, share, workers, seed, *_ = posting
+        self._pool = pool = Pool(parcel, envs, workers, seed, watch, share)
+        self._thread.begin("starting the envs", is_timed=False)
+        pool.announce(notice)
+        pool.start()
+        pool.wait()
+        return pool.description
+
+    def _begin(
+        self, memories: Mapping[str, int], lineup: Lineup, seed: int, first_round: int
+    ) -> None:
+        pool = self._pool
+        assert pool is not None
+        for (
+            name,
+            spec,
+        ) in pool.description.specs.items():  # Compiled before any env is kept waiting.
+            rehearse_acting(lineup.policies[name], spec, memories[name], pool.envs, False)
+        self._collector = Collector(
+            pool, memories, lineup, seed, self._thread, first_round=first_round
+        )
+        self._lineup = lineup
+
+    def _play(self, lineup: Lineup | None, rounds: int, seconds: float) -> tuple[Haul, float]:
+        """Spread over at least `seconds`. Also returns the time that went on acting."""
+        self._lineup, began = lineup or self._lineup, time.monotonic()
+        acting = self._collector.seconds["acting"]
+        for number in range(rounds):
+            delay = began + seconds * number / rounds - time.monotonic()
+            if self._halt.wait(delay) if delay > 0.001 else self._halt.is_set():
+                raise Halted
+            self._collector.play_round(self._lineup)
+        haul = self._collector.cut()
+        # The trainer knows the opponents' weights already.
+        matches = [
+            x._replace(opponents=tuple(Opponent(*y[:2]) for y in x.opponents)) for x in haul.matches
+        ]
+        return haul._replace(matches=matches), self._collector.seconds["acting"] - acting
+
+    def _close(self, is_hurried: bool) -> None:
+        self._thread.begin("closing the envs", is_timed=False)
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.close(is_hurried)
+
+
+def _drained(items: collections.deque[Any]) -> list[Any]:
+    return [items.popleft() for _ in range(len(items))]

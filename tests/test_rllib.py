@@ -1,0 +1,218 @@
+"""RLlib's names: what each option becomes, and scripts as their users wrote them."""
+
+import gc
+import math
+
+import helpers
+import numpy as np
+import psutil
+import pytest
+import toys
+from paceline.rllib.algorithms.ppo import PPOConfig
+from paceline.rllib.tune.registry import register_env
+
+import paceline as pl
+from paceline import rllib
+from paceline.rllib import air, experiments, options, translation, tune
+from paceline.rllib.session import session
+from paceline.runs import console
+from paceline.training.resolving import resolve
+
+EXAMPLES = helpers.TESTS.parent / "examples" / "rllib"
+
+
+def recipe_of(config, offset=0):
+    plan = translation.translate(config.name, translation.checked(config.to_dict()), offset)
+    return resolve("CartPole-v1", None, plan.settings)
+
+
+@pytest.mark.parametrize("name", options.DEFAULTS)
+def test_every_algorithms_defaults_translate(name):
+    expected = {"A3C": "impala"}.get(name, name.lower())
+    assert recipe_of(rllib.AlgorithmConfig.named(name)()).algorithm.name == expected
+
+
+def test_old_and_current_names_give_the_same_run():
+    old = PPOConfig().rollouts(num_rollout_workers=3, num_envs_per_worker=2)
+    old.training(num_sgd_iter=6, sgd_minibatch_size=50, model={"fcnet_hiddens": [8]})
+    old.lr_schedule = [[0, 1e-3], [100, 1e-3], [300, 0]]
+    new = PPOConfig().env_runners(num_env_runners=3, num_envs_per_env_runner=2)
+    new.training(num_epochs=6, minibatch_size=50, lr=[[100, 1e-3], [300, 0]])
+    new.rl_module(model_config={"fcnet_hiddens": [8]})
+    assert recipe_of(old).to_config() == recipe_of(new).to_config()
+    ppo = (recipe := recipe_of(new)).algorithm
+    assert (recipe.envs, ppo.epochs, ppo.clip, ppo.hidden, new.num_sgd_iter) == (6, 6, 0.3, (8,), 6)
+    assert [ppo.lr.at(x) for x in (50, 200)] == [
+        1e-3,
+        recipe_of(new, offset=200).algorithm.lr.at(0),
+    ]
+
+
+@pytest.mark.parametrize("workers", [0, 1, 7])
+def test_updates_per_step_are_those_of_one_worker(workers):
+    def ratio(config, **settings):
+        config.rollouts(num_rollout_workers=workers, batch_mode="complete_episodes", **settings)
+        return recipe_of(config).algorithm.updates_per_step
+
+    assert [ratio(x()) for x in (rllib.SimpleQConfig, rllib.DQNConfig, rllib.SACConfig)] == [
+        0.25,
+        1,
+        1,
+    ]
+    assert ratio(rllib.DQNConfig(), n_step=2, num_envs_per_worker=4) == 1 / 8
+    assert ratio(rllib.DQNConfig(), training_intensity=8) == 8 / 32
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda c: c.training(num_atoms=51), "num_atoms=51 is not supported"),
+        (lambda c: c.training(gama=1), "does not support 'gama'. Did you mean 'gamma'"),
+        (lambda c: c.training(model={"custom_model": "x"}), "'custom_model'.*encoder"),
+        (lambda c: c.training(train_batch_size=0), "train_batch_size should be"),
+        (lambda c: c.multi_agent(policies={"a"}), "policies=.*PettingZoo"),
+        (lambda c: c.callbacks(dict), "callbacks_class=.* is not supported"),
+        (lambda c: c.training(lr=[[0, 1], [5, 2], [9, 3]]), "lr should be a number, or"),
+        (lambda c: c.training(lr=tune.grid_search([1, 2])), r"lr is a search.*tune.Tuner\(.DQN"),
+        (lambda c: c.training(model={"fcnet_hiddens": [tune.randint(1, 9)]}), "fcnet_hiddens/0 is"),
+        (
+            lambda c: tune.Tuner(
+                "DQN", param_space=c, run_config=air.RunConfig(stop={"episode_reward": 1})
+            ),
+            "No result will have",
+        ),
+        (lambda c: tune.TuneConfig(scheduler="asha"), "scheduler is not supported"),
+    ],
+    ids=range(11),
+)
+def test_what_is_not_supported_is_refused_by_name(change, message):
+    with pytest.raises(pl.InputError, match=message):
+        change(rllib.DQNConfig().environment("CartPole-v1")).build()
+
+
+def test_idle_options_are_reported_once_and_ignored_keys_get_their_spelling(capsys):
+    session._told.clear()
+    for _ in range(2):
+        recipe = recipe_of(
+            rllib.DreamerV3Config().framework("tf2").training(model={"batch_size_B": 1})
+        )
+    console.flush()
+    first, second = capsys.readouterr().err.splitlines()
+    assert (first.split()[1], recipe.algorithm.batch_size) == ("framework", 16)
+    assert "model['batch_size_B'] is ignored" in second
+    assert ".training(batch_size_B=...)" in second
+
+
+def test_the_samplers_keep_to_their_ranges():
+    def drawn(sampler):
+        return {sampler.draw(np.random.default_rng(seed)) for seed in range(200)}
+
+    assert drawn(tune.quniform(0.5, 1.6, 0.5)) == {0.5, 1, 1.5}
+    assert drawn(tune.qrandint(2, 6, 2)) == {2, 4, 6}
+    assert (
+        drawn(tune.lograndint(1, 4)) == drawn(tune.randint(1, 4)) == drawn(tune.choice([1, 2, 3]))
+    )
+
+
+class Indexed(toys.Match):
+    def __init__(self, config):
+        super().__init__(pay=config["pay"])
+        self.index = config.worker_index * 10 + config.vector_index
+
+    def step(self, action):
+        return *super().step(action)[:4], {"index": self.index}
+
+
+def small(**settings):
+    register_env("indexed", Indexed)
+    config = (
+        PPOConfig()
+        .environment("indexed", env_config={"pay": 2})
+        .rollouts(num_workers=1, num_envs_per_worker=2)
+    )
+    config.training(
+        train_batch_size=256, sgd_minibatch_size=64, num_sgd_iter=10, lr=5e-3, gamma=0.5
+    )
+    return config.training(model={"fcnet_hiddens": [16]}, **settings)
+
+
+def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
+    algo = small(
+        evaluation_interval=6, evaluation_duration=35, evaluation_duration_unit="timesteps"
+    ).build()
+    results = [algo.train() for _ in range(6)]
+    last = results[-1]
+    assert (last["timesteps_total"], last["num_env_steps_trained"]) == (1536, 15_360)
+    assert last["episodes_total"] == sum(x["episodes_this_iter"] for x in results) == 152
+    assert last["episode_reward_mean"] == last["env_runners"]["episode_return_mean"] > 8
+    assert (last["paceline"]["info/index"], last["evaluation"]["episodes_this_iter"]) == (10.5, 4)
+    assert math.isfinite(last["info"]["learner"]["default_policy"]["learner_stats"]["vf_loss"])
+    assert [algo.compute_single_action([x, 0], explore=False) for x in (-1, 1)] == [-1, 1]
+
+    again = rllib.Algorithm.from_checkpoint(algo.save(tmp_path).checkpoint.path)
+    assert again.agent.weights_sha256() == algo.agent.weights_sha256()
+    assert (again.train()["timesteps_total"], again.iteration) == (1792, 7)
+    rllib.shutdown()
+    with pytest.raises(pl.InputError, match="has been stopped"):
+        algo.train()
+
+
+def test_algorithms_that_are_never_stopped_leave_nothing_running():
+    before = len(psutil.Process().children())
+    gc.disable()
+    try:
+        for _ in range(3):
+            algo = small().build()
+            algo.train()
+        del algo
+    finally:
+        gc.enable()
+    assert len(psutil.Process().children()) == before
+
+
+def test_a_tuned_example_runs_its_grid_and_names_the_line_of_a_mistake(tmp_path, monkeypatch):
+    text = """
+match-ppo:
+    env: toys:Match
+    run: PPO
+    stop: {sampler_results/episode_reward_mean: 99, timesteps_total: 5e2}
+    config:
+        framework: torch
+        num_workers: 1
+        lambda: {grid_search: [0.1, 0.9]}
+        train_batch_size: 256
+        model: {fcnet_hiddens: [16]}
+"""
+    (file := tmp_path / "a.yaml").write_text(text)
+    done = helpers.run("rllib", file, "--out", tmp_path)
+    assert (done.returncode, done.stdout.count("after 512 steps")) == (0, 2), done.stderr
+    assert (tmp_path / "match-ppo/trial-2/checkpoint_000002/agent.safetensors").exists()
+    file.write_text(text.replace("framework", "use_gae"))
+    with pytest.raises(pl.InputError, match=r"a.yaml:7: use_gae='torch' is not supported"):
+        experiments.run_file(file, tmp_path)
+
+
+def output_of(script, *arguments, folder):
+    return helpers.run_python(EXAMPLES / script, *arguments, cwd=folder).splitlines()
+
+
+def test_the_tuner_script(tmp_path):
+    assert output_of("tuner.py", folder=tmp_path)[-1] == "Iterations: 3"
+
+
+def test_the_script_that_builds_trains_and_then_searches(tmp_path):
+    lines = output_of("build_and_train.py", 2, folder=tmp_path)
+    assert (lines[1], lines[2], lines[-1]) == ("2 2002 -200.0", "Evaluation: -200.0", "Trials: 3")
+    assert 'tune.Tuner("DQN", param_space=config' in lines[3]
+
+
+def test_the_script_with_ten_dreamer_runs(tmp_path):
+    lines = output_of("dreamer_in_a_loop.py", 2, folder=tmp_path)
+    assert lines == [f"Run {run} 2048 2048 102" for run in range(10)]
+
+
+def test_the_script_that_adds_workers(tmp_path):
+    for line in (lines := output_of("more_workers.py", folder=tmp_path)):
+        _, _, ratio, score, _ = line.split()
+        assert (ratio, float(score) >= 150) == ("0.250", True)
+    assert len(lines) == 2
