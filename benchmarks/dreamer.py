@@ -19,10 +19,15 @@ from jupyter_client.manager import start_new_kernel
 
 import paceline as pl
 
-TASKS = {  # Env, steps, and the return to reach.
-    "CartPole": ("CartPole-v1", 30_000, 450),
-    "Pendulum": ("Pendulum-v1", 30_000, -250),
-    "pixels and memory": (common.env("Junction"), 25_000, 0.75),
+TASKS = {  # Env, steps, the return to reach, and any settings.
+    "CartPole": ("CartPole-v1", 30_000, 450, {}),
+    "Pendulum": ("Pendulum-v1", 30_000, -250, {}),
+    "pixels and memory": (
+        common.env("Junction"),
+        20_000,
+        0.75,
+        {"entropy_coef": 0.05, "horizon": 5},
+    ),
 }
 HOUR = 3600
 CELL = """
@@ -50,11 +55,10 @@ print(json.dumps(runs))
 """
 
 
-def score(env: str, steps: int, goal: float, seed: int) -> tuple[bool, str]:
+def score(env: str, steps: int, goal: float, settings: dict, seed: int) -> tuple[bool, str]:
     with tempfile.TemporaryDirectory() as folder:
-        summary = common.train(
-            Path(folder), env, "--algo=dreamerv3", "--steps", steps, "--seed", seed
-        )
+        flags = "--steps", steps, "--seed", seed, *common.flags("--set", settings)
+        summary = common.train(Path(folder), env, "--algo=dreamerv3", *flags)
         found = common.evaluate(Path(folder))
     text = f"{found:.4g} (goal {goal}) after {steps:,} steps and {summary['seconds']:.0f} s"
     return found >= goal and summary["seconds"] <= HOUR, text

@@ -5,8 +5,9 @@ probes cloud metadata addresses unless a bootstrap file is in the home folder.
 """
 
 import contextlib
+import json
 import os
-import socket
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -14,59 +15,52 @@ from pathlib import Path
 
 import psutil
 
-RAY = [sys.executable, "-m", "ray.scripts.scripts"]
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(16),
 }
+KEEPER = """
+import json, sys
+from ray.cluster_utils import Cluster
+cluster, options = Cluster(), {"object_store_memory": 80_000_000, "include_dashboard": False}
+nodes = [cluster.add_node(num_cpus=int(cpus), **options) for cpus in sys.argv[1:]]
+raylets = [node.all_processes["raylet"][0].process.pid for node in nodes]
+print(json.dumps([cluster.address, raylets]), flush=True)
+sys.stdin.read()
+"""
 
 
 class LocalCluster:
-    def __init__(self, folder):
-        Path(folder, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        self.environment = QUIET | {"HOME": str(folder), "RAY_TMPDIR": str(folder)}
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
-        self.address, self.nodes = f"127.0.0.1:{self.port}", []
-
-    def add_node(self, cpus):
-        head = "--head", f"--port={self.port}", "--include-dashboard=false"
-        flags = [f"--address={self.address}"] if self.nodes else [*head]
-        flags += [f"--num-cpus={cpus}", "--num-gpus=0", "--object-store-memory=80000000"]
-        flags += ["--node-ip-address=127.0.0.1", "--min-worker-port=0", "--max-worker-port=0"]
-        node = subprocess.Popen(
-            [*RAY, "start", "--block", "--dashboard-agent-listen-port=0", *flags],
-            env=os.environ | self.environment | {"PYTHONUNBUFFERED": "1"},
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        self.nodes.append(node)
-        assert any("--block" in line for line in node.stdout), "the node did not start"
+    def __init__(self, keeper, environment):
+        self.environment = environment
+        """Whoever joins needs these variables too."""
+        self.address, self._raylets = json.loads(keeper.stdout.readline())
 
     def kill_node(self, index):
         """With all that runs on it, as a power cut would."""
+        kill_family(self._raylets[index])
+
+
+def kill_family(pid):
+    root = psutil.Process(pid)
+    for process in [root, *root.children(recursive=True)]:
         with contextlib.suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self.nodes[index].pid)
-            for process in [root, *root.children(recursive=True)]:
-                with contextlib.suppress(psutil.NoSuchProcess):
-                    process.kill()
-        self.nodes[index].wait(10)
-        self.nodes[index].stdout.close()
+            process.kill()
 
 
 @contextlib.contextmanager
 def started(*cpus):
-    """One node for each number. Whoever joins it needs its `environment` too."""
+    """One node for each number."""
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
-        cluster = LocalCluster(folder)
-        try:
-            for count in cpus:
-                cluster.add_node(count)
-            yield cluster
-        finally:
-            for index in reversed(range(len(cluster.nodes))):
-                if cluster.nodes[index].returncode is None:
-                    cluster.kill_node(index)
+        Path(folder, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        environment = QUIET | {"HOME": folder, "RAY_TMPDIR": folder}
+        command = [sys.executable, "-c", KEEPER, *map(str, cpus)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        with subprocess.Popen(command, env=os.environ | environment, **pipes) as keeper:
+            try:
+                yield LocalCluster(keeper, environment)
+            finally:
+                kill_family(keeper.pid)

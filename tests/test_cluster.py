@@ -33,7 +33,7 @@ def test_workers_are_spread_by_the_free_cpus():
     assert spread(99, {"a": 2, "b": 1}) == {"a": 2, "b": 1}
 
 
-def test_an_address_where_nothing_listens_is_refused(out):
+def test_an_address_where_nothing_listens_is_refused(nodes, out):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(pl.InputError, match="No cluster answers at 127"):
@@ -64,7 +64,7 @@ def test_a_node_that_cannot_see_the_sweep_sends_its_run_back(tmp_path):
     assert (answer[0].result, answer[1], list(tmp_path.iterdir())) == (2, {"made": b"hi"}, [])
 
 
-def test_a_sweeps_runs_are_spread_over_the_nodes(nodes, out):
+def test_a_sweep_runs_on_the_cluster(nodes, out):
     options = {"steps": 128, "seeds": 2, "progress": False, **helpers.SMALL["ppo"]}
     (trial,) = pl.sweep("toys:Match", out=out, cluster=nodes.address, **options).trials
     assert len(trial.scores) == 2
