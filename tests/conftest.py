@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from paceline.nets import runtime
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+gc.set_threshold(50_000)  # As the command does: tracing makes many objects and little garbage.
 
 # Most of the tests' time is compiling, which these halve. A JAX that has dropped one would abort.
 QUICK_COMPILING = (

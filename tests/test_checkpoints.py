@@ -238,6 +238,7 @@ def test_evaluation_keeps_the_runs_env_arguments(out):
 
 
 def test_max_time_saves_and_stops(out):
+    train(toys.Match)  # So that compiling takes none of the time.
     summary = train(toys.Match, out=out, steps=10**9, max_time=3).summary
     assert (summary["status"], summary["reason"]) == ("interrupted", "max_time")
     assert pl.load(out).updates == summary["updates"] > 0

@@ -42,8 +42,6 @@ class Journal:
         self._stacks_shown: collections.deque[str] = collections.deque(maxlen=8)
         self._held_back = 0
         self._failing: set[Path] = set()
-        if folder is not None:
-            thread.submit("loading TensorBoard's format", tensorboard.load_library)
 
     def begin_at(self, step: int) -> None:
         """Drop what an earlier attempt logged after `step`, which is about to happen again."""

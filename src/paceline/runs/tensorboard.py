@@ -1,48 +1,72 @@
-"""TensorBoard event files. `SummaryWriter` would bring threads and queues of its own."""
+"""TensorBoard event files.
 
-import importlib
+The few protocol-buffer fields are written out here. The libraries that have them bring threads of
+their own, and import all of PyTorch if it is installed.
+"""
+
 import secrets
 import struct
 import time
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+
+import google_crc32c
+
+# The numbers of the fields, from TensorFlow's event.proto and summary.proto.
+_TIME, _STEP, _FILE_VERSION, _SUMMARY, _SESSION = 1, 2, 3, 5, 7
+_VALUE, _TAG, _NUMBER, _IMAGE = 1, 1, 2, 4
+_HEIGHT, _WIDTH, _PNG = 1, 2, 4
+_STATUS, _START = 1, 1
+_LARGEST_FLOAT = 3.4e38
 
 
 class EventFile:
+    """Each method returns the bytes to append to `path`."""
+
     def __init__(self, folder: Path, first_step: int) -> None:
         self.path = folder / f"events.out.tfevents.{time.time():.0f}.{secrets.token_hex(4)}"
         self._first_step: int | None = first_step
 
     def scalars(self, step: int, values: Mapping[str, float]) -> bytes:
-        """The bytes to append."""
-        summary = {"value": [{"tag": tag, "simple_value": x} for tag, x in values.items()]}
-        return self._opening() + _record(step=step, summary=summary)
+        return self._summary(step, {tag: _field(_NUMBER, float(x)) for tag, x in values.items()})
 
     def picture(self, step: int, tag: str, png: bytes, shape: tuple[int, ...]) -> bytes:
-        image = {"height": shape[0], "width": shape[1], "encoded_image_string": png}
-        return self._opening() + _record(
-            step=step, summary={"value": [{"tag": tag, "image": image}]}
-        )
+        image = _field(_HEIGHT, shape[0]) + _field(_WIDTH, shape[1]) + _field(_PNG, png)
+        return self._summary(step, {tag: _field(_IMAGE, image)})
+
+    def _summary(self, step: int, contents: Mapping[str, bytes]) -> bytes:
+        tagged = (_field(_TAG, tag.encode(errors="replace")) + x for tag, x in contents.items())
+        summary = b"".join(_field(_VALUE, value) for value in tagged)
+        return self._opening() + _record(_field(_STEP, step) + _field(_SUMMARY, summary))
 
     def _opening(self) -> bytes:
         first_step, self._first_step = self._first_step, None
         if first_step is None:
             return b""
         # A restart makes TensorBoard drop what an earlier attempt logged beyond its checkpoint.
-        restart = _record(step=first_step + 1, session_log={"status": "START"})
-        return _record(file_version="brain.Event:2") + restart
+        restart = _field(_STEP, first_step + 1) + _field(_SESSION, _field(_STATUS, _START))
+        return _record(_field(_FILE_VERSION, b"brain.Event:2")) + _record(restart)
 
 
-def load_library() -> None:
-    """Ahead of the first record, since an import holds the GIL for long stretches."""
-    importlib.import_module("tensorboardX")
+def _record(fields: bytes) -> bytes:
+    event = _varint(_TIME << 3 | 1) + struct.pack("<d", time.time()) + fields
+    return b"".join(part + _checksum(part) for part in (struct.pack("<Q", len(event)), event))
 
 
-def _record(**fields: Any) -> bytes:
-    from tensorboardX.proto.event_pb2 import Event
-    from tensorboardX.record_writer import masked_crc32c
+def _checksum(data: bytes) -> bytes:
+    crc = google_crc32c.value(data)
+    return struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
 
-    data = Event(wall_time=time.time(), **fields).SerializeToString()
-    parts = struct.pack("<Q", len(data)), data
-    return b"".join(part + struct.pack("<I", masked_crc32c(part)) for part in parts)
+
+def _field(number: int, value: bytes | float) -> bytes:
+    if isinstance(value, bytes):
+        return _varint(number << 3 | 2) + _varint(len(value)) + value
+    if isinstance(value, int):
+        return _varint(number << 3) + _varint(value)
+    return _varint(number << 3 | 5) + struct.pack(
+        "<f", max(-_LARGEST_FLOAT, min(value, _LARGEST_FLOAT))
+    )
+
+
+def _varint(number: int) -> bytes:
+    return bytes([number]) if number < 128 else bytes([number % 128 + 128]) + _varint(number >> 7)

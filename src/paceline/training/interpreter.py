@@ -4,21 +4,25 @@ import contextlib
 import gc
 import sys
 import threading
+import time
 from collections.abc import Iterator
 
 _SWITCH_SECONDS = 0.001  # A round gives up the GIL about ten times, and waits this long for it.
+_COLLECTING_SHARE = 0.03  # Of the time, however short the runs are.
 
 _lock = threading.Lock()
 _runs = 0
-_has_frozen = False
+_has_frozen, _collect_at = False, 0.0
 _usual_switch_seconds = sys.getswitchinterval()
 
 
 def collect_earlier_runs() -> None:
     """Runs in a loop leave the garbage collector no other chance at what they have frozen."""
-    if _has_frozen:
+    global _collect_at
+    if _has_frozen and (began := time.monotonic()) >= _collect_at:
         gc.unfreeze()
         gc.collect()
+        _collect_at = began + (time.monotonic() - began) / _COLLECTING_SHARE
 
 
 @contextlib.contextmanager

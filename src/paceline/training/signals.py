@@ -6,9 +6,10 @@ import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from paceline.training.control import Control
+if TYPE_CHECKING:  # The command sets its handlers before it imports anything slow.
+    from paceline.training.control import Control
 
 _REASONS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
 
@@ -25,7 +26,7 @@ def exit_at_once_outside_runs() -> None:
 
 
 @contextlib.contextmanager
-def stopping(control: Control) -> Iterator[None]:
+def stopping(control: "Control") -> Iterator[None]:
     """Make both signals stop the run, and then raise. A handler of the user's own is left alone.
 
     The run is told first, since an exception is lost if it lands in a finaliser.
