@@ -120,6 +120,8 @@ def _reader(path: Path) -> Callable[..., Any]:
         from paceline.episodes import unity
 
         return unity.read
-    if rllib.looks_like_json(start):
+    if rllib.looks_like_json(start) or (
+        path.suffix.lower() in (".json", ".jsonl") and start.isascii()
+    ):
         return rllib.read
     raise InputError(f"{path} is not an episode file, to judge by its first bytes. {_KINDS}")

@@ -142,10 +142,10 @@ class Bookkeeper:
             self._judge(episodes.return_mean, "training", ledger.steps)
         counts = ledger.steps, self._roster.updates, episodes.count
         report = Report(ledger.run_id, *counts, episodes.return_mean, now["seconds"], metrics)
-        self._callbacks.report(report, self._roster.to_archive())
         if met := conditions.first_met(self._settings.stop, metrics | {"steps": ledger.steps}):
             # What has been collected meanwhile is dropped, so that the end repeats exactly.
             ledger.stopped_by, self._learner.has_finished = met, True
+        self._callbacks.report(report, self._roster.to_archive())
 
     def _policy_metrics(self, since: dict[str, float]) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -103,10 +103,8 @@ class Seats:
             block[places] = rows[first]
             padded = tuple(select(x, block) for x in inputs)
             decide(policy, self._spec, padded, deterministic, self._block, answers)
-            into[rows[first]], rows = (
-                answers[places],
-                rows[:0] if len(first) == len(rows) else np.delete(rows, first),
-            )
+            into[rows[first]] = answers[places]
+            rows = np.delete(rows, first)
 
     def index(self, rows: Records) -> Array:
         envs: Array = rows["env"]

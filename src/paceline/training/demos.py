@@ -1,6 +1,5 @@
 """What a run does with its `demos`: learn from them alone, begin its replay, or imitate them."""
 
-import math
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
@@ -11,16 +10,12 @@ from paceline.data.agent import Agent
 from paceline.data.algorithm import Algorithm
 from paceline.data.buffer import Buffer
 from paceline.data.recording import Recording
-from paceline.data.rows import Segment
 from paceline.data.specs import Spec
 from paceline.episodes import reading
 from paceline.errors import InputError
 from paceline.settings.base import SettingError
 from paceline.training import policies
-from paceline.training.collector import Haul
-from paceline.training.lineup import Lineup
-from paceline.training.pacer import Pacer
-from paceline.training.recipe import Recipe, split_settings
+from paceline.training.recipe import RUN_KEYS, Recipe, split_settings
 
 _ONLY_ONLINE = "warmup_steps", "replay_size", "epsilon", "exploration"
 
@@ -46,10 +41,8 @@ def is_offline(asked: Mapping[str, Any], kind: type[Algorithm]) -> bool:
 
 def checked(recipe: Recipe, asked: Collection[str]) -> Recipe:
     """With no warm-up if it is offline. Demonstrations that are missing or idle are refused."""
-    settings, learning = (
-        recipe.settings,
-        {k: x for k, x in recipe.policies.items() if not x.role.frozen},
-    )
+    settings = recipe.settings
+    learning = {name: x for name, x in recipe.policies.items() if not x.role.frozen}
     cases = [(x.algorithm, recipe.demos(name)) for name, x in learning.items()]
     for algorithm, paths in cases or [(recipe.algorithm, settings.demos)]:
         _check(algorithm, bool(paths), recipe)
@@ -60,22 +53,14 @@ def checked(recipe: Recipe, asked: Collection[str]) -> Recipe:
         return recipe
     if not recipe.source.name and settings.eval_every:
         raise SettingError("eval_every needs an env to evaluate in. Name one.", "eval_every")
-    own = dict(recipe.algorithm)
-    usual = (
-        dict(type(recipe.algorithm)().resolved(settings.steps))
-        if recipe.algorithm.is_built_in()
-        else {}
-    )
-    idle = [k for k in _ONLY_ONLINE if k in asked and own.get(k) and own[k] != usual.get(k, own[k])]
-    idle = [] if "save_replay" in asked else idle  # A stored config, which has every key.
+    own = {name: replace(x, algorithm=_without_warmup(x.algorithm)) for name, x in learning.items()}
+    is_stored_config = {*RUN_KEYS} <= {*asked}  # It names every key, whether chosen or not.
+    idle = (k for k in _ONLY_ONLINE if k in asked and getattr(recipe.algorithm, k, None))
     return replace(
         recipe,
         algorithm=_without_warmup(recipe.algorithm),
-        policies={
-            name: replace(x, algorithm=_without_warmup(x.algorithm)) if name in learning else x
-            for name, x in recipe.policies.items()
-        },
-        warnings=tuple(f"{key} has no effect offline." for key in idle),
+        policies={**recipe.policies, **own},
+        warnings=() if is_stored_config else tuple(f"{key} has no effect offline." for key in idle),
     )
 
 
@@ -139,26 +124,3 @@ def supply(recipe: Recipe, agent: Agent, episodes: Recording | None, buffer: Buf
     else:
         remark = ""
     return f"Read {facts}, for {' and '.join(uses)}.{remark}" if uses else ""
-
-
-class Playback:
-    """In place of a collector, offline: it brings no rows, but its steps earn updates as usual."""
-
-    def __init__(self, agents: Mapping[str, Agent]) -> None:
-        self.steps, self.seconds = 0, {"env": 0.0, "acting": 0.0}
-        self._each = 0
-        self._nothing = {
-            name: Segment(
-                np.zeros(0, x.spec.row_dtype), np.zeros(0, x.spec.decision_dtype(x.memory))
-            )
-            for name, x in agents.items()
-        }
-
-    def advance(self, lineup: Lineup, steps: float, pacer: Pacer) -> None:
-        pacer.before_round(1)
-        each = math.ceil(steps / len(self._nothing))
-        self._each, self.steps = self._each + each, self.steps + each * len(self._nothing)
-
-    def cut(self) -> Haul:
-        each, self._each = self._each, 0
-        return Haul(self._nothing, dict.fromkeys(self._nothing, each), {}, [], revisited=each)

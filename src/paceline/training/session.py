@@ -6,33 +6,26 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from paceline.data import seeds
-from paceline.data.agent import Agent
 from paceline.data.archive import Archive
 from paceline.data.buffer import Buffer
 from paceline.data.events import Event
-from paceline.data.recording import Recording
 from paceline.data.specs import Spec
-from paceline.envs.gym import BEHAVIOUR
 from paceline.errors import InputError
 from paceline.nets import runtime
 from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.edits import Mailbox
 from paceline.runs.journal import Journal
-from paceline.training import demos, preparation
+from paceline.training import preparation
 from paceline.training.bookkeeper import Bookkeeper
 from paceline.training.callbacks import Callbacks, RunHandle
-from paceline.training.cluster.fleet import Fleet
-from paceline.training.cluster.remote_collector import RemoteCollector
-from paceline.training.collector import Collecting, Collector
 from paceline.training.control import Control
 from paceline.training.director import Director
 from paceline.training.evaluation import Evaluator
+from paceline.training.feed import Feed
 from paceline.training.lane import Lane
 from paceline.training.learner import Learner
 from paceline.training.ledger import Ledger
-from paceline.training.lineup import Lineup
 from paceline.training.loop import Loop
 from paceline.training.recipe import Recipe
 from paceline.training.roster import Roster, cast
@@ -40,7 +33,6 @@ from paceline.training.saver import Saver
 from paceline.workers import system
 from paceline.workers.exchange import Description
 from paceline.workers.faults import Halted, Supervision
-from paceline.workers.pool import Pool
 
 
 class Threads(NamedTuple):
@@ -74,7 +66,7 @@ class Session:
         self._director = Director(self._settings, journal.event)
         self.callbacks = Callbacks(threads.callbacks, control)
         self._mailbox: Mailbox | None = None
-        self._recordings: dict[str, Recording | None] = {}  # Read, and not yet handed on.
+        self._feed = Feed(recipe, self.ledger, self._supervision, threads.acting)
         self.roster: Roster | None = None
         self.learner: Learner | None = None
         self.loop: Loop | None = None
@@ -115,12 +107,11 @@ class Session:
         if self.is_complete:
             return
         self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
-        pool = None if self._settings.offline else self._start_envs()
-        description = self._describe_without_playing() if pool is None else pool.description
+        description = self._describe()
         roster = self.roster = self._cast(description.specs)
         self._director.begin(roster, description.teams, self.ledger.policy_steps)
         for name, agent in roster.learning.items():
-            buffers[name] = self._furnish(name, agent, buffers.get(name))
+            buffers[name] = self._feed.furnish(name, agent, buffers.get(name))
         timings = self._compile(roster, description.specs)
         lanes = {name: Lane(x, buffers[name], timings[name]) for name, x in roster.learning.items()}
         if folder is not None:
@@ -129,7 +120,7 @@ class Session:
         facts = self.ledger.run_id, folder.path if folder else None, self.recipe.to_config()
         handle = RunHandle(*facts, self.steps, roster.agents, roster.check_edit, self._control)
         self._on_callback_thread(lambda: self.callbacks.start(handle))
-        self._assemble(roster, lanes, pool)
+        self._assemble(roster, lanes)
 
     def collect_requests(self) -> None:
         """Look for edits from other processes."""
@@ -189,7 +180,9 @@ class Session:
             for name, agent in () if self._settings.offline else roster.learning.items():
                 buffers[name] = preparation.buffer_for(agent, self.recipe)
                 blank = preparation.blank_segment(agent.spec, agent.memory)
-                self._store.restore_buffer(state, name, buffers[name], blank, self._sign_of_life)
+                self._store.restore_buffer(
+                    state, name, buffers[name], blank, self._feed.sign_of_life
+                )
             self._store.set_aside_after(steps)
         self.roster = roster
         self.ledger.restore(state.header["run"])
@@ -203,73 +196,15 @@ class Session:
         self._control.result(self._threads.callbacks.submit("loading callbacks", job))
         self._threads.acting.begin("setting up")
 
-    def _sign_of_life(self) -> None:
-        self._threads.acting.begin("loading steps")
-        if self._control.halt.is_set():
-            raise Halted
-
-    def _start_envs(self) -> Pool | Fleet:
-        recipe, asked = self.recipe, self._settings.workers or 0
-        if asked > recipe.envs:
-            self._warn(
-                "workers",
-                f"workers={asked} is more than envs={recipe.envs}, so {recipe.envs} will run. "
-                "Raise envs to use more.",
-            )
-        elif asked > (cores := system.usable_cores()) and not self._settings.cluster:
-            self._warn(
-                "workers",
-                f"{asked} workers will share {cores} usable cores. The result is the same, but it "
-                "is faster only if the env mostly waits.",
-            )
-        # A resumed run meets new episodes, not the ones that it began with.
-        seed = seeds.derive(self._settings.seed, "envs from", self.ledger.steps)
-        pool = self.ledger.pool = (
-            Fleet(recipe, seed, self._supervision)
-            if self._settings.cluster
-            else Pool(recipe.source, recipe.envs, recipe.workers, seed, self._supervision)
-        )
+    def _describe(self) -> Description:
+        """Offline the only env is evaluation's, if there is even that."""
+        if not self._settings.offline:
+            return self._feed.start_envs(self._director.curriculum.samplers)
+        if not self.recipe.source.name:
+            return self._feed.describe_recordings(self.roster)
         self._threads.acting.begin("starting the envs", is_timed=False)
-        pool.announce(self._director.curriculum.samplers)
-        pool.start()
-        pool.wait()
-        return pool
-
-    def _describe_without_playing(self) -> Description:
-        """From the evaluation's env, or else from the recording itself."""
-        if self.recipe.source.name:
-            self._threads.acting.begin("starting the envs", is_timed=False)
-            started = self._threads.evaluator.submit("starting", self.evaluator.started_pool)
-            return self._control.result(started).description
-        if self.roster is not None:
-            specs = {name: agent.spec for name, agent in self.roster.agents.items()}
-        else:
-            names = self.recipe.policies or [BEHAVIOUR]
-            self._recordings = {
-                x: demos.read(self.recipe, x, None, self._sign_of_life) for x in names
-            }
-            specs = {name: x.spec for name, x in self._recordings.items() if x is not None}
-        return Description(specs, None, dict.fromkeys(specs, (0,)))
-
-    def _furnish(self, name: str, agent: Agent, restored: Buffer | None) -> Buffer:
-        """A learning agent's buffer, with its demonstrations wherever they belong."""
-        episodes = self._recordings.pop(name, None) or demos.read(
-            self.recipe, name, agent.spec, self._sign_of_life
-        )
-        buffer = (
-            preparation.buffer_for(agent, self.recipe, episodes) if restored is None else restored
-        )
-        if (
-            episodes
-            and (before := self.ledger.demos.setdefault(name, episodes.steps)) != episodes.steps
-        ):
-            message = (
-                f"demos had {before:,} steps when the run began, and now has {episodes.steps:,}."
-            )
-            self._warn("demos", message)
-        if message := demos.supply(self.recipe, agent, episodes, buffer):
-            self._journal.event(Event("demos", message, "info", {"policy": name}))
-        return buffer
+        started = self._threads.evaluator.submit("starting", self.evaluator.started_pool)
+        return self._control.result(started).description
 
     def _cast(self, specs: Mapping[str, Spec]) -> Roster:
         self._threads.acting.begin("building the agent")
@@ -302,7 +237,7 @@ class Session:
             raise Halted
         return seconds
 
-    def _assemble(self, roster: Roster, lanes: dict[str, Lane], pool: Pool | Fleet | None) -> None:
+    def _assemble(self, roster: Roster, lanes: dict[str, Lane]) -> None:
         settings, threads, control = self._settings, self._threads, self._control
         for agent in roster.learning.values():
             if agent.cadence.warmup_steps >= (roster.length or math.inf):
@@ -314,7 +249,7 @@ class Session:
         self.learner = Learner(
             roster, lanes, self._director.lineup, threads.learner, control, settings.pace
         )
-        self._collector = self._new_collector(roster, self.learner.latest.lineup, pool)
+        self._collector = self._feed.collector(roster, self.learner.latest.lineup)
         counts = self.ledger.policy_steps
         loop = Loop(
             settings,
@@ -342,24 +277,6 @@ class Session:
         self.learner.before_each = self._bookkeeper.before
         self.learner.after_each = self._bookkeeper.after
         self.loop = loop
-
-    def _new_collector(
-        self, roster: Roster, lineup: Lineup, pool: Pool | Fleet | None
-    ) -> Collecting:
-        if pool is None:
-            return demos.Playback(roster.learning)
-        memories, acting = (
-            {name: x.memory for name, x in roster.agents.items()},
-            self._threads.acting,
-        )
-        seed = seeds.derive(self._settings.seed, "actions from", self.ledger.steps)
-        first = self.ledger.steps << 20  # Later than any round before a resume.
-        if isinstance(pool, Fleet):
-            return RemoteCollector(pool, memories, lineup, seed, acting, first)
-        in_lockstep = self._settings.pace != "realtime"
-        return Collector(
-            pool, memories, lineup, seed, acting, first_round=first, in_lockstep=in_lockstep
-        )
 
     def _warn(self, kind: str, message: str) -> None:
         self._journal.event(Event(kind, message))
