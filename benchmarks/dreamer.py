@@ -26,7 +26,7 @@ TASKS = {  # Env, steps, the return to reach, and any settings.
         common.env("Junction"),
         20_000,
         0.75,
-        {"entropy_coef": 0.05, "horizon": 5},
+        {"entropy_coef": 0.05, "horizon": 5, "lr": 1e-3},
     ),
 }
 HOUR = 3600

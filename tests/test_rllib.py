@@ -70,6 +70,9 @@ def test_updates_per_step_are_those_of_one_worker(workers):
         (lambda c: c.training(gama=1), "does not support 'gama'. Did you mean 'gamma'"),
         (lambda c: c.training(model={"custom_model": "x"}), "'custom_model'.*encoder"),
         (lambda c: c.training(train_batch_size=0), "train_batch_size should be"),
+        (lambda c: c.training(model={"fcnet_hidens": []}), "Did you mean 'fcnet_hiddens'"),
+        (lambda c: c.training(replay_buffer_config={"learning_starts": 0}), "num_steps_sampled"),
+        (lambda c: c.training(grad_clip=-1), "grad_clip should be"),
         (lambda c: c.multi_agent(policies={"a"}), "policies=.*PettingZoo"),
         (lambda c: c.callbacks(dict), "callbacks_class=.* is not supported"),
         (lambda c: c.training(lr=[[0, 1], [5, 2], [9, 3]]), "lr should be a number, or"),
@@ -83,11 +86,19 @@ def test_updates_per_step_are_those_of_one_worker(workers):
         ),
         (lambda c: tune.TuneConfig(scheduler="asha"), "scheduler is not supported"),
     ],
-    ids=range(11),
+    ids=range(14),
 )
 def test_what_is_not_supported_is_refused_by_name(change, message):
     with pytest.raises(pl.InputError, match=message):
         change(rllib.DQNConfig().environment("CartPole-v1")).build()
+
+
+def test_the_oldest_spellings_of_the_sac_examples():
+    old = {"horizon": 200, "no_done_at_end": True, "prioritized_replay": True, "buffer_size": 900}
+    old |= {"tau": 1.0, "target_network_update_freq": 32, "metrics_smoothing_episodes": 5}
+    sac = recipe_of(rllib.SACConfig.from_dict(old)).algorithm
+    assert (sac.tau, sac.replay_size, sac.activation) == (1 / 32, 900, "relu")
+    assert not recipe_of(rllib.DQNConfig().training(prioritized_replay=False)).algorithm.prioritized
 
 
 def test_idle_options_are_reported_once_and_ignored_keys_get_their_spelling(capsys):
@@ -152,6 +163,12 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
     again = rllib.Algorithm.from_checkpoint(algo.save(tmp_path).checkpoint.path)
     assert again.agent.weights_sha256() == algo.agent.weights_sha256()
     assert (again.train()["timesteps_total"], again.iteration) == (1792, 7)
+    with pytest.raises(pl.InputError, match="has been built"):
+        algo.config.lr = 0.5
+    other = rllib.PPO(small().training(observation_filter="MeanStdFilter", horizon=4))
+    with pytest.raises(pl.InputError, match="The checkpoint does not fit"):
+        other.restore(tmp_path)
+    assert other.train()["episode_len_mean"] == 4
     rllib.shutdown()
     with pytest.raises(pl.InputError, match="has been stopped"):
         algo.train()

@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from paceline.rllib import air, tune
-from paceline.rllib.algorithm import Algorithm
+from paceline.rllib.algorithm import A2C, A3C, DQN, PPO, SAC, Algorithm, DreamerV3, SimpleQ
 from paceline.rllib.config import (
     A2CConfig,
     A3CConfig,
@@ -24,15 +24,24 @@ from paceline.rllib.results import pretty_print
 from paceline.rllib.session import init, is_initialized, shutdown
 
 __all__ = [
+    "A2C",
+    "A3C",
+    "DQN",
+    "PPO",
+    "SAC",
     "A2CConfig",
     "A3CConfig",
     "Algorithm",
     "AlgorithmConfig",
     "DQNConfig",
+    "DefaultCallbacks",
+    "DefaultModelConfig",
+    "DreamerV3",
     "DreamerV3Config",
     "EnvContext",
     "PPOConfig",
     "SACConfig",
+    "SimpleQ",
     "SimpleQConfig",
     "air",
     "init",
@@ -40,25 +49,38 @@ __all__ = [
     "pretty_print",
     "register_env",
     "shutdown",
+    "train",
     "tune",
 ]
+
+train = air
+DefaultModelConfig = dict
+
+
+class DefaultCallbacks:
+    """So that a script gets as far as `config.callbacks`, which says what to do instead."""
+
 
 # The modules that scripts import these names from.
 _MODULES = {
     "algorithms": "Algorithm AlgorithmConfig",
-    "algorithms.a2c": "A2CConfig",
-    "algorithms.a3c": "A3CConfig",
+    "algorithms.a2c": "A2C A2CConfig",
+    "algorithms.a3c": "A3C A3CConfig",
     "algorithms.algorithm": "Algorithm",
     "algorithms.algorithm_config": "AlgorithmConfig",
-    "algorithms.dqn": "DQNConfig",
-    "algorithms.dqn.dqn": "DQNConfig",
-    "algorithms.dreamerv3": "DreamerV3Config",
-    "algorithms.dreamerv3.dreamerv3": "DreamerV3Config",
-    "algorithms.ppo": "PPOConfig",
-    "algorithms.ppo.ppo": "PPOConfig",
-    "algorithms.sac": "SACConfig",
-    "algorithms.sac.sac": "SACConfig",
-    "algorithms.simple_q": "SimpleQConfig",
+    "algorithms.dqn": "DQN DQNConfig",
+    "algorithms.dqn.dqn": "DQN DQNConfig",
+    "algorithms.dreamerv3": "DreamerV3 DreamerV3Config",
+    "algorithms.dreamerv3.dreamerv3": "DreamerV3 DreamerV3Config",
+    "algorithms.ppo": "PPO PPOConfig",
+    "algorithms.ppo.ppo": "PPO PPOConfig",
+    "algorithms.sac": "SAC SACConfig",
+    "algorithms.sac.sac": "SAC SACConfig",
+    "algorithms.simple_q": "SimpleQ SimpleQConfig",
+    "algorithms.callbacks": "DefaultCallbacks",
+    "core": "",
+    "core.rl_module": "",
+    "core.rl_module.default_model_config": "DefaultModelConfig",
     "env": "EnvContext",
     "env.env_context": "EnvContext",
     "tune.logger": "pretty_print",

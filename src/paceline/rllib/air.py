@@ -1,20 +1,34 @@
 """The settings of a `Tuner`, which old scripts take from `air` and current ones from `tune`."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from paceline.errors import InputError
 from paceline.rllib.session import session
 from paceline.runs.folder import StrPath
+from paceline.settings.base import Settings
+from paceline.settings.values import Count
 
 
-@dataclass
 class CheckpointConfig:
-    """Every trial is also saved at its end."""
+    """Every trial is also saved at its end. The latest checkpoints are the ones kept."""
 
-    checkpoint_frequency: int = 0
-    num_to_keep: int | None = None
-    checkpoint_at_end: bool | None = None
+    def __init__(
+        self,
+        num_to_keep: int | None = None,
+        *,
+        checkpoint_frequency: int = 0,
+        checkpoint_at_end: bool | None = None,
+        **others: Any,
+    ) -> None:
+        refuse("CheckpointConfig", others)
+        self.num_to_keep, self.checkpoint_frequency = num_to_keep, checkpoint_frequency
+
+
+class FailureConfig:
+    def __init__(self, max_failures: int = 0, fail_fast: bool = False) -> None:
+        refuse("FailureConfig", {"fail_fast": fail_fast or None})
+        if max_failures:
+            session.idle("max_failures", "a trial mends its own envs, and is not run again")
 
 
 class RunConfig:
@@ -26,6 +40,7 @@ class RunConfig:
         storage_path: StrPath | None = None,
         local_dir: StrPath | None = None,
         checkpoint_config: CheckpointConfig | None = None,
+        failure_config: FailureConfig | None = None,
         verbose: int = 1,
         **others: Any,
     ) -> None:
@@ -33,6 +48,11 @@ class RunConfig:
         self.name, self.stop, self.verbose = name, stop, verbose
         self.storage_path = storage_path or local_dir or "runs"
         self.checkpoint_config = checkpoint_config or CheckpointConfig()
+
+
+class _Counts(Settings):
+    num_samples: Count
+    max_concurrent_trials: Count | None
 
 
 class TuneConfig:
@@ -49,14 +69,15 @@ class TuneConfig:
         refuse("TuneConfig", others, idle=("reuse_actors",))
         if mode not in ("min", "max", None):
             raise InputError(f"mode should be 'min' or 'max', not {mode!r}.")
-        if not isinstance(num_samples, int) or num_samples < 1:
-            raise InputError(f"num_samples should be 1 or more, not {num_samples!r}.")
+        _Counts(num_samples=num_samples, max_concurrent_trials=max_concurrent_trials or None)
         self.metric, self.mode, self.num_samples = metric, mode, num_samples
         self.max_concurrent_trials, self.time_budget_s = max_concurrent_trials, time_budget_s
 
 
-def refuse(owner: str, given: dict[str, Any], idle: tuple[str, ...]) -> None:
+def refuse(owner: str, given: dict[str, Any], idle: tuple[str, ...] = ()) -> None:
     for key in (key for key, value in given.items() if value is not None):
         if key not in idle:
             raise InputError(f"{owner}'s {key} is not supported. Leave it out.")
-        session.idle(f"{owner}'s {key}", "each trial has its own process and output.log")
+        session.idle(
+            f"{owner}'s {key}", "each trial has its own process, whose output is in process.log"
+        )

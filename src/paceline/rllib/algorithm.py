@@ -5,9 +5,9 @@ import json
 import os
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -60,8 +60,22 @@ class _Episodes:
 
 
 class Algorithm:
-    def __init__(self, config: AlgorithmConfig, logdir: StrPath | None = None) -> None:
+    _kind: ClassVar[str | None] = None
+
+    def __init__(
+        self,
+        config: AlgorithmConfig | Mapping[str, Any] | None = None,
+        env: Any = None,
+        logger_creator: Any = None,
+        *,
+        logdir: StrPath | None = None,
+    ) -> None:
         """With a `logdir`, a run folder is written there."""
+        if not isinstance(config, AlgorithmConfig):
+            config = AlgorithmConfig.named(self._kind).from_dict(config or {})
+        if logger_creator is not None:
+            session.idle("logger_creator", "train() returns each result")
+        config = config.copy().environment(env).freeze()
         for place, _ in ranges.find(config.to_dict()):
             raise InputError(
                 f"{ranges.name(place)} is a search range, and build makes a single run. Search it "
@@ -76,7 +90,7 @@ class Algorithm:
         self._recent = collections.deque[Episode](
             maxlen=self._options["metrics_num_episodes_for_smoothing"]
         )
-        self._start(None)
+        self._start(None, self._totals)
         session.algorithms.add(self)
 
     @property
@@ -129,10 +143,16 @@ class Algorithm:
         prev_action: Any = None,
         prev_reward: Any = None,
         info: Any = None,
+        unsquash_action: bool | None = None,
+        clip_action: bool | None = None,
     ) -> Any:
         """With `state` or `full_fetch`, (action, state, {}). A state of zeros begins an episode."""
         if policy_id != results.POLICY:
             raise InputError(f"There is no policy {policy_id!r}. The only one is {results.POLICY}.")
+        if unsquash_action is False:
+            raise InputError(
+                "unsquash_action=False is not supported: actions are in the env's units."
+            )
         agent, explores = self.agent, self._options["explore"] if explore is None else explore
         if agent.memory and state is None:
             raise InputError(
@@ -142,10 +162,10 @@ class Algorithm:
         action, memory = agent.step(
             observation, memory, (info or {}).get("action_mask"), not explores
         )
-        return (action, [memory] * bool(agent.memory), {}) if state or full_fetch else action
+        return (action, [memory] if agent.memory else [], {}) if state or full_fetch else action
 
     def get_initial_state(self) -> list[Any]:
-        return [np.zeros(self.agent.memory, np.float32)] * bool(self.agent.memory)
+        return [np.zeros(self.agent.memory, np.float32)] if self.agent.memory else []
 
     @property
     def agent(self) -> Agent:
@@ -167,14 +187,12 @@ class Algorithm:
 
     def restore(self, checkpoint_path: StrPath) -> None:
         """As in RLlib, the replay begins empty."""
-        state = _read_state(checkpoint_path)
-        before, self._totals = self._totals, Totals(**state["totals"])
-        self.stop()
+        totals, running = Totals(**_read_state(checkpoint_path)["totals"]), self._trainer
         try:
-            self._start(Path(checkpoint_path, _AGENT))
+            self._start(Path(checkpoint_path, _AGENT), totals)
         except InputError as error:
-            self._totals = before
             raise InputError(str(error).replace("--initialize-from", "The checkpoint")) from None
+        running.close()
         self._recent.clear()
 
     restore_from_path = restore
@@ -197,26 +215,30 @@ class Algorithm:
         self._reports = None
         self._trainer.close()
 
-    def _start(self, weights: Path | None) -> None:
-        self._base, self._episodes = self._totals, _Episodes()
-        self._plan = plan = translation.translate(self.config.name, self._options, self._base.steps)
-        env, kwargs = self._env(self._options)
+    def __getattr__(self, name: str) -> Any:
+        hint = "Act with compute_single_action, or use algo.agent. " * name.startswith("get_")
+        raise AttributeError(f"An Algorithm has no {name} here. {hint}See docs/rllib.md.")
+
+    def _start(self, weights: Path | None, totals: Totals) -> None:
+        """Nothing changes if it fails."""
+        plan = translation.translate(self.config.name, self._options, totals.steps)
+        env, kwargs = registry.env_for(self._options, plan.workers, plan.envs_each)
         settings: dict[str, Any] = plan.settings | {
             "env_kwargs": kwargs,
             "initialize_from": weights,
         }
         if session.address and not settings.get("offline") and settings["workers"]:
             settings["cluster"] = session.address
-        settings |= {"steps": _ENDLESS, "callbacks": self._episodes, "save_replay": False}
-        self._trainer = Trainer(
-            env, out=self.logdir, force=bool(self.logdir), progress=False, **settings
-        )
+        settings |= {
+            "steps": _ENDLESS,
+            "callbacks": (episodes := _Episodes()),
+            "save_replay": False,
+        }
+        out = None if weights else self.logdir
+        with translation.in_their_words(self.config.name):
+            self._trainer = Trainer(env, out=out, force=bool(out), progress=False, **settings)
+        self._plan, self._episodes, self._base, self._totals = plan, episodes, totals, totals
         self._reports, self._agent = iter(self._trainer), None
-
-    def _env(self, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        return registry.env_for(
-            options["env"], options["env_config"], self._plan.workers, self._plan.envs_each
-        )
 
     def _evaluate(self) -> dict[str, Any]:
         own = self._options["evaluation_config"] or {}
@@ -233,12 +255,20 @@ class Algorithm:
         request = Request(
             **length, seed=self._totals.steps % 2**30, max_steps=None, sample=options["explore"]
         )
-        env, kwargs = self._env(options)
+        env, kwargs = registry.env_for(options, self._plan.workers, self._plan.envs_each)
         workers, timeout = (self._plan.settings.get(key) for key in ("workers", "step_timeout"))
         played = Stage(self.agent, env, "last", None, kwargs).play(request, None, workers, timeout)
         return results.evaluation_result(
             results.episode_figures(played.returns, played.lengths, len(played.returns))
         )
+
+
+def _class_for(kind: str) -> type[Algorithm]:
+    return type(kind, (Algorithm,), {"_kind": kind, "__module__": __name__})
+
+
+PPO, A2C, A3C, DQN = map(_class_for, ("PPO", "A2C", "A3C", "DQN"))
+SimpleQ, SAC, DreamerV3 = map(_class_for, ("SimpleQ", "SAC", "DreamerV3"))
 
 
 def _describe(value: Any) -> Any:

@@ -1,11 +1,10 @@
 """The config classes. Every builder method takes any of its algorithm's options, by any name."""
 
 import copy
-import dataclasses
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from paceline.errors import InputError, suggestion
+from paceline.errors import InputError
 from paceline.rllib import options
 from paceline.rllib.session import session
 
@@ -18,22 +17,32 @@ class AlgorithmConfig:
 
     def __init__(self) -> None:
         self._given: dict[str, Any]
-        object.__setattr__(self, "_given", {})
+        self._is_frozen: bool
+        vars(self).update(_given={}, _is_frozen=False)
+
+    def freeze(self) -> Self:
+        vars(self)["_is_frozen"] = True
+        return self
 
     @classmethod
     def named(cls, name: Any) -> type["AlgorithmConfig"]:
         known = {kind.name: kind for kind in AlgorithmConfig.__subclasses__()}
         if not isinstance(name, str) or name not in known:
-            raise InputError(f"There is no algorithm {name!r} here. {suggestion(str(name), known)}")
+            hint = " A3C runs as IMPALA." * (name in ("IMPALA", "APPO"))
+            raise InputError(
+                f"There is no algorithm {name!r} here. Choose from {', '.join(known)}.{hint}"
+            )
         return known[name]
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
         """As in RLlib, a dict is merged into the one that is there."""
+        if self._is_frozen:
+            raise InputError("This algorithm has been built. Change config.copy(), and build that.")
         known = options.DEFAULTS[self.name]
         for spelling, value in config_dict.items():
             key = options.ALIASES.get(spelling, spelling)
-            if dataclasses.is_dataclass(value) and key == "model" and not isinstance(value, type):
-                value = dataclasses.asdict(value)
+            if key in options.IN_REPLAY_CONFIG and "replay_buffer_config" in known:
+                key, value = "replay_buffer_config", {options.IN_REPLAY_CONFIG[key]: value}
             if key in known:
                 are_dicts = isinstance(value, Mapping) and isinstance(self[key], Mapping)
                 merges = are_dicts and "grid_search" not in {*value, *self[key]}
@@ -60,10 +69,12 @@ class AlgorithmConfig:
     def callbacks(self, callbacks_class: Any = None, **hooks: Any) -> Self:
         return self.update_from_dict({"callbacks_class": callbacks_class or hooks or None})
 
-    def build(self, env: Any = None, use_copy: bool = True) -> "Algorithm":
+    def build(
+        self, env: Any = None, logger_creator: Any = None, use_copy: bool = True
+    ) -> "Algorithm":
         from paceline.rllib.algorithm import Algorithm
 
-        return Algorithm(self.copy().environment(env))
+        return Algorithm(self, env, logger_creator)
 
     build_algo = build
 
@@ -92,10 +103,10 @@ class AlgorithmConfig:
     def __getitem__(self, key: str) -> Any:
         """A dict that is handed out is the config's own, so that changing it has its effect."""
         key = options.ALIASES.get(key, key)
-        return self._given.setdefault(key, copy.copy(options.DEFAULTS[self.name][key]))
+        value = self._given.setdefault(key, copy.deepcopy(options.DEFAULTS[self.name][key]))
+        return _copied(value) if self._is_frozen else value
 
     def __setitem__(self, key: str, value: Any) -> None:
-        self._given.pop(options.ALIASES.get(key, key), None)
         self.update_from_dict({key: value})
 
     __setattr__ = __setitem__

@@ -64,7 +64,9 @@ def _tuner(name: str, block: Any, out: StrPath) -> Tuner:
     if not isinstance(own := values.pop("config", None) or {}, Mapping):
         raise SettingError("config should hold indented 'key: value' lines.", "config")
     given = Experiment(**values)
-    saving = CheckpointConfig(given.checkpoint_freq, given.keep_checkpoints_num)
+    saving = CheckpointConfig(
+        given.keep_checkpoints_num, checkpoint_frequency=given.checkpoint_freq
+    )
     return Tuner(
         given.run,
         param_space={**config, **own},

@@ -23,9 +23,11 @@ _COMMON: dict[str, Any] = {
     "min_sample_timesteps_per_iteration": 0,
     "metrics_num_episodes_for_smoothing": 100,
     "sample_timeout_s": None,
+    "horizon": None,
 }
 _MODEL_FREE = _COMMON | {
     "observation_filter": "NoFilter",
+    "model": {"fcnet_hiddens": [256, 256], "fcnet_activation": "tanh"},
     "rollout_fragment_length": "auto",
     "lr_schedule": None,
 }
@@ -39,11 +41,12 @@ _A2C = _ON_POLICY | {
     "min_sample_timesteps_per_iteration": 5000,  # RLlib goes by the clock, which would not repeat.
 }
 _REPLAY: dict[str, Any] = _MODEL_FREE | {
-    "replay_buffer_config": {},
+    "replay_buffer_config": {"capacity": 10**6},
     "training_intensity": None,
     "input_": "sampler",
 }
 _SIMPLE_Q: dict[str, Any] = _REPLAY | {
+    "replay_buffer_config": {"capacity": 50_000},
     "lr": 5e-4,
     "train_batch_size": 32,
     "rollout_fragment_length": 4,
@@ -86,6 +89,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "n_step": 1,
         "initial_alpha": 1.0,
         "target_entropy": "auto",
+        "model": {"fcnet_hiddens": [256, 256], "fcnet_activation": "relu"},
         "q_model_config": {},
         "policy_model_config": {},
         "min_sample_timesteps_per_iteration": 100,
@@ -101,7 +105,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "gae_lambda": 0.95,
         "entropy_scale": 3e-4,
         "world_model_lr": 1e-4,
-        "replay_buffer_config": {},
+        "replay_buffer_config": {"capacity": 10**6},
     },
 }
 USUAL_WORKERS = {"PPO": 2, "A2C": 2, "A3C": 2}
@@ -118,12 +122,17 @@ _OTHER_NAMES = {
     "num_steps_sampled_before_learning_starts": "learning_starts",
     "min_sample_timesteps_per_iteration": "timesteps_per_iteration",
     "min_time_s_per_iteration": "min_iter_time_s",
+    "metrics_num_episodes_for_smoothing": "metrics_smoothing_episodes",
     "evaluation_duration": "evaluation_num_episodes",
     "optimization_config": "optimization",
     "q_model_config": "Q_model",
     "policy_model_config": "policy_model",
 }
 ALIASES = {other: name for name, others in _OTHER_NAMES.items() for other in others.split()}
+IN_REPLAY_CONFIG = {"buffer_size": "capacity"} | {
+    key: key for key in (f"prioritized_replay{x}" for x in ("", "_alpha", "_beta", "_eps"))
+}
+"""Options that once stood by themselves."""
 
 _IDLE = {
     "Paceline learns with JAX": "framework framework_str eager_tracing eager_max_retraces "
@@ -146,6 +155,7 @@ _IDLE = {
     "actions are always scaled into their bounds": "normalize_actions clip_actions",
     "the env states its own spaces, and they are always checked": "observation_space action_space "
     "disable_env_checking",
+    "an episode that is cut by a time limit always bootstraps": "no_done_at_end soft_horizon",
     "warnings are always shown": "log_level log_sys_usage logger_config",
     "PPO is held back by its clip alone": "kl_coeff kl_target use_kl_loss",
     "the critic learns normalised returns, unclipped": "vf_clip_param",
@@ -171,6 +181,10 @@ FIXED: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(
         ("callbacks", "callbacks_class", "policies", "policy_mapping_fn", "output"), (None,)
     ),
+    **dict.fromkeys(
+        ("custom_model", "use_attention", "lstm_use_prev_action", "lstm_use_prev_reward"),
+        (None, False),
+    ),
     "num_atoms": (1,),
     "grad_clip_by": ("global_norm",),
     "count_steps_by": ("env_steps", "agent_steps"),
@@ -181,6 +195,7 @@ _INSTEAD = {
     "policies policy_mapping_fn policies_to_train": "paceline.train takes a PettingZoo env",
     "output": "'paceline record' writes episodes",
     "clip_rewards": "Wrap the env in gymnasium.wrappers.ClipReward",
+    "learning_starts": "Write .training(num_steps_sampled_before_learning_starts=N)",
     "custom_model": "paceline.train takes an encoder of your own",
 }
 

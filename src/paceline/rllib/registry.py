@@ -1,6 +1,5 @@
 """Envs as RLlib names and makes them: a creator is given the `env_config`."""
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -26,27 +25,30 @@ def register_env(name: str, env_creator: Callable[[Any], Any]) -> None:
     creators[name] = env_creator
 
 
-def env_for(
-    env: Any, env_config: Mapping[str, Any], workers: int, envs_each: int
-) -> tuple[Any, dict[str, Any]]:
+def env_for(options: Mapping[str, Any], workers: int, envs_each: int) -> tuple[Any, dict[str, Any]]:
     """`Trainer`'s `env` and `env_kwargs`."""
+    env, config, horizon = options["env"], dict(options["env_config"]), options["horizon"]
     if env is None:
         raise InputError("The config has no env. Call config.environment(ENV) first.")
     if isinstance(env, str) and env not in creators:
         module, dot, name = env.rpartition(".")
         if not (dot and ":" not in env and name.isidentifier()):
-            return env, dict(env_config)
+            return env, config | ({"max_episode_steps": horizon} if horizon else {})
         env = names.locate(f"{module}:{name}")
     creator = creators[env] if isinstance(env, str) else env
     if not callable(creator):
         raise InputError(f"The env should be a name or a class, not {env!r}. See register_env.")
-    return Numbered(functools.partial(_create, creator, dict(env_config), workers, envs_each)), {}
+    return Numbered(functools.partial(_create, creator, config, horizon, workers, envs_each)), {}
 
 
-def _create(creator: Any, config: dict[str, Any], workers: int, envs_each: int, number: int) -> Any:
-    context = EnvContext(copy.copy(config))
-    worker, context.vector_index = divmod(number, envs_each)
+def _create(
+    creator: Any, config: dict[str, Any], horizon: int | None, workers: int, each: int, number: int
+) -> Any:
+    from gymnasium.wrappers import TimeLimit
+
+    context = EnvContext(config)
+    worker, context.vector_index = divmod(number, each)
     context.worker_index, context.num_workers = worker + bool(workers), workers
-    if inspect.isclass(creator) and not inspect.signature(creator).parameters and not config:
-        return creator()
-    return creator(context)
+    takes_nothing = inspect.isclass(creator) and not inspect.signature(creator).parameters
+    env = creator() if takes_nothing and not config else creator(context)
+    return TimeLimit(env, horizon) if horizon else env

@@ -1,21 +1,31 @@
 """A config's options, as a `Trainer`'s settings."""
 
-import itertools
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from paceline.errors import InputError, nearest
-from paceline.rllib import options
+from paceline.rllib import blocks, options
 from paceline.rllib.session import session
-from paceline.settings.base import Settings
-from paceline.settings.values import Count, Positive, Seconds, Whole
+from paceline.settings.base import SettingError, Settings
+from paceline.settings.values import Count, Positive, Seconds, Share, Whole
 
 _NO_CLIPPING = 1e9
 _LONGEST_SEGMENT = 32
-_ACTIVATIONS = {"swish": "silu"}
-_MODEL_KEYS = "fcnet_hiddens", "fcnet_activation", "post_fcnet_hiddens", "head_fcnet_hiddens"
-_MEMORY_KEYS = "use_lstm", "lstm_cell_size", "max_seq_len"
+_THEIR_NAMES = {
+    "rollout_steps": "train_batch_size",
+    "epochs": "num_sgd_iter",
+    "clip": "clip_param",
+    "hidden": "fcnet_hiddens",
+    "activation": "fcnet_activation",
+    "entropy_coef": "entropy_coeff",
+    "value_coef": "vf_loss_coeff",
+    "max_grad_norm": "grad_clip",
+    "replay_size": "capacity",
+    "warmup_steps": "num_steps_sampled_before_learning_starts",
+}
 
 Options = Mapping[str, Any]
 
@@ -47,6 +57,9 @@ class _Numbers(Settings):
     batch_size_B: Count = 1  # noqa: N815
     batch_length_T: Count = 1  # noqa: N815
     n_step: Count = 1
+    horizon: Count | None
+    tau: Share = 1.0
+    target_network_update_freq: Whole = 0
 
 
 def checked(given: Options) -> dict[str, Any]:
@@ -54,10 +67,12 @@ def checked(given: Options) -> dict[str, Any]:
         key: None if given[key] == "auto" else given[key]
         for key in given.keys() & _Numbers.model_fields
     }
+    if given["evaluation_duration"] == "auto":
+        raise InputError("evaluation_duration='auto' is not supported. Give a number.")
     numbers["min_time_s_per_iteration"] = numbers["min_time_s_per_iteration"] or None
     if given["evaluation_duration_unit"] not in ("episodes", "timesteps"):
         raise InputError("evaluation_duration_unit should be 'episodes' or 'timesteps'.")
-    _only(
+    blocks.only(
         given["evaluation_config"] or {},
         "evaluation_config",
         "explore",
@@ -101,12 +116,24 @@ def translate(name: str, c: Options, offset: int = 0) -> Translated:
     return Translated(settings | {"report_every": steps}, workers, each, rows, first_steps)
 
 
+@contextlib.contextmanager
+def in_their_words(name: str) -> Iterator[None]:
+    """A refusal of one of Paceline's settings names the option that it came from."""
+    try:
+        yield
+    except SettingError as error:
+        own = {"PPO": "sgd_minibatch_size", "DreamerV3": "batch_size_B"}
+        theirs = _THEIR_NAMES | {"batch_size": own.get(name, "train_batch_size")}
+        message = re.sub(r"\w+", lambda word: theirs.get(word[0], word[0]), str(error))
+        raise InputError(message) from None
+
+
 def _on_policy(c: Options, offset: int, rollout: int) -> dict[str, Any]:
-    return _network(c, c["model"], "tanh") | {
+    return blocks.network(c, c["model"]) | {
         "rollout_steps": rollout,
         "batch_size": rollout,
-        "lr": _scheduled("lr", c["lr_schedule"] or c["lr"], offset),
-        "entropy_coef": _scheduled(
+        "lr": blocks.scheduled("lr", c["lr_schedule"] or c["lr"], offset),
+        "entropy_coef": blocks.scheduled(
             "entropy_coeff", c["entropy_coeff_schedule"] or c["entropy_coeff"], offset
         ),
         "value_coef": c["vf_loss_coeff"],
@@ -155,38 +182,10 @@ def _replay(c: Options) -> dict[str, Any]:
     }
 
 
-def _buffer(c: Options, capacity: int, may_prioritize: bool) -> dict[str, Any]:
-    given = {k.removeprefix("prioritized_replay_"): x for k, x in c["replay_buffer_config"].items()}
-    idle = (
-        "eps",
-        "_enable_replay_buffer_api",
-        "worker_side_prioritization",
-        "replay_sequence_length",
-    )
-    _only(
-        given,
-        "replay_buffer_config",
-        "type",
-        "capacity",
-        "alpha",
-        "beta",
-        "prioritized_replay",
-        idle=idle,
-    )
-    wants = "Prioritized" in str(given.get("type", "Prioritized" * may_prioritize))
-    settings = {"replay_size": given.get("capacity", capacity)}
-    if wants and may_prioritize:
-        own = {"priority_alpha": given.get("alpha", 0.6), "priority_beta": given.get("beta", 0.4)}
-        return settings | own | {"prioritized": True}
-    if wants or given.keys() & {"alpha", "beta"}:
-        session.idle("prioritised replay", "this replay is uniform")
-    return settings
-
-
 def _simple_q(c: Options, offset: int) -> dict[str, Any]:
     given = c["exploration_config"]
     keys = "type", "initial_epsilon", "final_epsilon", "epsilon_timesteps", "warmup_timesteps"
-    _only(given, "exploration_config", *keys)
+    blocks.only(given, "exploration_config", *keys)
     if given.get("type", "EpsilonGreedy") != "EpsilonGreedy":
         raise InputError(
             f"exploration_config's type {given['type']!r} is not supported. Use EpsilonGreedy."
@@ -196,11 +195,13 @@ def _simple_q(c: Options, offset: int) -> dict[str, Any]:
         (start, given.get("initial_epsilon", 1.0)),
         (start + given.get("epsilon_timesteps", 10_000), given.get("final_epsilon", 0.02)),
     ]
-    settings = _network(c, c["model"], "tanh") | _replay(c) | _buffer(c, 50_000, "dueling" in c)
+    settings = blocks.network(c, c["model"]) | _replay(c) | blocks.buffer(c, "dueling" in c)
     return settings | {
         "algo": "simpleq",
-        "lr": _scheduled("lr", c["lr_schedule"] or c["lr"], offset),
-        "epsilon": _scheduled("epsilon", line if c["epsilon"] is None else c["epsilon"], offset),
+        "lr": blocks.scheduled("lr", c["lr_schedule"] or c["lr"], offset),
+        "epsilon": blocks.scheduled(
+            "epsilon", line if c["epsilon"] is None else c["epsilon"], offset
+        ),
         "target_update_steps": c["target_network_update_freq"] or 1,
         "max_grad_norm": c["grad_clip"] or _NO_CLIPPING,
     }
@@ -218,18 +219,18 @@ def _dqn(c: Options, offset: int) -> dict[str, Any]:
 def _sac(c: Options, offset: int) -> dict[str, Any]:
     rates = c["optimization_config"]
     others = "actor_learning_rate", "entropy_learning_rate"
-    _only(rates, "optimization_config", "critic_learning_rate", idle=others)
+    blocks.only(rates, "optimization_config", "critic_learning_rate", idle=others)
     if c["q_model_config"] and c["policy_model_config"] not in ({}, c["q_model_config"]):
         session.idle("policy_model_config", "the actor has the critics' layers")
-    if c["target_network_update_freq"] > 1:
-        session.idle("SAC's target_network_update_freq", "the target moves by tau at every update")
+    if (period := c["target_network_update_freq"] * _replay(c)["updates_per_step"]) > 1:
+        session.note(f"SAC's target moves at every update here, by tau / {period:g}.")
     if c["target_entropy"] not in ("auto", None):
         raise InputError("target_entropy is supported only as 'auto'. paceline.SAC takes a number.")
     model = c["model"] | (c["q_model_config"] or c["policy_model_config"])
     lr = c["lr_schedule"] or c["lr"] or rates.get("critic_learning_rate", c["critic_lr"])
-    own = {"algo": "sac", "lr": _scheduled("lr", lr, offset), "normalize_rewards": False}
-    own["initial_temperature"] = c["initial_alpha"]
-    return _network(c, model, "relu") | _replay(c) | _buffer(c, 10**6, False) | own
+    own = {"algo": "sac", "lr": blocks.scheduled("lr", lr, offset), "normalize_rewards": False}
+    own |= {"initial_temperature": c["initial_alpha"], "tau": c["tau"] / max(1, period)}
+    return blocks.network(c, model) | _replay(c) | blocks.buffer(c, False) | own
 
 
 def _dreamer(c: Options, offset: int) -> dict[str, Any]:
@@ -237,7 +238,7 @@ def _dreamer(c: Options, offset: int) -> dict[str, Any]:
         meant = nearest(key, options.DEFAULTS["DreamerV3"])
         fix = f" Write .training({meant}=...) for it to apply." if meant else ""
         session.note(f"model[{key!r}] is ignored, as it is by RLlib's DreamerV3.{fix}")
-    return _buffer(c, 10**6, False) | {
+    return blocks.buffer(c, False) | {
         "algo": "dreamerv3",
         "size": c["model_size"],
         "training_ratio": c["training_ratio"],
@@ -246,67 +247,8 @@ def _dreamer(c: Options, offset: int) -> dict[str, Any]:
         "horizon": c["horizon_H"],
         "gae_lambda": c["gae_lambda"],
         "entropy_coef": c["entropy_scale"],
-        "lr": _scheduled("world_model_lr", c["world_model_lr"], offset),
+        "lr": blocks.scheduled("world_model_lr", c["world_model_lr"], offset),
     }
-
-
-def _network(c: Options, model: Options, activation: str) -> dict[str, Any]:
-    idle = "vf_share_layers", "free_log_std", "post_fcnet_activation", "head_fcnet_activation"
-    _only(
-        model, "model", *_MODEL_KEYS, *_MEMORY_KEYS, idle=(*idle, "conv_filters", "conv_activation")
-    )
-    if c["observation_filter"] not in ("NoFilter", "MeanStdFilter", "ConcurrentMeanStdFilter"):
-        raise InputError("observation_filter should be 'NoFilter' or 'MeanStdFilter'.")
-    after = model.get("post_fcnet_hiddens") or model.get("head_fcnet_hiddens") or ()
-    activation = model.get("fcnet_activation", activation) or "linear"
-    settings = {
-        "hidden": [*model.get("fcnet_hiddens", (256, 256)), *after],
-        "activation": _ACTIVATIONS.get(activation, activation),
-        "normalize": c["observation_filter"] != "NoFilter",
-    }
-    if model.get("use_lstm"):
-        session.note("use_lstm gives a GRU of lstm_cell_size, whose sequences divide the batch.")
-        settings["memory"] = model.get("lstm_cell_size", 256)
-        rows, longest = (
-            c.get("sgd_minibatch_size") or c.get("train_batch_size"),
-            model.get("max_seq_len", 20),
-        )
-        rows = rows or (c["rollout_fragment_length"] or 10) * c["num_envs_per_worker"]
-        settings["sequence_length"] = max(n for n in range(1, longest + 1) if not rows % n)
-    return settings
-
-
-def _scheduled(key: str, value: Any, offset: int) -> Any:
-    """RLlib's schedules are lists of [step, value]. One straight stretch is supported."""
-    if not isinstance(value, list | tuple):
-        return value
-    try:
-        points = [(int(step), float(x)) for step, x in value]
-        pairs = [(a, b) for a, b in itertools.pairwise(points) if a[1] != b[1]]
-        if not pairs:
-            return points[0][1]
-        (((first, start), (last, end)),) = pairs
-    except (TypeError, ValueError, IndexError):
-        raise InputError(f"{key} should be a number, or [[step, value], [step, value]].") from None
-    if offset >= last:
-        return end
-    start += (end - start) * max(0, offset - first) / max(1, last - first)
-    return {
-        "start": start,
-        "end": end,
-        "steps": max(1, last - max(first, offset)),
-        "after": max(0, first - offset),
-    }
-
-
-def _only(given: Any, owner: str, *keys: str, idle: tuple[str, ...] = ()) -> None:
-    if not isinstance(given, Mapping):
-        raise InputError(f"{owner} should be a dict, not {given!r}.")
-    for key in given.keys() - {*keys}:
-        if key in idle:
-            session.idle(f"{owner}[{key!r}]", "Paceline's own design for that part applies")
-        elif given[key] not in (None, False, {}, []):
-            raise options.refusal(owner, key, given[key], dict.fromkeys(keys))
 
 
 _TRANSLATORS: dict[str, Callable[[Options, int], dict[str, Any]]] = {

@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from paceline.errors import InputError
-from paceline.rllib.air import CheckpointConfig, RunConfig, TuneConfig
+from paceline.rllib.air import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
 from paceline.rllib.registry import register_env
-from paceline.rllib.tuner import Result, ResultGrid, Tuner
+from paceline.rllib.result_grid import Result, ResultGrid
+from paceline.rllib.tuner import Tuner
 from paceline.sweeps.space import Draw, read_range
 
 __all__ = [
     "CheckpointConfig",
+    "FailureConfig",
     "Result",
     "ResultGrid",
     "RunConfig",
@@ -32,6 +34,13 @@ __all__ = [
     "sample_from",
     "uniform",
 ]
+
+
+def run(*arguments: Any, **options: Any) -> NoReturn:
+    raise InputError(
+        "tune.run is not supported. Write tune.Tuner(NAME, param_space=config, "
+        "run_config=air.RunConfig(stop=...)).fit()."
+    )
 
 
 def grid_search(values: Iterable[Any]) -> dict[str, list[Any]]:

@@ -5,8 +5,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from paceline.errors import RunError
 from paceline.sweeps.job import Job, Outcome, Process
-from paceline.training.cluster.link import Cluster, Remote
+from paceline.training.cluster.link import Cluster, Lost, Remote
 
 _ANSWER_SECONDS = 0.5
 _PATIENCE = 60.0
@@ -51,9 +52,11 @@ class FarProcess:
     def poll(self) -> Outcome | None:
         try:
             answer = self._remote.answer()
-        except BaseException:
+        except Lost:
             self._remote.end()
             raise
+        except RunError as error:
+            answer = Outcome(error=str(error)), {}
         if answer is None:
             return None
         outcome: Outcome | None = answer[0]
@@ -61,11 +64,12 @@ class FarProcess:
             self._remote.send(None, None, self._reason)
             return None
         self._remote.end()
-        if answer[1]:
-            shutil.rmtree(self._folder, ignore_errors=True)  # An attempt that had to start again.
-        for name, data in answer[1].items():
-            (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
-            (self._folder / name).write_bytes(data)
+        # It began from nothing there, so only a whole run may replace one that is here.
+        if answer[1] and not (outcome.error and self._folder.exists()):
+            shutil.rmtree(self._folder, ignore_errors=True)
+            for name, data in answer[1].items():
+                (self._folder / name).parent.mkdir(parents=True, exist_ok=True)
+                (self._folder / name).write_bytes(data)
         return outcome
 
     def stop(self, reason: str) -> None:

@@ -11,7 +11,7 @@ from paceline.runs.folder import RunFolder, StrPath, check_version, to_json
 from paceline.runs.journal import read_lines
 from paceline.settings import names
 from paceline.sweeps.table import Results, Run, Trial
-from paceline.training.config import CHANGEABLE_ON_RESUME
+from paceline.training.config import CHANGEABLE_ON_RESUME, RunSettings
 
 FORMAT_VERSION = 1
 _LENGTHS = "steps", "policy_steps", "max_time", "stop"
@@ -23,7 +23,7 @@ class SweepFolder(RunFolder):
         super().__init__(path)
         self.index, self.table = self.root / "sweep.json", self.root / "results.csv"
         self._state: dict[str, Any] = {}
-        self._scores: dict[str, float | None] = {}
+        self._finished: dict[str, Run] = {}
 
     def load(self) -> None:
         if (state := self.read_json(self.index)) is None:
@@ -42,6 +42,12 @@ class SweepFolder(RunFolder):
                     f"--resume cannot change {key}: the sweep has {before.get(key)}, and you gave "
                     f"{now.get(key)}. Put it back, or choose another --out."
                 )
+        lengths = [RunSettings(steps=x.get("steps")).steps for x in (before, now)]
+        if lengths[0] and lengths[1] and lengths[1] < lengths[0]:
+            raise InputError(
+                f"--resume cannot lower steps from {lengths[0]:,}, since the runs that have ended "
+                "would not compare with the rest. Choose another --out."
+            )
         if any(before.get(key) != now.get(key) for key in _LENGTHS):
             self._state["runs"] = {}  # Each run decides anew whether it has more to do.
 
@@ -79,15 +85,13 @@ class SweepFolder(RunFolder):
 
     def note(self, run: str, error: str) -> None:
         self._state["runs"][run] = error
-        self._scores.pop(run, None)
+        self._finished.pop(run, None)
         self._save()
 
     def score(self, run: str) -> float | None:
-        if run not in self._scores:
-            records = read_lines(RunFolder(self.root / run).metrics, _TAIL_BYTES)
-            values = (record.get(self._state["metric"]) for record in reversed(records))
-            self._scores[run] = next((x for x in values if x is not None), None)
-        return self._scores[run]
+        records = read_lines(RunFolder(self.root / run).metrics, _TAIL_BYTES)
+        values = (record.get(self._state["metric"]) for record in reversed(records))
+        return next((x for x in values if x is not None), None)
 
     def results(self) -> Results:
         state = self._state
@@ -97,19 +101,23 @@ class SweepFolder(RunFolder):
         ]
         return Results.ranked(self.path, state["metric"], state["mode"], trials)
 
-    def write_results(self) -> None:
-        write_atomically(self.table, self.results().to_csv().encode(), durable=False)
-
     def _run(self, trial: str, seed: int) -> Run:
         error = self._state["runs"].get(name := f"{trial}/seed-{seed}")
         if error is None:
             return Run(self.path / name, seed, "unfinished", None)
-        return Run(
-            self.path / name, seed, "failed" if error else "finished", self.score(name), error
-        )
+        if error:
+            return Run(self.path / name, seed, "failed", None, error)
+        if name not in self._finished:
+            summary = self.read_json(RunFolder(self.root / name).summary) or {}
+            met = summary.get("reason") if summary.get("status") == "finished" else None
+            self._finished[name] = Run(
+                self.path / name, seed, "finished", self.score(name), "", met or ""
+            )
+        return self._finished[name]
 
     def _save(self) -> None:
         write_atomically(self.index, to_json(self._state, 1).encode())
+        write_atomically(self.table, self.results().to_csv().encode(), durable=False)
 
 
 def _plain(values: Mapping[str, Any]) -> dict[str, Any]:

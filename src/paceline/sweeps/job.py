@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -12,7 +13,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from paceline.envs.source import Source
 from paceline.errors import InputError, RunError
@@ -80,7 +81,8 @@ class Process:
         # Only time that was watched counts, in case the machine was asleep.
         elapsed, self._polled_at = min(now - self._polled_at, 1), now
         beats, self._age = os.fstat(self._pulse).st_size, self._age + elapsed
-        self._beats, self._silence = beats, (self._silence + elapsed) * (beats == self._beats)
+        self._silence = self._silence + elapsed if beats == self._beats else 0.0
+        self._beats = beats
         self._listen()
         if self._process.poll() is not None:
             return self._end()
@@ -102,11 +104,21 @@ class Process:
             with contextlib.suppress(OSError):
                 self._outcome = Outcome(*self._channel.receive())
 
+    def _keep(self, output: IO[bytes]) -> None:
+        if os.fstat(output.fileno()).st_size:
+            output.seek(0)
+            with (
+                contextlib.suppress(OSError),
+                (self._job.folder / "process.log").open("ab") as file,
+            ):
+                shutil.copyfileobj(output, file)
+
     def _end(self) -> Outcome:
         self._process.kill()  # Its janitor then ends its workers.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
         with self._output as output:
+            self._keep(output)
             output.seek(max(0, os.fstat(output.fileno()).st_size - _LAST_WORDS))
             printed = output.read().decode(errors="replace").strip()
         self._listen()

@@ -4,11 +4,12 @@ import collections
 import contextlib
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from paceline.errors import RunError
 from paceline.runs import console
+from paceline.runs.folder import Claim, RunFolder
 from paceline.runs.lock import Lock
 from paceline.sweeps.far import FarProcess
 from paceline.sweeps.job import SAVING_SECONDS, Job, Outcome, Process
@@ -21,50 +22,61 @@ _HERE = ""
 _MOST_MOVES = 2
 
 
+@contextlib.contextmanager
+def opened(
+    folder: RunFolder,
+    cores_each: int,
+    most: int | None,
+    address: str | None,
+    resume: bool = False,
+    force: bool = False,
+) -> Iterator["Queue"]:
+    """A queue that holds `folder`, which is not touched if the cluster cannot serve.
+
+    `most` jobs run at once. By default that is as many as can have `cores_each`, or else one.
+    """
+    control, cluster = Control(), None
+    places = [_HERE] * (most or max(1, system.usable_cores() // cores_each))
+    with contextlib.ExitStack() as stack:
+        stack.callback(console.flush)
+        if address:
+            stack.callback((cluster := Cluster(address, control.halt)).leave)
+            free = cluster.vacancies(cores_each, "Each run", on_one_node=True).items()
+            turns = sorted((n, node) for node, cpus in free for n in range(cpus // cores_each))
+            places = [node for _, node in turns][:most]
+        stack.callback((lock := Claim(folder, resume, force).lock).release)
+        marker = folder.root / f".visible-{secrets.token_hex(8)}"
+        stack.callback(marker.unlink, missing_ok=True)
+        marker.touch()
+        stack.enter_context(signals.stopping(control))
+        yield Queue(places, cores_each, cluster, lock, marker)
+
+
 class Queue:
     def __init__(
-        self, folder: Path, cores_each: int, most: int | None, address: str | None
+        self, places: list[str], cores_each: int, cluster: Cluster | None, lock: Lock, marker: Path
     ) -> None:
-        """`most` jobs run at once. By default that is as many as have `cores_each`, or else one."""
-        self._control, self._cores = Control(), cores_each
-        self._marker = folder.absolute() / f".visible-{secrets.token_hex(8)}"
-        self._cluster = Cluster(address, self._control.halt) if address else None
-        self._places = [_HERE] * (most or max(1, system.usable_cores() // cores_each))
-        if self._cluster is not None:
-            try:
-                free = self._cluster.vacancies(cores_each, "Each run", on_one_node=True)
-            except BaseException:
-                self._cluster.leave()
-                raise
-            turns = sorted(
-                (n, node) for node, cpus in free.items() for n in range(cpus // cores_each)
-            )
-            self._places = [node for _, node in turns][:most]
-        self.size = len(self._places)
+        self._places, self._cores, self._cluster = places, cores_each, cluster
+        self._lock, self._marker, self.size = lock, marker, len(places)
         self._running: list[tuple[Job, str, Process | FarProcess]] = []
         self._waiting = collections.deque[Job]()
         self._moves = collections.Counter[str]()
 
-    def run(self, jobs: Sequence[Job], on_end: Callable[[Job, Outcome], None], lock: Lock) -> None:
+    def run(self, jobs: Sequence[Job], on_end: Callable[[Job, Outcome], None]) -> None:
         """On Ctrl-C or SIGTERM, the jobs that are running save before this raises."""
         self._waiting.extend(jobs)
-        with signals.stopping(self._control), contextlib.ExitStack() as stack:
-            stack.callback(self._marker.unlink, missing_ok=True)
-            stack.callback(self._stop_all)
-            self._marker.touch()
+        try:
             while self._waiting or self._running:
                 while self._waiting and self._places:
                     self._start(self._waiting.popleft(), self._places.pop(0))
                 if not self._running:
                     raise RunError("Every node has been lost. Mend the cluster, and resume.")
                 time.sleep(POLL_SECONDS)
-                lock.beat()
+                self._lock.beat()
                 for job, outcome in self._ended():
                     on_end(job, outcome)
-
-    def close(self) -> None:
-        if self._cluster is not None:
-            self._cluster.leave()
+        finally:
+            self._stop_all()
 
     def _start(self, job: Job, place: str) -> None:
         process = (
@@ -75,25 +87,24 @@ class Queue:
         self._running.append((job, place, process))
 
     def _ended(self) -> list[tuple[Job, Outcome]]:
-        ended = []
-        for entry in list(self._running):
-            job, place, process = entry
+        ended, lost = [], False
+        for job, place, process in list(self._running):
             try:
                 if (outcome := process.poll()) is None:
                     continue
                 ended.append((job, outcome))
-                self._places.append(place)
             except Lost as cause:
-                self._moves[job.name] += 1
-                self._places = [other for other in self._places if other != place]
+                self._moves[job.name], lost = self._moves[job.name] + 1, True
                 if self._moves[job.name] > _MOST_MOVES:
-                    ended.append((job, Outcome(error=f"It was lost on three nodes: {cause}")))
+                    ended.append((job, Outcome(error=f"It was lost three times: {cause}")))
                 else:
-                    console.warn(
-                        f"Warning: {job.name} goes to another node. Its own was lost: {cause}"
-                    )
-                    self._waiting.appendleft(job)
-            self._running.remove(entry)
+                    console.warn(f"Warning: {job.name} was lost, and will run again: {cause}")
+                    self._waiting.append(job)
+            self._running.remove((job, place, process))
+            self._places.append(place)
+        if lost and self._cluster is not None:
+            alive = self._cluster.nodes()
+            self._places = [place for place in self._places if place in alive]
         return ended
 
     def _stop_all(self) -> None:

@@ -1,6 +1,5 @@
 """`sweep`: train with many settings and seeds, and rank the results."""
 
-import contextlib
 import functools
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,15 +10,14 @@ from pydantic import BeforeValidator, Field
 from paceline.data.algorithm import Algorithm
 from paceline.errors import InputError, RunError
 from paceline.runs import console, units
-from paceline.runs.folder import Claim, StrPath
+from paceline.runs.folder import StrPath
 from paceline.settings import text
 from paceline.settings.base import SettingError, Settings, setting_meant
 from paceline.settings.values import Count, Seconds, Whole
-from paceline.sweeps import space
+from paceline.sweeps import queue, space
 from paceline.sweeps.folder import SweepFolder
 from paceline.sweeps.job import Job, Outcome
-from paceline.sweeps.queue import Queue
-from paceline.sweeps.table import Results, shown
+from paceline.sweeps.table import Results, titled
 from paceline.training import conditions
 from paceline.training.recipe import Algo, Recipe
 from paceline.training.resolving import resolve
@@ -72,58 +70,52 @@ def sweep(
 
     For example, `sweep("CartPole-v1", search={"lr": [1e-3, 1e-4]}, seeds=3, out="sweeps/lr")`.
     """
-    values, places = (
-        text.Document({}, {}) if config is None else text.read_file(Path(config).expanduser())
-    )
     given = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
-    given = {key: value for key, value in given.items() if value is not None} | settings
-    try:
-        plan = _Plan(values | given)
-    except SettingError as error:
-        place = (
-            None
-            if error.key in given
-            else places.get(error.key) or places.get(f"search.{error.key}")
-        )
-        raise SettingError(f"{place}: {error}" if place else str(error), error.key) from None
-    say = console.out.line if progress else lambda line: None
-    folder, own = SweepFolder(out), plan.settings
+    plan = _read_plan({k: x for k, x in given.items() if x is not None} | settings, config)
+    folder, own, failures = SweepFolder(out), plan.settings, list[Outcome]()
     folder.require_resumable(resume, plan.fixed)
-    with contextlib.ExitStack() as stack:
-        stack.callback(console.flush)
-        queue = stack.enter_context(
-            contextlib.closing(Queue(folder.root, plan.cores, own.parallel, own.cluster))
-        )
-        lock = Claim(folder, resume, force).lock
-        stack.callback(lock.release)
+    say = console.out.line if progress else lambda line: None
+
+    def on_end(job: Job, outcome: Outcome) -> None:
+        folder.note(job.name, outcome.error)
+        title = titled(job.name, plan.trials[names.index(job.name.partition("/")[0])])
+        if outcome.error:
+            failures.append(outcome)
+            console.warn(f"Warning: {title} failed. {outcome.error}")
+        else:
+            say(f"{title}: {own.metric} {units.number(folder.score(job.name))}")
+
+    with queue.opened(folder, plan.cores, own.parallel, own.cluster, resume, force) as turns:
         names = folder.begin(plan.fixed, plan.trials, own.seeds, own.metric, own.mode)
-        stack.callback(folder.write_results)
-        jobs, failures = plan.jobs(folder, names), list[Outcome]()
-        work = f"{len(jobs):,} runs to do, {queue.size} at a time"
+        jobs = plan.jobs(folder, names)
+        for at, error in plan.problems.items():  # Said now, rather than hours from now.
+            runs = [job for job in jobs if job.name.startswith(f"{names[at]}/")]
+            jobs = [job for job in jobs if job not in runs]
+            for job in runs:
+                on_end(job, Outcome(error=str(error), is_bad_input=True))
+        work = f"{len(jobs):,} runs to do, {turns.size} at a time"
         say(f"{len(names):,} trials x {len(own.seeds)} seeds: {work}, into {folder.path}")
-
-        def on_end(job: Job, outcome: Outcome) -> None:
-            folder.note(job.name, outcome.error)
-            folder.write_results()
-            values = plan.trials[names.index(job.name.partition("/")[0])]
-            title = " ".join([job.name, *(f"{key}={shown(x)}" for key, x in values.items())])
-            if outcome.error:
-                failures.append(outcome)
-                console.warn(f"Warning: {title} failed. {outcome.error}")
-            else:
-                say(f"{title}: {own.metric} {units.number(folder.score(job.name))}")
-
-        queue.run(jobs, on_end, lock)
+        turns.run(jobs, on_end)
         say(str(results := folder.results()))
-    if results.best is None:
-        kind = InputError if failures and all(x.is_bad_input for x in failures) else RunError
-        cause = (
-            failures[0].error
-            if failures
-            else f"None reported {own.metric}. Check metric, or raise steps."
-        )
-        raise kind(f"No run has a score. {cause}")
-    return results
+    if results.best is not None:
+        return results
+    if not failures:
+        raise RunError(f"No run has reported {own.metric}. Check metric, or raise steps.")
+    kind = InputError if all(outcome.is_bad_input for outcome in failures) else RunError
+    raise kind(f"No run has a score. {failures[0].error}")
+
+
+def _read_plan(given: Mapping[str, Any], config: StrPath | None) -> "_Plan":
+    if config is None:
+        return _Plan(given)
+    values, places = text.read_file(Path(config).expanduser())
+    try:
+        return _Plan({**values, **given})
+    except SettingError as error:
+        place = places.get(error.key) or places.get(f"search.{error.key}")
+        if place is None or error.key in given:
+            raise
+        raise SettingError(f"{place}: {error}", error.key) from None
 
 
 class _Plan:
@@ -147,12 +139,12 @@ class _Plan:
             raise SettingError(f"{key} is both given a value and searched. Keep one.", key)
         found = space.trials(ranges, settings.samples, settings.search_seed, len(settings.seeds))
         self.trials = list({repr(values): values for values in found}.values())
-        # A combination that cannot work fails by itself later, unless none can.
         checked = [self._checked(values) for values in self.trials]
         self._recipes = [x for x in checked if isinstance(x, Recipe)]
+        self.problems = {at: x for at, x in enumerate(checked) if isinstance(x, InputError)}
+        """A trial that cannot work costs only itself, unless none can."""
         if not self._recipes:
-            assert isinstance(checked[0], InputError)
-            raise checked[0]
+            raise self.problems[0]
         self.cores = max(1, *(recipe.workers for recipe in self._recipes))
 
     def jobs(self, folder: SweepFolder, names: list[str]) -> list[Job]:

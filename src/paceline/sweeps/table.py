@@ -5,7 +5,7 @@ import io
 import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,8 @@ class Run:
     """"finished", "failed", or "unfinished" if the sweep was stopped first."""
     score: float | None
     error: str = ""
+    stopped_by: str = ""
+    """The stop condition that it met, if any."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,11 @@ class Trial:
     def scores(self) -> list[float]:
         """Of its runs that finished."""
         return [x.score for x in self.runs if x.status == "finished" and x.score is not None]
+
+    @property
+    def stopped(self) -> int:
+        """How many of its runs met a stop condition. The others ran out of steps or time."""
+        return sum(bool(run.stopped_by) for run in self.runs)
 
     @property
     def mean(self) -> float | None:
@@ -84,27 +91,31 @@ class Results:
     def to_csv(self) -> str:
         text, keys = io.StringIO(), list(self.trials[0].settings)
         rows: list[list[Any]] = [
-            ["rank", "trial", *keys, "mean", "low", "high", "finished", "seeds", "error"]
+            ["rank", "trial", *keys, "mean", "low", "high", "finished", "seeds", "stopped", "error"]
         ]
         for rank, trial in enumerate(self.trials, 1):
-            error = next((run.error.splitlines()[0] for run in trial.runs if run.error), "")
+            error = next((_gist(run.error) for run in trial.runs if run.error), "")
             figures = (
                 trial.mean,
                 *(trial.interval or (None, None)),
                 len(trial.scores),
                 len(trial.runs),
             )
-            rows.append([rank, trial.name, *map(trial.settings.get, keys), *figures, error])
+            rows.append(
+                [rank, trial.name, *map(trial.settings.get, keys), *figures, trial.stopped, error]
+            )
         csv.writer(text).writerows([csv_cell(value) for value in row] for row in rows)
         return text.getvalue()
 
     def __str__(self) -> str:
         keys = list(self.trials[0].settings)
         rows = [["Trial", *keys, self.metric, "95% interval", "Seeds"]]
+        rows[0] += ["Met a condition"] if any(trial.stopped for trial in self.trials) else []
         for trial in self.trials:
             span = " to ".join(map(units.number, trial.interval or ())) or "-"
             figures = units.number(trial.mean), span, f"{len(trial.scores)} of {len(trial.runs)}"
             rows.append([trial.name, *(shown(trial.settings.get(key)) for key in keys), *figures])
+            rows[-1] += [f"{trial.stopped} of {len(trial.runs)}"] * (len(rows[0]) - len(rows[-1]))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join(lines + [f"The best run is {self.best}"] * (self.best is not None))
@@ -116,6 +127,15 @@ def shown(value: Any) -> str:
     return (
         value if isinstance(value, str) and value.isprintable() else json.dumps(value, default=str)
     )
+
+
+def titled(name: str, settings: Mapping[str, Any]) -> str:
+    return " ".join([name, *(f"{key}={shown(value)}" for key, value in settings.items())])
+
+
+def _gist(error: str) -> str:
+    """A traceback has its cause last."""
+    return error.splitlines()[-1 if error.startswith("Traceback") else 0]
 
 
 def csv_cell(value: Any) -> Any:

@@ -36,9 +36,13 @@ class RND(eqx.Module):
         self.bodies = MLP(rng, widths, "relu"), MLP(rng, widths, "relu")
 
     def reward(self, steps: Steps, context: Context) -> jax.Array:
+        """The distance. Its square would soon be nothing beside the first rewards of a run."""
+        return jnp.sqrt(self._error(steps, context))
+
+    def loss(self, lesson: Lesson, context: Context) -> Outputs:
+        return {"loss": jnp.mean(self._error(lesson.own, context))}
+
+    def _error(self, steps: Steps, context: Context) -> jax.Array:
         inputs = context.features(steps.next_obs)
         wanted, copied = (f(g(inputs)) for f, g in zip(self.bodies, self.encoders, strict=True))
         return jnp.sum(jnp.square(copied - jax.lax.stop_gradient(wanted)), axis=-1)
-
-    def loss(self, lesson: Lesson, context: Context) -> Outputs:
-        return {"loss": jnp.mean(self.reward(lesson.own, context))}

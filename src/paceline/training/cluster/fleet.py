@@ -177,7 +177,7 @@ class Fleet:
             )
         if news.is_done:
             shard.result, shard.orders = news.result, shard.orders[1:]
-            shard.losses *= bool(shard.orders)
+            shard.losses = shard.losses if shard.orders else 0
         if shard.orders:
             shard.remote.send(*(shard.orders[0] if news.is_done else ()))
 

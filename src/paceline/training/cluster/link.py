@@ -7,7 +7,7 @@ import re
 import socket
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from paceline.workers.faults import Halted
 _PROBE_SECONDS, _JOIN_SECONDS = 5.0, 60.0
 _VACANCY_SECONDS = 10.0  # The CPUs of a job that has just ended come free a moment later.
 _START_SECONDS = 120.0
+_HEAD_SECONDS = 30.0
 
 
 class Cluster:
@@ -46,7 +47,7 @@ class Cluster:
 
     def nodes(self) -> dict[str, int]:
         """The CPUs of each live node that has any."""
-        alive = (node for node in self.ray.nodes() if node["Alive"])
+        alive = (node for node in _bounded(self.ray.nodes) if node["Alive"])
         counts = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in alive}
         return {node: count for node, count in sorted(counts.items()) if count}
 
@@ -78,7 +79,8 @@ class Cluster:
             self._users.discard(id(self))
             if self._joined and not self._users:
                 self._joined.clear()
-                self.ray.shutdown()
+                with contextlib.suppress(RunError):
+                    _bounded(self.ray.shutdown)
 
     def _current_address(self) -> str:
         return str(self.ray.get_runtime_context().gcs_address)
@@ -88,7 +90,7 @@ class Cluster:
             return self.nodes()
         from ray._private.state import available_resources_per_node
 
-        found = available_resources_per_node()
+        found = _bounded(available_resources_per_node)
         free = {node: int(found.get(node, {}).get("CPU", 0)) for node in self.nodes()}
         return {node: count for node, count in free.items() if count}
 
@@ -103,17 +105,26 @@ class Cluster:
             except (OSError, OverflowError) as error:
                 raise InputError(f"No cluster answers at {address} ({error}). {fix}") from None
         options = {"log_to_driver": False, "logging_level": logging.ERROR}
-        # On a thread of its own, where Ray also leaves the signal handlers alone.
-        with contextlib.closing(Background("joining", lambda error: None)) as thread:
-            joined = thread.submit("joining", lambda: self.ray.init(address, **options))
-            deadline = time.monotonic() + _JOIN_SECONDS
-            while not futures.wait([joined], 0.1).done:
-                if self._halt.is_set():
-                    raise Halted
-                if time.monotonic() > deadline:
-                    raise InputError(f"{address} is no Ray cluster, or does not answer. {fix}")
-        if (problem := joined.exception()) is not None:
-            raise InputError(f"Cannot join the cluster at {address}: {problem} {fix}")
+        try:
+            _bounded(lambda: self.ray.init(address, **options), self._halt, _JOIN_SECONDS)
+        except RunError as error:
+            raise InputError(f"Cannot join the cluster at {address}. {error} {fix}") from None
+
+
+def _bounded(
+    call: Callable[[], Any], halt: threading.Event | None = None, seconds: float = _HEAD_SECONDS
+) -> Any:
+    """A call to the head node, on a thread of its own. There Ray also leaves signals alone."""
+    with contextlib.closing(Background("cluster", lambda error: None)) as thread:
+        answer, deadline = thread.submit("asking the cluster", call), time.monotonic() + seconds
+        while not futures.wait([answer], 0.1).done:
+            if halt is not None and halt.is_set():
+                raise Halted
+            if time.monotonic() > deadline:
+                raise RunError(f"The cluster's head has not answered in {seconds:g} s.")
+    if (problem := answer.exception()) is not None:
+        raise RunError(f"The cluster's head failed: {problem}")
+    return answer.result()
 
 
 class Lost(Exception):
@@ -157,5 +168,5 @@ class Remote:
 
     def end(self) -> None:
         self.call = None
-        with contextlib.suppress(self._ray.exceptions.RayError):
-            self._ray.kill(self._actor)
+        with contextlib.suppress(RunError):
+            _bounded(lambda: self._ray.kill(self._actor), seconds=5)
