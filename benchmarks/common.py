@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
+LONGEST_SECONDS = 7200
 PACELINE = [sys.executable, "-m", "paceline"]
 
 
@@ -27,7 +28,8 @@ def timed(command: list) -> float:
 
 
 def output_of(command: list) -> str:
-    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=7200)
+    words = list(map(str, command))
+    done = subprocess.run(words, capture_output=True, text=True, timeout=LONGEST_SECONDS)
     if done.returncode:
         sys.exit(f"{command} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
     return done.stdout

@@ -2,7 +2,7 @@
 
 python benchmarks/scores.py [WORD...]    # only the cases whose names contain a WORD
 
-The Breakout case needs the minatar package.
+Breakout needs the package minatar, and the published cases 'gymnasium[box2d,mujoco]'.
 """
 
 import statistics
@@ -18,6 +18,14 @@ TASKS = [  # Algorithm, env, steps, and the return to reach.
     ("dqn", "MountainCar-v0", 120_000, -130),
     ("sac", "Pendulum-v1", 20_000, -200),
     ("ppo", "Pendulum-v1", 200_000, -250),
+]
+PUBLISHED = [  # The same, for which the RL Baselines3 Zoo has scores.
+    ("ppo", "Acrobot-v1", 1_000_000, -85),
+    ("ppo", "LunarLander-v3", 1_000_000, 230),
+    ("ppo", "Hopper-v5", 1_000_000, 2200),
+    ("dqn", "Acrobot-v1", 100_000, -85),
+    ("sac", "MountainCarContinuous-v0", 50_000, 90),
+    ("sac", "HalfCheetah-v5", 100_000, 4500),
 ]
 BLIND, BREAKOUT = common.env("without_velocities"), common.env("breakout")
 PIXELS = {"envs": 8, "hidden": "[]", "batch_size": 64, "updates_per_step": 0.125, "n_step": 3}
@@ -42,6 +50,8 @@ def cases() -> dict:
             env_args = common.flags("--env-arg", {"id": env_id, "reward_scale": scale})
             arguments = [common.env("rescaled"), *env_args, "--no-preset", *run]
             found[f"rescaled {algo} {env_id}, rewards x{scale}"] = arguments, scale, goal
+    for algo, env_id, steps, goal in PUBLISHED:
+        found[f"published {algo} {env_id}"] = [env_id, "--algo", algo, "--steps", steps], 1, goal
     for name, (env, algo, steps, settings, goal) in OTHERS.items():
         arguments = [env, "--algo", algo, "--steps", steps, *common.flags("--set", settings)]
         found[name] = arguments, 1, goal
@@ -52,7 +62,7 @@ def main() -> None:
     verdicts = common.Verdicts()
     for name, (arguments, scale, goal) in common.selected(cases()).items():
         scores = []
-        for seed in SEEDS:
+        for seed in SEEDS[:1] if "HalfCheetah" in name else SEEDS:
             with tempfile.TemporaryDirectory() as folder:
                 common.train(Path(folder), *arguments, "--seed", seed)
                 scores.append(round(common.evaluate(Path(folder)) / scale, 1))

@@ -1,35 +1,114 @@
-"""Whole-process time beside Stable-Baselines3, taking turns. The medians of three count.
+"""Paceline and its peers in turn, on the work in workloads.py. The medians of three count.
 
-python benchmarks/speed.py PYTHON    # an interpreter that has stable-baselines3
+python benchmarks/speed.py PYTHON [WORKLOAD...]
 
-The work: PPO on CartPole-v1 for 100,000 steps, with 8 envs, rollouts of 256, batches of 256,
-20 epochs and 2x64 networks.
+PYTHON is an interpreter that has peers/requirements.txt. `make bench` makes one.
 """
 
+import contextlib
+import json
+import os
 import statistics
+import subprocess
 import sys
 import tempfile
+import threading
+import time
+from pathlib import Path
 
 import common
+import psutil
+import workloads
 
-SETTINGS = {"rollout_steps": 256, "batch_size": 256, "epochs": 20, "hidden": "[64,64]"}
-GOAL = 3
+sys.path.append(str(common.HERE.parent / "tests"))
+import cluster
+
+SEEDS = (0, 1, 2)
+PEERS = {
+    "SB3": ("baselines.py", "stable_baselines3"),
+    "SBX": ("baselines.py", "sbx"),
+    "RLlib": ("rllib_ppo.py",),
+}
+GOALS = {
+    "A": {"SB3": 6, "SBX": 5, "RLlib": 12},
+    "B": {"SB3": 5, "SBX": 2.5},
+    "C": {"SB3": 2.7, "SBX": 1.6},
+}
+MOST_MEGABYTES = {"A": 700}
+COLUMNS = {"seconds": ".1f", "rate": ",.0f", "megabytes": ",.0f", "updates": ",.0f", "score": ".0f"}
 
 
-def main(peer_python: str) -> None:
-    ours, theirs = [], []
-    for _ in range(3):
-        with tempfile.TemporaryDirectory() as out:
-            run = ["CartPole-v1", "--steps", 100_000, "--envs", 8, "--out", out]
-            command = [*common.PACELINE, "train", *run, *common.flags("--set", SETTINGS)]
-            ours.append(common.timed(command))
-        theirs.append(common.timed([peer_python, common.HERE / "peers" / "sb3_ppo.py"]))
-        print(f"Paceline {ours[-1]:.1f} s, Stable-Baselines3 {theirs[-1]:.1f} s", flush=True)
-    ratio = statistics.median(theirs) / statistics.median(ours)
-    verdicts = common.Verdicts()
-    verdicts.add(ratio >= GOAL, f"{ratio:.2f} times as fast (goal {GOAL})")
-    verdicts.exit()
+def watched(command: list, environment: dict) -> tuple[str, dict]:
+    """Its output, its seconds, and the most memory that its processes held together."""
+    with tempfile.TemporaryFile("w+") as output:
+        began, peak = time.perf_counter(), 0
+        options = {"env": os.environ | environment, "stdout": output, "stderr": subprocess.STDOUT}
+        process = subprocess.Popen(list(map(str, command)), **options)
+        waiter = threading.Thread(target=process.wait)  # Unlike polling, it sees the end at once.
+        waiter.start()
+        while waiter.is_alive():
+            with contextlib.suppress(psutil.Error):
+                family = [root := psutil.Process(process.pid), *root.children(recursive=True)]
+                peak = max(peak, sum(member.memory_info().rss for member in family))
+            if time.perf_counter() - began > common.LONGEST_SECONDS:
+                process.kill()
+            waiter.join(0.5)
+        seconds = time.perf_counter() - began
+        output.seek(0)
+        text = output.read()
+    if process.returncode:
+        sys.exit(f"{command} failed:\n{text[-3000:]}")
+    return text, {"seconds": seconds, "megabytes": peak / 1e6}
+
+
+def ours(name: str, seed: int, cache: str) -> dict:
+    settings = {key: json.dumps(value) for key, value in workloads.SETTINGS[name].items()}
+    with tempfile.TemporaryDirectory() as out:
+        flags = "--seed", seed, "--out", out, "--no-preset", *common.flags("--set", settings)
+        command = [*common.PACELINE, "train", workloads.ENVS[name], *flags]
+        _, figures = watched(command, {"XDG_CACHE_HOME": cache})
+        reports = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
+        score = common.evaluate(Path(out))
+    middle, last = reports[len(reports) // 2], reports[-1]
+    rate = (last["steps"] - middle["steps"]) / (last["seconds"] - middle["seconds"])
+    return figures | {"rate": rate, "updates": last["updates"], "score": score}
+
+
+def theirs(python: str, peer: str, name: str, seed: int) -> dict:
+    script, *arguments = PEERS[peer]
+    with cluster.on_this_machine() as environment:
+        command = [python, common.HERE / "peers" / script, name, seed, *arguments]
+        text, figures = watched(command, environment)
+    figures |= json.loads(next(x for x in text.splitlines() if x.startswith('{"rate"')))
+    return figures | {"seconds": figures["seconds"] - figures["excused"]}
+
+
+def compare(python: str, name: str, verdicts: common.Verdicts) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        runs = {"Paceline, cold": [ours(name, SEEDS[0], cache)]}
+        for seed in SEEDS:
+            runs.setdefault("Paceline", []).append(ours(name, seed, cache))
+            for peer in GOALS[name]:
+                runs.setdefault(peer, []).append(theirs(python, peer, name, seed))
+    medians = {
+        who: {key: statistics.median(run[key] for run in own) for key in COLUMNS}
+        for who, own in runs.items()
+    }
+    print(f"| {name} | {' | '.join(COLUMNS)} | each run's seconds |")
+    for who, figures in medians.items():
+        cells = " | ".join(format(figures[key], form) for key, form in COLUMNS.items())
+        each = ", ".join(f"{run['seconds']:.1f}" for run in runs[who])
+        print(f"| {who} | {cells} | {each} |")
+    for peer, goal in GOALS[name].items():
+        ratio = medians[peer]["seconds"] / medians["Paceline"]["seconds"]
+        verdicts.add(ratio >= goal, f"{name}: {ratio:.2f} times as fast as {peer} (goal {goal})")
+    if limit := MOST_MEGABYTES.get(name):
+        peak = medians["Paceline"]["megabytes"]
+        verdicts.add(peak <= limit, f"{name}: {peak:.0f} MB in all (goal {limit})")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    peer_python, results = sys.argv.pop(1), common.Verdicts()
+    for workload in common.selected(GOALS):
+        compare(peer_python, workload, results)
+    results.exit()

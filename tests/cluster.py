@@ -52,11 +52,17 @@ def kill_family(pid):
 
 
 @contextlib.contextmanager
-def started(*cpus):
-    """One node for each number."""
+def on_this_machine():
+    """The environment variables for a process that starts Ray."""
     with tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True) as folder:
         Path(folder, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
-        environment = QUIET | {"HOME": folder, "RAY_TMPDIR": folder}
+        yield QUIET | {"HOME": folder, "RAY_TMPDIR": folder}
+
+
+@contextlib.contextmanager
+def started(*cpus):
+    """One node for each number."""
+    with on_this_machine() as environment:
         command = [sys.executable, "-c", KEEPER, *map(str, cpus)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         with subprocess.Popen(command, env=os.environ | environment, **pipes) as keeper:

@@ -7,8 +7,6 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from paceline.nets import runtime
-
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
 gc.set_threshold(50_000)  # As the command does: tracing makes many objects and little garbage.
@@ -23,10 +21,15 @@ if "XLA_FLAGS" not in os.environ:
     flags = {**os.environ, "XLA_FLAGS": QUICK_COMPILING}
     is_known = not subprocess.run(probe, env=flags, capture_output=True, timeout=120).returncode
     os.environ["XLA_FLAGS"] = QUICK_COMPILING * is_known
+# Shared by all the tests and their processes, since many of them compile the same code.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
 @pytest.fixture(autouse=True, scope="session")
 def _jax_starts_as_in_training():
+    from paceline.nets import runtime  # After the variables above, which JAX reads on import.
+
     runtime.start()
 
 

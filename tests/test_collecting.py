@@ -33,7 +33,7 @@ def collect(workers):
         lineup = Lineup({"runner": runner_policy, "judge": judge_policy})
         collector = Collector(pool, {"runner": 1, "judge": 0}, lineup, 0, thread)
         for _ in range(12):
-            collector.play_round(lineup)
+            collector.play(lineup)
         assert not pool.events
     thread.close()
     return collector.cut().segments, collector.steps

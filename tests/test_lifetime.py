@@ -194,10 +194,14 @@ def test_in_a_real_notebook_kernel(tmp_path):
     manager.start_kernel(cwd=tmp_path)
     client = manager.client()
 
+    shown = []
+
     def cell(code):
         text = []
 
         def keep(message):
+            if html := message["content"].get("data", {}).get("text/html"):
+                shown.append((message["msg_type"], html))
             text.append(message["content"].get("text", "") + message["content"].get("ename", ""))
 
         client.execute_interactive(code, timeout=120, output_hook=keep)
@@ -231,7 +235,13 @@ def test_in_a_real_notebook_kernel(tmp_path):
         interrupter.join()
         assert helpers.summary(tmp_path / "run")["status"] == "interrupted"
         assert cell(counts).split()[2] == "0"
-        assert "Finished: 128 steps" in cell("result = pl.train(Mine, ppo, steps=128)")
+        shown.clear()
+        assert "Finished: 128 steps" in cell("pl.train(Mine, ppo, steps=128, report_every=64)")
+        *live, (kind, result) = shown
+        assert [kind for kind, _ in live].count("display_data") == 1  # The rest replace it.
+        assert "128/128" in live[-1][1]
+        assert "<polyline" in live[-1][1]
+        assert (kind, "<polyline" in result) == ("execute_result", True)
     finally:
         client.stop_channels()
         manager.shutdown_kernel(now=True)

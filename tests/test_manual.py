@@ -237,7 +237,7 @@ def test_slips_that_would_spoil_learning_get_a_warning():
     agent.act([0, 0], mask=[1, 1, 0])
     with pytest.warns(UserWarning) as warned:  # noqa: PT030
         agent.learn(add_episodes(pl.Buffer(100)))
-    assert [str(w.message).split(". ")[1] for w in warned] == [
+    assert [str(w.message).split(". ")[1] for w in warned if w.category is UserWarning] == [
         "Pass it mask and next_mask.",
         "Call agent.reset() when an episode begins.",
     ]

@@ -21,6 +21,7 @@ from paceline.algos.returns import (
     n_step_returns,
 )
 from paceline.algos.rollout import Rollout
+from paceline.data.noise import uniform_noise
 from paceline.data.specs import Spec
 from paceline.nets import descent
 from paceline.nets.distributions import (
@@ -28,7 +29,6 @@ from paceline.nets.distributions import (
     ClippedNormal,
     squashed_normal,
     to_normal,
-    uniform_noise,
 )
 from paceline.nets.images import Convolution
 from paceline.nets.layers import Dense

@@ -145,7 +145,10 @@ engine_settings: {time_scale: 5, width: 10}
         ("default:\n  trainer: ppo", r"yaml:1: .*flat layout.*trainer_type"),
         ("curriculum: {}", r"yaml:1: curriculum is outdated.*environment_parameters"),
         ("behaviors:\n  A:\n    init_path: a/checkpoint.pt", r"yaml:3: .*PyTorch"),
-        ("behaviors:\n  A:\n    reward_signals: {rnd: {}}", r"yaml:3: .*no extrinsic"),
+        (
+            "behaviors:\n  A:\n    reward_signals: {extrinsic: {strength: 0}}",
+            r"yaml:3: .*nothing to",
+        ),
         (
             "environment_parameters:\n  a:\n    curriculum:\n    - value: 1\n    - value: 2",
             "yaml:4:",

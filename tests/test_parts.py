@@ -43,7 +43,7 @@ def test_a_run_with_parts_loads_with_them_and_names_what_is_missing(out):
     options = {"out": out, "progress": False, **helpers.SMALL["ppo"]}
     result = pl.train(toys.Match, algo, steps=128, **options)
     with pytest.raises(pl.InputError, match=r"encoder is your own code, parts:Encoder"):
-        pl.load(out)
+        pl.load(out, algo=pl.PPO(exploration=local_rule))
     with pytest.raises(pl.InputError, match=r"exploration is .*local_rule.*PPO\(exploration="):
         pl.load(out, algo=pl.PPO(encoder=parts.Encoder))
     loaded = pl.load(out, algo=algo)

@@ -68,7 +68,7 @@ def test_updates_per_step_are_those_of_one_worker(workers):
     [
         (lambda c: c.training(num_atoms=51), "num_atoms=51 is not supported"),
         (lambda c: c.training(gama=1), "does not support 'gama'. Did you mean 'gamma'"),
-        (lambda c: c.training(model={"custom_model": "x"}), "'custom_model'.*encoder"),
+        (lambda c: c.training(model={"custom_model": "x"}), "custom_model='x'.*encoder"),
         (lambda c: c.training(train_batch_size=0), "train_batch_size should be"),
         (lambda c: c.training(model={"fcnet_hidens": []}), "Did you mean 'fcnet_hiddens'"),
         (lambda c: c.training(replay_buffer_config={"learning_starts": 0}), "num_steps_sampled"),

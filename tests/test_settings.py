@@ -2,7 +2,9 @@
 
 import contextlib
 
+import helpers
 import pytest
+import toys
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -73,7 +75,7 @@ def test_a_file_as_editors_save_it_reads_the_same(tmp_path, content):
         ("seed: 2", r"yaml:3: duplicate key 'seed', first set on line 2"),
         ("gama: 0.9", r"yaml:3: PPO has no setting 'gama'. Did you mean 'gamma'"),
         ("learning_rate: 0.1", r"yaml:3: .*Did you mean 'lr'"),
-        ("tau: 0.1", r"yaml:3: 'tau' belongs to DQN, SimpleQ, SAC. PPO has no setting"),
+        ("tau: 0.1", r"yaml:3: 'tau' belongs to DQN, SimpleQ, SAC, DreamerV3. PPO has no setting"),
         ("steps: 1000.5", r"yaml:3: steps should be a whole number, not 1000.5"),
         ("steps: true", r"yaml:3: steps should be a number"),
         ("gamma: 1.5", r"yaml:3: gamma should be less than or equal to 1, not 1.5"),
@@ -197,3 +199,12 @@ def test_a_longer_rerun_is_told_that_its_schedule_is_not(tmp_path):
     stored = text.to_yaml(resolve("X", None, {"steps": 100}).to_config())
     assert not from_file(tmp_path, stored).warnings
     assert "lr keeps its length of 100" in from_file(tmp_path, stored, steps=900).warnings[0]
+
+
+def test_a_device_is_taken_or_refused_with_the_way_to_get_one(out):
+    assert helpers.train(toys.Match, device="CPU").summary["status"] == "finished"
+    with pytest.raises(pl.InputError, match=r"device is gpu:99, but .*(jax\[cuda12\]|the last)"):
+        helpers.train(toys.Match, device="cuda:99", out=out)
+    with pytest.raises(pl.InputError, match="should be auto, cpu, gpu"):
+        helpers.train(toys.Match, device="mps")
+    assert not out.exists()

@@ -17,11 +17,6 @@ from paceline.sweeps import space, table
 QUICK = {"steps": 128, "progress": False, **helpers.SMALL["ppo"]}
 
 
-@pytest.fixture(autouse=True)
-def _trials_share_the_tests_compile_cache(monkeypatch):
-    monkeypatch.setenv("XDG_CACHE_HOME", helpers.ENVIRONMENT["XDG_CACHE_HOME"])
-
-
 def test_grids_multiply_and_draws_keep_to_their_ranges_whatever_else_is_searched():
     search = {
         "a": [1, 2],

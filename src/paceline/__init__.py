@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from paceline.episodes.writer import EpisodeWriter as EpisodeWriter
     from paceline.errors import InputError as InputError
     from paceline.errors import RunError as RunError
+    from paceline.reports.report import report as report
     from paceline.runs.edits import set as set
     from paceline.runs.export import export as export
     from paceline.runs.loading import load as load
@@ -77,6 +78,7 @@ _HOMES = {
     "plan": "training.plan",
     "read_episodes": "episodes.reading",
     "record": "training.record",
+    "report": "reports.report",
     "set": "runs.edits",
     "status": "runs.status",
     "sweep": "sweeps.sweep",

@@ -2,6 +2,8 @@
 
 import difflib
 import importlib.util
+import shlex
+import sys
 from collections.abc import Iterable
 
 
@@ -19,9 +21,21 @@ class EnvQuit(RunError):
 
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(_is_installed, modules)):
-        raise InputError(
-            f"This needs the extra {extra}. In Paceline's folder: pip install '.[{extra}]'"
-        )
+        raise InputError(f"This needs the extra {extra}. {install_command(extra)}")
+
+
+def install_command(extra: str) -> str:
+    """For this interpreter, and from wherever this Paceline came: it is on no package index."""
+    import importlib.metadata
+
+    try:
+        needs = importlib.metadata.requires("paceline") or []
+    except importlib.metadata.PackageNotFoundError:
+        return f"In Paceline's folder, run: pip install '.[{extra}]'"
+    wanted = [
+        need.partition(";")[0].strip() for need in needs if f"'{extra}'" in need.replace('"', "'")
+    ]
+    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *wanted])}"
 
 
 def _is_installed(module: str) -> bool:

@@ -81,6 +81,10 @@ class NetworkAgent(Agent, Generic[Weights]):
     def _head(self) -> Head:
         """The current weights' way of acting."""
 
+    @property
+    def _noise_steps(self) -> int:
+        return 1
+
     def policy(self) -> Policy:
         if self._rule is None:
             return self.compiled_policy()
@@ -119,7 +123,8 @@ class NetworkAgent(Agent, Generic[Weights]):
         state, features, cached = self.state, self.normalizer.features, self._policy
         sources = id(state), id(features), id(self.algorithm), self.steps + self.steps_elsewhere
         if cached is None or cached[0][:4] != sources:
-            policy = CompiledPolicy(Parts(features, state.weights.trunk, self._head()), self.spec)
+            parts = Parts(features, state.weights.trunk, self._head())
+            policy = CompiledPolicy(parts, self.spec, self._noise_steps)
             # The objects are held as well, so that their ids are not used again.
             cached = self._policy = (*sources, state, self.algorithm), policy
         return cached[1]

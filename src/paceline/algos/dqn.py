@@ -46,11 +46,14 @@ class DQN(TDAlgorithm):
     epsilon: LiveShare = Schedule(start=1.0, end=0.03, fraction=0.2)
     """The chance of a random action."""
     double: bool = True
+    """The live network chooses the next action, and the target network prices it."""
     dueling: bool = True
+    """Learn the observation's value apart from each action's advantage."""
     max_grad_norm: LivePositive = 10.0
     prioritized: bool = False
     """Replay steps in proportion to their last error, to the power of `priority_alpha`."""
     priority_alpha: Share = 0.6
+    """0 is uniform replay."""
     priority_beta: LiveShare = 0.5
     """How much of the bias that priorities bring is undone."""
 

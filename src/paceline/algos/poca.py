@@ -41,7 +41,8 @@ _USUAL_GROUP, _LARGEST_GROUP = 8, 32
 
 class POCA(ppo.PPO):
     group_size: Count | None = None
-    """The most members that the critic sees at once."""
+    """The most members that the critic sees: by default the env's largest group, up to 32, or 8
+    if that is unknown. The cost grows with it."""
     posthumous_credit: bool = True
     """Credit an agent with what its group earns after it has left."""
 

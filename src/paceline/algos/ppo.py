@@ -31,7 +31,9 @@ class PPO(RolloutAlgorithm):
     rollout_steps: Count = 1024
     epochs: Count = 10
     gae_lambda: LiveShare = 0.95
+    """From 0 to 1: how far real rewards are trusted over the critic."""
     clip: LiveNonNegative = 0.2
+    """How far from 1 an action's ratio of likelihoods may usefully move in one update."""
 
     def create(self, spec: Spec, seed: int) -> "PPOAgent":
         return PPOAgent(self, spec, seed)

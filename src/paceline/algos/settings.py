@@ -28,9 +28,10 @@ class GradientAlgorithm(Algorithm):
     lr: LiveNonNegative
     """The learning rate."""
     batch_size: Count
-    """Rows in one gradient step."""
+    """Rows in one gradient step; for DreamerV3, sequences. For A2C and IMPALA it follows
+    `rollout_steps`."""
     exploration: OptionalPart = None
-    """A function from a `Choice` to the action to take."""
+    """A function of your own that has the last word on each action."""
 
     @abstractmethod
     def cadence(self, step: int = 0) -> Cadence:
@@ -51,8 +52,10 @@ class NetworkAlgorithm(GradientAlgorithm):
     hidden: Widths
     """The widths of the hidden layers."""
     activation: Activation
+    """`tanh`, `relu`, `silu`, `elu` or `linear`."""
     normalize: bool = True
-    """Standardise observations with running statistics."""
+    """Standardise observations, and clip them at 10. A picture's pixels share their statistics;
+    with this off, bytes are divided by 255."""
     cnn: CnnName = "auto"
     """The network for pictures."""
     entities: bool = False
@@ -62,7 +65,7 @@ class NetworkAlgorithm(GradientAlgorithm):
     sequence_length: Count = 16
     """With memory, how many steps a gradient flows back through."""
     encoder: OptionalPart = None
-    """An Equinox module, built as `encoder(observation_space, key=key)`."""
+    """An Equinox module of your own, built as `encoder(observation_space, key=key)`."""
 
     @model_validator(mode="after")
     def _network_settings_agree(self) -> Self:
@@ -109,7 +112,8 @@ class ValueAlgorithm(NetworkAlgorithm):
     gamma: LiveShare = 0.99
     """The discount on the env's reward."""
     normalize_rewards: bool | Literal["together"] = True
-    """Divide each stream by a running measure of its size, or all by that of their sum."""
+    """Divide each kind of reward by its running root mean square (with rollouts, that of its
+    discounted sums), or with `together` all by that of their sum."""
 
     @property
     def signals(self) -> tuple[str, ...]:
@@ -131,8 +135,11 @@ class GuidedAlgorithm(ValueAlgorithm):
     gail: Strength = None
     """The strength of a reward for resembling the demonstrations."""
     gail_gamma: Share = 0.99
+    """Its discount."""
     gail_lr: NonNegative = 3e-4
+    """Its model's learning rate."""
     gail_hidden: Widths = (128, 128)
+    """Its model's hidden layers."""
     gail_actions: bool = True
     """Judge the actions too, and not only where they lead."""
     gail_bottleneck: bool = False
@@ -140,13 +147,19 @@ class GuidedAlgorithm(ValueAlgorithm):
     curiosity: Strength = None
     """The strength of a reward for steps whose outcome was hard to predict."""
     curiosity_gamma: Share = 0.99
+    """Its discount."""
     curiosity_lr: NonNegative = 3e-4
+    """Its model's learning rate."""
     curiosity_hidden: Annotated[Widths, Field(min_length=1)] = (128, 128)
+    """Its model's hidden layers."""
     rnd: Strength = None
     """The strength of a reward for unfamiliar observations."""
     rnd_gamma: Share = 0.99
+    """Its discount."""
     rnd_lr: NonNegative = 1e-4
+    """Its model's learning rate."""
     rnd_hidden: Widths = (128, 128)
+    """Its model's hidden layers."""
     signal_updates: Positive = 1.0
     """Gradient steps of those three for each one of the policy. A fraction works."""
     cloning: Strength = None

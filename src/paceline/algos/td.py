@@ -1,11 +1,11 @@
 """What DQN and SAC share: values learned from replayed steps, against a target network."""
 
 import math
-from typing import Any, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 import jax
 import numpy as np
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from paceline.algos.base import Weights
 from paceline.algos.replay import ReplayAgent
@@ -29,13 +29,15 @@ class TDAlgorithm(ValueAlgorithm):
     warmup_steps: Whole = 1000
     """Steps of random play before learning starts."""
     replay_size: Count = 1_000_000
-    """Steps kept for replay."""
+    """Steps kept for replay. It is refused if they cannot fit in memory."""
     update_every: Count = 32
     """Steps between rounds of updates. It does not change how many updates there are."""
     n_step: Count = 1
     """How many real rewards a target sums before it bootstraps."""
+    noise_steps: Annotated[Count, Field(le=2**20)] = 1
+    """Steps for which each draw of exploration noise is kept. More go further in one direction."""
     tau: LiveShare
-    """How far the target network moves towards the live one, each time that it does."""
+    """How far the target network moves each time that it does. For SAC that is at every update."""
 
     @model_validator(mode="after")
     def _replay_settings_agree(self) -> Self:
@@ -83,6 +85,10 @@ class Batch(NamedTuple):
 class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
     algorithm: TDAlgorithm
     _paid: dict[str, Array] = {}  # noqa: RUF012
+
+    @property
+    def _noise_steps(self) -> int:
+        return self.algorithm.noise_steps
 
     def _take_in(self, steps: Transitions) -> None:
         super()._take_in(steps)

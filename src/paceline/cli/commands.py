@@ -39,6 +39,7 @@ def train_or_plan(
     envs: options.Envs = None,
     workers: options.Workers = None,
     cluster: options.Cluster = None,
+    device: options.Device = None,
     pace: options.Pace = None,
     env_args: options.EnvArgs = None,
     config: options.Config = None,
@@ -69,6 +70,7 @@ def train_or_plan(
         envs=envs,
         workers=workers,
         cluster=cluster,
+        device=device,
         pace=pace,
         step_timeout=step_timeout,
         eval_every=eval_every,
@@ -99,6 +101,7 @@ def evaluate(
     max_steps: options.MaxSteps = None,
     step_timeout: options.StepTimeout = None,
     json: options.Json = False,
+    video: options.Video = None,
 ) -> None:
     """Play whole episodes with a trained agent."""
     from paceline.runs.units import number
@@ -110,7 +113,8 @@ def evaluate(
         "step_timeout": step_timeout,
     }
     given = options.settings(None, env_args, False, **numbers)
-    result = paceline.evaluate(run, env, checkpoint=checkpoint, sample=sample, **given)
+    given |= {"checkpoint": checkpoint, "sample": sample, "video": video}
+    result = paceline.evaluate(run, env, **given)
     text = (
         f"Return {number(result.return_mean)} +/- {number(result.return_std)} over "
         f"{len(result.returns)} episodes (from {number(min(result.returns))} to "
@@ -118,7 +122,7 @@ def evaluate(
     )
     for name, own in result.policies.items():
         text += f"\n  {name}: {number(own.return_mean)} +/- {number(own.return_std)}"
-    _print(result.to_json() if json else text)
+    _print(result.to_json() if json else text + f"\nWrote {video}" * bool(video))
 
 
 @app.command()
@@ -184,6 +188,21 @@ def status(
 
     state = paceline.status(run)
     _print(state if json else describe(state, stacks))
+
+
+@app.command()
+def report(
+    runs: Annotated[
+        list[str], typer.Argument(metavar="RUN...", help="Runs, sweeps, or folders of them.")
+    ],
+    out: Annotated[
+        str | None, typer.Option(metavar="FILE", help="The page: by default report.html.")
+    ] = None,
+    csv: Annotated[str | None, typer.Option(metavar="FILE", help="For the numbers.")] = None,
+) -> None:
+    """Draw and compare runs, in one HTML file that works offline."""
+    written = paceline.report(*runs, out=out, csv=csv)
+    _print(f"Wrote {written}" + f" and {csv}" * bool(out and csv))
 
 
 @app.command()

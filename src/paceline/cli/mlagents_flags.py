@@ -3,6 +3,7 @@
 import argparse
 from typing import Any, NoReturn
 
+from paceline.cli.options import settings
 from paceline.errors import InputError
 
 _VALUES = {
@@ -30,8 +31,7 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message[0].upper()}{message[1:]}. See 'paceline mlagents --help'.")
 
 
-def parse(words: list[str]) -> tuple[str | None, dict[str, dict[str, Any]], dict[str, Any]]:
-    """The trainer file, the flags by their section of it, and Paceline's own settings."""
+def parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="paceline mlagents",
         description="Train a Unity game. Without --env, it waits for the Editor.",
@@ -52,10 +52,12 @@ def parse(words: list[str]) -> tuple[str | None, dict[str, dict[str, Any]], dict
     parser.add_argument(
         "--set", action="append", metavar="KEY=VALUE", help="A setting of Paceline's."
     )
+    return parser
 
-    from paceline.cli.options import settings
 
-    given, sections = vars(parser.parse_args(words)), dict[str, dict[str, Any]]()
+def parse(words: list[str]) -> tuple[str | None, dict[str, dict[str, Any]], dict[str, Any]]:
+    """The trainer file, the flags by their section of it, and Paceline's own settings."""
+    given, sections = vars(parser().parse_args(words)), dict[str, dict[str, Any]]()
     for name, value in given.items():
         if "." in name:
             sections.setdefault(name.split(".")[0], {})[name.split(".")[1]] = value

@@ -58,6 +58,9 @@ Sample = Annotated[bool, Option("--sample", help="Draw actions as in training.")
 MaxSteps = Annotated[str | None, _text("Cap each episode.", "N")]
 Policy = Annotated[str | None, _text("If the run has several.", "NAME")]
 Cluster = Annotated[str | None, _text("A Ray cluster to join: HOST:PORT, or auto.", "ADDRESS")]
+Device = Annotated[
+    str | None, _text("cpu, gpu or gpu:N. By default a GPU, if JAX has one.", "DEVICE", "--device")
+]
 NoPreset = Annotated[bool, Option("--no-preset", help="Ignore tuned settings for well-known envs.")]
 Out = Annotated[str | None, _text("The run folder. By default a new one under runs/.", "DIR")]
 Resume = Annotated[bool, Option("--resume", help="Continue the run in --out, or start it.")]
@@ -65,6 +68,7 @@ Force = Annotated[bool, Option("--force", help="Move the run in --out aside, and
 Callbacks = Annotated[
     list[str] | None, _text("Your own, as module:callable. Repeatable.", "NAME", "--callback")
 ]
+Video = Annotated[str | None, _text("Film it, as .gif, .mp4 or .webm.", "FILE")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

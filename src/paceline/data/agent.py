@@ -83,7 +83,7 @@ class Agent(ABC):
         self.demos = Buffer(1)
         """The steps to imitate. Empty until `add_demos`."""
         self._codecs = ObservationCodec.of(spec), ActionCodec.of(spec)
-        self._acting_seed, self._decisions = seeds.derive(seed, "act") % 2**32, 0
+        self._acting_seed = self._decisions = 0
         self._states: Array | None = None  # [envs, memory]
         self._was_masked = self._was_reset = False
 
@@ -272,14 +272,11 @@ class Agent(ABC):
     def _decide(
         self, obs: Sequence[Any], masks: Sequence[Any], states: Any, deterministic: bool
     ) -> tuple[list[Any], Array]:
-        count, first = len(obs), self._decisions + 1
-        self._decisions += count
+        if not self._decisions:  # With the step count, so that a reloaded agent has new noise.
+            self._acting_seed = seeds.derive(self.seed, "act", self.steps) % 2**31
+        count, self._decisions = len(obs), self._decisions + 1
         self._was_masked = self._was_masked or masks[0] is not None
-        # With the step count, so that a reloaded agent does not replay its first noise.
-        keys = [
-            ((self._acting_seed + self.steps) % 2**32, n % 2**32)
-            for n in range(first, first + count)
-        ]
+        keys = [(self._decisions % 2**32, self._acting_seed + row) for row in range(count)]
         inputs = *self._inputs(obs, masks, states), np.array(keys, np.uint32)
         chosen = np.empty(count, self.spec.decision_dtype(self.memory))
         block = min(1 << (count - 1).bit_length(), LARGEST_BLOCK)  # Few sizes, so few compiles.

@@ -1,5 +1,6 @@
 """An algorithm is its settings, and knows how to create the agent that they describe."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -91,10 +92,11 @@ class Algorithm(Settings, ABC):
         return cls.__module__.startswith("paceline.")
 
     @classmethod
-    def live_keys(cls) -> list[str]:
+    @functools.cache
+    def live_keys(cls) -> tuple[str, ...]:
         """The settings that can change during a run."""
         fields = cls.model_fields.items()
-        return [key for key, f in fields if any(isinstance(m, Changeable) for m in f.metadata)]
+        return tuple(key for key, f in fields if any(isinstance(m, Changeable) for m in f.metadata))
 
     def live_values(self, step: int) -> dict[str, float]:
         """The live settings as numbers, with schedules as they stand at `step`."""
@@ -130,7 +132,7 @@ class Algorithm(Settings, ABC):
         return {key: value for key, value in self if isinstance(value, Part)}
 
 
-def _refuse_fixed_keys(changes: Mapping[str, Any], live: list[str], known: Any) -> None:
+def _refuse_fixed_keys(changes: Mapping[str, Any], live: tuple[str, ...], known: Any) -> None:
     for key in changes:
         if key not in live:
             match = None if key in known else setting_meant(key, live)

@@ -56,6 +56,15 @@ class Segment(NamedTuple):
     def join(cls, parts: Sequence["Segment"]) -> "Segment":
         return cls(*(join(column) for column in zip(*parts, strict=True)))
 
+    @classmethod
+    def merge(cls, shares: Sequence["Segment"]) -> "Segment":
+        """From those of some envs each, which come in env order."""
+        if len(shares) == 1:
+            return shares[0]
+        whole = cls.join(shares)
+        order = np.argsort(whole.decisions["round"], kind="stable")
+        return cls(*(column.take(order) for column in whole))
+
 
 def needs_action(rows: Records) -> NDArray[np.bool_]:
     status: Array = rows["status"]

@@ -8,31 +8,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from paceline.data.noise import mix, uniform_noise
+
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _FORBIDDEN = -1e9  # Finite, so that 0 * log(0) comes out as 0.
 
 
-def uniform_noise(keys: jax.Array, size: int) -> jax.Array:
-    """[N, 2] uint32 -> [N, size], strictly between 0 and 1. Each row depends on its own key.
-
-    A hash rather than `jax.random`, whose loop on the CPU takes longer than a small network.
-    """
-    columns = _mix(jnp.arange(1, size + 1, dtype=jnp.uint32))
-    bits = _mix(_mix(_mix(keys[:, :1]) ^ keys[:, 1:]) + columns)
-    return ((bits >> 9).astype(jnp.float32) + 0.5) / 2**23
-
-
 def noise_from(key: Any, stream: Any, rows: int, size: int) -> jax.Array:
     """[rows, size] of uniform noise from one key, [2] uint32. Each `stream` gets its own."""
-    first = jnp.broadcast_to(_mix(key[0] + jnp.asarray(stream, jnp.uint32)), rows)
-    return uniform_noise(jnp.stack([first, key[1] + jnp.arange(rows, dtype=jnp.uint32)], 1), size)
-
-
-def _mix(x: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser: flipping any input bit flips each output bit half of the time."""
-    x = (x ^ (x >> 16)) * jnp.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * jnp.uint32(0xC2B2AE35)
-    return jnp.bitwise_xor(x, x >> 16)
+    first = jnp.broadcast_to(mix(key[0] + jnp.asarray(stream, jnp.uint32)), rows)
+    keys = jnp.stack([first, key[1] + jnp.arange(rows, dtype=jnp.uint32)], axis=1)
+    return jnp.asarray(uniform_noise(keys, size))
 
 
 def to_normal(uniform: jax.Array) -> jax.Array:

@@ -1,6 +1,7 @@
 """Dense networks. They take whole batches, and NumPy initialises them, which compiles nothing."""
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -20,6 +21,24 @@ _ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 }
 
 
+@jax.custom_vjp
+def product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight`, with a quicker gradient: [..., inputs] -> [..., outputs]"""
+    return x @ weight
+
+
+def _product_gradients(inputs: tuple[Any, Any], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA's fast CPU kernels take no transposed left side, so the narrower one is copied so."""
+    (x, weight), apart = inputs, jax.lax.optimization_barrier
+    rows, slopes = (y.reshape(math.prod(y.shape[:-1]), y.shape[-1]) for y in (x, slope))
+    if rows.shape[1] <= slopes.shape[1]:
+        return slope @ weight.T, apart(rows.T) @ slopes
+    return slope @ weight.T, apart(apart(slopes.T) @ rows).T
+
+
+product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _product_gradients)
+
+
 class Dense(eqx.Module):
     weight: Any  # [inputs, outputs]
     bias: Any  # [outputs]
@@ -32,7 +51,7 @@ class Dense(eqx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., inputs] -> [..., outputs]"""
-        return jnp.add(x @ self.weight, self.bias)
+        return jnp.add(product(x, self.weight), self.bias)
 
 
 class MLP(eqx.Module):

@@ -8,6 +8,8 @@ from paceline.runs.folder import StrPath
 from paceline.settings.base import Settings
 from paceline.settings.values import Count
 
+__all__ = ["CheckpointConfig", "FailureConfig", "RunConfig", "TuneConfig"]
+
 
 class CheckpointConfig:
     """Every trial is also saved at its end. The latest checkpoints are the ones kept."""

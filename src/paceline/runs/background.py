@@ -51,10 +51,10 @@ class Background:
     def stack(self) -> stacks.Stack:
         return stacks.of_thread(self._thread.ident)
 
-    def close(self) -> None:
+    def close(self, seconds: float = 0.1) -> None:
         """End the thread after its jobs. One that is still busy is left to finish by itself."""
         self._jobs.put(None)
-        self._thread.join(0.1)
+        self._thread.join(seconds)
 
     def _work(self) -> None:
         while item := self._jobs.get():

@@ -15,7 +15,7 @@ from typing import Any
 from paceline.data.archive import write_atomically
 from paceline.data.events import Event
 from paceline.data.rows import Array
-from paceline.runs import console, tensorboard
+from paceline.runs import console, notebook, tensorboard
 from paceline.runs.background import Background, Inline
 from paceline.runs.folder import RunFolder, to_json
 
@@ -35,6 +35,8 @@ class Journal:
         self.folder, self._is_quiet, self._thread = folder, is_quiet, thread
         self.steps: Callable[[], int] = lambda: 0
         """Where the run stands, for the events' records."""
+        self.returns: list[dict[str, Any]] = []
+        """The records of `metrics`, with nothing but what a notebook draws."""
         self._tensorboard: tensorboard.EventFile | None = None
         self._env_output = 0
         self._lock = threading.Lock()
@@ -47,7 +49,7 @@ class Journal:
         """Drop what an earlier attempt logged after `step`, which is about to happen again."""
         if (folder := self.folder) is not None:
             self._tensorboard = tensorboard.EventFile(folder.root, step)
-            self._submit(folder.metrics, lambda: _trim(folder.metrics, step))
+            self._submit(folder.metrics, lambda: self._trim(folder.metrics, step))
 
     def say(self, text: str) -> None:
         self.log(text)
@@ -70,6 +72,7 @@ class Journal:
             self._warn(event)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        self.returns.append(notebook.drawn_part({"steps": step, **values}))
         folder, events = self.folder, self._tensorboard
         if folder is not None and events is not None:
             self._append(folder.metrics, to_json({"steps": step, **values}))
@@ -125,6 +128,11 @@ class Journal:
             self._held_back = 0
         console.warn(text)
 
+    def _trim(self, path: Path, step: int) -> None:
+        kept = [record for record in read_lines(path) if record.get("steps", 0) <= step]
+        self.returns[:0] = map(notebook.drawn_part, kept)
+        write_atomically(path, "".join(map(to_json, kept)).encode())
+
     def _append(self, path: Path, text: str) -> None:
         self._submit(path, lambda: append(path, text.encode(errors="replace")))
 
@@ -177,8 +185,3 @@ def _png(pixels: Array) -> bytes:
 
     Image.fromarray(pixels).save(data := io.BytesIO(), "PNG")
     return data.getvalue()
-
-
-def _trim(path: Path, step: int) -> None:
-    kept = [record for record in read_lines(path) if record.get("steps", 0) <= step]
-    write_atomically(path, "".join(map(to_json, kept)).encode())

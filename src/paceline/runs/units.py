@@ -24,3 +24,11 @@ def number(value: float | None) -> str:
     if value is None or math.isnan(value):
         return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def short(value: float) -> str:
+    """For an axis: 1500000 is 1.5M."""
+    for suffix, scale in (("G", 1e9), ("M", 1e6), ("k", 1e3)):
+        if scale <= abs(value) < 1000 * scale:
+            return f"{value / scale:.7g}{suffix}"
+    return f"{value:.7g}"

@@ -1,5 +1,6 @@
 """Settings that move during a run."""
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
@@ -70,9 +71,13 @@ class Changeable:
         self._number(value.end)
         return value
 
+    @functools.cached_property
+    def _adapter(self) -> TypeAdapter[Any]:
+        return TypeAdapter(self.kind)
+
     def _number(self, value: Any) -> float:
         try:
-            return float(TypeAdapter(self.kind).validate_python(value))
+            return float(self._adapter.validate_python(value))
         except ValidationError as error:
             raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
 

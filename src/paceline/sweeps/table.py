@@ -45,6 +45,11 @@ class Trial:
         return sum(bool(run.stopped_by) for run in self.runs)
 
     @property
+    def error(self) -> str:
+        """One line on the first of its runs that failed."""
+        return next((_gist(run.error) for run in self.runs if run.error), "")
+
+    @property
     def mean(self) -> float | None:
         return statistics.fmean(self.scores) if self.scores else None
 
@@ -94,16 +99,14 @@ class Results:
             ["rank", "trial", *keys, "mean", "low", "high", "finished", "seeds", "stopped", "error"]
         ]
         for rank, trial in enumerate(self.trials, 1):
-            error = next((_gist(run.error) for run in trial.runs if run.error), "")
             figures = (
                 trial.mean,
                 *(trial.interval or (None, None)),
                 len(trial.scores),
                 len(trial.runs),
             )
-            rows.append(
-                [rank, trial.name, *map(trial.settings.get, keys), *figures, trial.stopped, error]
-            )
+            values = map(trial.settings.get, keys)
+            rows.append([rank, trial.name, *values, *figures, trial.stopped, trial.error])
         csv.writer(text).writerows([csv_cell(value) for value in row] for row in rows)
         return text.getvalue()
 

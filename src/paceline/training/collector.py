@@ -3,117 +3,21 @@
 import math
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Protocol
-
-import numpy as np
+from typing import NamedTuple, Protocol
 
 from paceline.data import seeds
 from paceline.data.batching import select
-from paceline.data.policy import LARGEST_BLOCK, Policy, decide
-from paceline.data.rows import (
-    Array,
-    Records,
-    Segment,
-    are_all_middle,
-    completes_step,
-    needs_action,
-    observations,
-)
-from paceline.data.specs import Spec
+from paceline.data.portable import PortablePolicy
+from paceline.data.rows import Segment, are_all_middle, completes_step
 from paceline.runs.background import Background
 from paceline.training.lineup import Lineup, Match, Matchmaker
 from paceline.training.pacer import Pacer
+from paceline.training.seats import Seats
+from paceline.workers import stint
 from paceline.workers.pool import Pool
 
-_SPARSE_BLOCK, _SPARSE_STRIDE = 32, 13
-
-
-class Seats:
-    """One behaviour's agents across all envs: what each chose last, and its random keys."""
-
-    def __init__(self, spec: Spec, envs: int, memory: int, seed: int) -> None:
-        self._spec, self.count = spec, envs * spec.max_agents
-        self._block = min(self.count, _SPARSE_BLOCK if spec.open_ended else LARGEST_BLOCK)
-        self._last = np.zeros(self.count, spec.decision_dtype(memory))
-        self._blank = np.zeros((), self._last.dtype)
-        self._in_order = np.arange(self.count, dtype=np.int32).tobytes()
-        # A game fills its lowest seats first, so each game's begin at another place.
-        stride = _SPARSE_STRIDE if spec.open_ended else spec.max_agents
-        self._places = np.add.outer(stride * np.arange(envs), np.arange(spec.max_agents)).ravel()
-        self._places %= self._block
-        # A key is its seat's own number plus a count of decisions, wherever the env runs.
-        self._keys = np.array([seeds.derive(seed, seat) for seat in range(self.count)], np.uint64)
-
-    def arrivals(self, rows: Records, round_number: int) -> Segment:
-        """`rows`, each with the decision that led to it."""
-        decisions = self._last.take(self.index(rows))
-        if not are_all_middle(rows):
-            decisions[~completes_step(rows)] = self._blank
-        decisions["round"] = round_number
-        return Segment(rows, decisions)
-
-    def decide(
-        self,
-        policy: Policy,
-        arrived: Segment,
-        deterministic: bool,
-        matchmaker: Matchmaker | None = None,
-    ) -> Records:
-        """Actions for those rows that need one."""
-        rows, led_here = arrived
-        if not are_all_middle(rows):
-            rows, led_here = select(arrived, needs_action(rows).nonzero()[0])
-        chosen, seats = np.empty(len(rows), self._last.dtype), self.index(rows)
-        if len(rows):
-            keys = self._keys.take(seats) + 1
-            self._keys.put(seats, keys)
-            inputs = observations(rows), rows["mask"].copy(), led_here["memory"], _as_pairs(keys)
-            if matchmaker is None and len(rows) == self.count and self._are_in_order(seats):
-                decide(policy, self._spec, inputs, deterministic, self._block, chosen)
-            else:
-                everyone = [(policy, list(range(len(rows))))]
-                for player, own in matchmaker.players(seats, policy) if matchmaker else everyone:
-                    self._decide_in_place(
-                        player, np.array(own), seats, inputs, deterministic, chosen
-                    )
-            self._last.put(seats, chosen)
-        actions: Records = chosen["action"]
-        return actions
-
-    def _are_in_order(self, seats: Array) -> bool:
-        return not self._spec.open_ended and seats.tobytes() == self._in_order
-
-    def _decide_in_place(
-        self,
-        policy: Policy,
-        rows: Array,
-        seats: Array,
-        inputs: tuple[Any, ...],
-        deterministic: bool,
-        into: Records,
-    ) -> None:
-        """Each seat keeps its own place in a block, since a row's last bits depend on that too.
-
-        So its action is the same whichever other agents are deciding, here or on another node.
-        """
-        answers = np.empty(self._block, into.dtype)
-        while len(rows):
-            places, first = np.unique(self._places[seats[rows]], return_index=True)
-            block = np.full(self._block, rows[0])
-            block[places] = rows[first]
-            padded = tuple(select(x, block) for x in inputs)
-            decide(policy, self._spec, padded, deterministic, self._block, answers)
-            into[rows[first]] = answers[places]
-            rows = np.delete(rows, first)
-
-    def index(self, rows: Records) -> Array:
-        envs: Array = rows["env"]
-        return envs if self._spec.max_agents == 1 else envs * self._spec.max_agents + rows["agent"]
-
-
-def _as_pairs(keys: Array) -> Array:
-    """[N] uint64 -> [N, 2] uint32"""
-    return keys.view(np.uint32).reshape(-1, 2)
+_STINT_SECONDS = 0.05  # Progress is seen, and a slow worker waited for, no less often.
+_SHORTEST_STINT = 3  # Rounds. Fewer are not worth sending the policy for.
 
 
 class Haul(NamedTuple):
@@ -165,6 +69,10 @@ class Collector:
         """Of the agents that learn."""
         self.seconds = {"env": 0.0, "acting": 0.0}
         self._first_round = self._round = first_round
+        self._stint_rounds = 1
+        self._longest_stint = min(
+            stint.most_rounds(spec, memories[name], pool.envs) for name, spec in specs.items()
+        )
         self._env_params = lineup.env_params
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
         self._counts = dict.fromkeys(specs, 0)
@@ -173,13 +81,21 @@ class Collector:
 
     def advance(self, lineup: Lineup, steps: float, pacer: Pacer) -> None:
         rounds = self._round - self._first_round - 1
-        pacer.before_round(
-            math.ceil(steps * rounds / self.steps if self.steps else steps / self._pool.envs)
-        )
-        self.play_round(lineup)
+        left = math.ceil(steps * rounds / self.steps if self.steps else steps / self._pool.envs)
+        most = min(self.most_rounds(lineup), math.ceil(steps / self._pool.envs))
+        self.play(lineup, pacer.before_rounds(left, most))
 
-    def play_round(self, lineup: Lineup) -> None:
-        """Advance every env once."""
+    def most_rounds(self, lineup: Lineup) -> int:
+        """How many `play` can take now. It depends on the clock, which no result does."""
+        is_portable = all(isinstance(x, PortablePolicy) for x in lineup.policies.values())
+        return self._stint_rounds if is_portable else 1
+
+    def play(self, lineup: Lineup, rounds: int = 1) -> None:
+        """Advance every env that many times."""
+        if 1 < rounds < _SHORTEST_STINT:
+            for _ in range(rounds):
+                self.play(lineup)
+            return
         self._thread.begin("acting")
         began = time.perf_counter()
         actions = {
@@ -196,10 +112,13 @@ class Collector:
         if lineup.env_params is not self._env_params:
             self._env_params = lineup.env_params
             self._pool.announce(dict(lineup.env_params))
-        self._pool.send(actions)
-        self._receive(lineup, self._in_lockstep)
+        self._pool.send(actions, stint=self._stint(lineup, rounds - 1))
+        self._receive(lineup, self._in_lockstep, rounds)
+        ended = time.perf_counter()
         self.seconds["acting"] += decided - began
-        self.seconds["env"] += time.perf_counter() - decided
+        self.seconds["env"] += ended - decided
+        fitting = int(rounds * _STINT_SECONDS / (ended - began))
+        self._stint_rounds = max(1, min(fitting, 2 * self._stint_rounds, self._longest_stint))
 
     def cut(self) -> Haul:
         parts, self._parts = self._parts, {name: [] for name in self._parts}
@@ -213,17 +132,29 @@ class Collector:
         ]
         return Haul(segments, counts, self._pool.info.take(), matches)
 
-    def _receive(self, lineup: Lineup, from_all: bool) -> None:
+    def _stint(self, lineup: Lineup, rounds: int) -> stint.Stint | None:
+        for name, seats in self._seats.items():
+            if rounds and isinstance(policy := lineup.policies[name], PortablePolicy):
+                return seats.stint(policy, rounds)
+        return None
+
+    def _receive(self, lineup: Lineup, from_all: bool, rounds: int = 1) -> None:
         all_rows = self._pool.receive(from_all)
         for name, seats in self._seats.items():
-            kept = self._latest[name] = seats.arrivals(all_rows[name], self._round)
+            if rounds > 1 and (logs := self._pool.take_logs()):
+                earlier = Segment.merge([seats.catch_up(log, self._round) for log in logs])
+                self._keep(name, earlier, lineup)
+            kept = self._latest[name] = seats.arrivals(all_rows[name], self._round + rounds - 1)
             if matchmaker := self._matchmakers.get(name):
                 learns = matchmaker.follow(kept.rows, seats.index(kept.rows), lineup)
                 kept = select(kept, learns.nonzero()[0])
-            self._parts[name].append(kept)
-            rows = kept.rows
+            self._keep(name, kept, lineup)
+        self._round += rounds
+
+    def _keep(self, name: str, segment: Segment, lineup: Lineup) -> None:
+        self._parts[name].append(segment)
+        if name not in lineup.frozen:
+            rows = segment.rows
             steps = len(rows) if are_all_middle(rows) else int(completes_step(rows).sum())
-            if name not in lineup.frozen:
-                self._counts[name] += steps
-                self.steps += steps
-        self._round += 1
+            self._counts[name] += steps
+            self.steps += steps

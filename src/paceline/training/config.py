@@ -1,5 +1,6 @@
 """The settings of a run that do not belong to its algorithm."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +33,12 @@ def _self_play(value: Any) -> Any:
     return SelfPlay() if value is True else value or None
 
 
+def _device(value: Any) -> str:
+    if not re.fullmatch(r"auto|cpu|gpu(:\d+)?", text := str(value).lower().replace("cuda", "gpu")):
+        raise ValueError("should be auto, cpu, gpu, or one GPU such as gpu:1")
+    return text
+
+
 def _paths(value: Any) -> list[str]:
     if not all(isinstance(path, str | Path) and str(path).strip() for path in _several(value)):
         raise ValueError("should be the path of a file or a folder, or a list of them")
@@ -48,28 +55,34 @@ class RunSettings(Settings):
     """None means "work it out": see `training.resolving`."""
 
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for the env."""
     env_params: Annotated[dict[str, tuple[Lesson, ...]], PlainValidator(read_parameters)] = {}  # noqa: RUF012
     """For `reset(options=...)`: constants, samplers and lessons."""
     steps: Count | None = None
-    """The length of the run. With `max_time` it may have no limit."""
+    """The run's length: by default 100,000, or 5,000 for BC, or no limit with `max_time`."""
     policy_steps: Count | None = None
-    """In place of `steps`: each policy learns for this many of its own, unless it has a number."""
+    """In place of `steps`: each policy's own length, unless it has a number."""
     max_time: Seconds | None = None
     """Save and stop after this long."""
     stop: Annotated[dict[str, str], PlainValidator(read_conditions)] = {}  # noqa: RUF012
     """Finish at the first report where any of these holds, such as {return_mean: 475}."""
     seed: Whole = 0
+    """Every random number in the run descends from it."""
     envs: Annotated[Count, Field(le=65_536)] | None = None
-    """Copies of the env. This affects the result."""
+    """Copies of the env: by default 8 with rollouts, and 1 with replay or for a Unity game."""
     workers: Whole | None = None
-    """Processes to share the envs among, or 0 for none. This affects only the speed."""
+    """Processes for the envs, or 0 for none: by default the cores less one, or one for each
+    game."""
     cluster: str | None = None
-    """The address of a Ray cluster to run the envs on. This too affects only the speed."""
+    """The address of a Ray cluster to run the envs on."""
     pace: Pace = "exact"
+    """What gives when learning is slower than the env: `exact`, `realtime` or `serial`."""
     policy_lag: Annotated[Whole, Field(le=64)] = 1
     """Under `exact`: how many updates' worth of collecting the acting weights trail by."""
-    threads: Annotated[Count, Field(le=1024)] = 4
-    """The size of the learner's thread pool. This affects the last bits of the result."""
+    threads: Annotated[Count, Field(le=1024)] = 2
+    """The size of the learner's thread pool. It is fixed once JAX has started."""
+    device: Annotated[str, BeforeValidator(_device)] = "auto"
+    """Where to learn: `cpu`, `gpu` or `gpu:N`. By default a GPU, if JAX has one."""
     preset: bool | str = True
     """Use tuned settings if this env has some, or else those with this name."""
     initialize_from: PathText | None = None
@@ -85,29 +98,36 @@ class RunSettings(Settings):
     teams: tuple[Patterns, ...] = ()
     """For each team, the names of its agents."""
     self_play: Annotated[SelfPlay | None, PlainValidator(_self_play)] = None
+    """True, or a dict of the settings of self-play."""
     max_agents: Annotated[Count, Field(le=65_536)] | None = None
     """The most agents that one policy plays at once in one env."""
     callbacks: Annotated[tuple[RequiredPart, ...], BeforeValidator(_several)] = ()
+    """Functions or objects of your own, which are told of reports and episodes."""
 
     report_every: Count | None = None
+    """Steps between reports: by default `steps` / 50, from 100 to 10,000."""
     eval_every: Count | None = None
     """Steps between evaluations. There are none by default."""
     eval_episodes: Count = 10
+    """Episodes in each evaluation."""
     eval_max_steps: Count | None = None
     """Where an evaluation episode is capped: by default the env's own limit, or else 10,000."""
 
     checkpoint_every: Count | None = None
+    """Steps between checkpoints: by default `steps` / 10, and at least 1,000."""
     checkpoint_time: Seconds = 600.0
     """A checkpoint is also due when this long has passed since the last."""
     keep_checkpoints: Count = 3
+    """How many are kept, not counting the best."""
     save_replay: bool = True
+    """Without it, a resumed run warms up again."""
 
     step_timeout: Seconds = Limits.step_timeout
     """The limit on an env's step, reset or close."""
     startup_timeout: Seconds = Limits.startup_timeout
     """The limit on an env's constructor, and on its first reset."""
     stall_timeout: Seconds = 600.0
-    """The limit on anything else that shows no sign of life, such as the learner or the disk."""
+    """The limit on a learner, policy, callback or disk that shows no sign of life."""
     warn_after: Seconds = Limits.warn_after
     """When a slow call is reported, with its stack."""
     retry_time: Seconds = Limits.retry_time
@@ -149,6 +169,7 @@ CHANGEABLE_ON_RESUME = (
     "max_time",
     "workers",
     "cluster",
+    "device",
     "stop",
     "callbacks",
     "report_every",

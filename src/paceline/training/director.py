@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from paceline.data.archive import Archive
 from paceline.data.events import Notify
 from paceline.data.policy import Policy
+from paceline.nets.policy import CompiledPolicy
 from paceline.training.config import RunSettings
 from paceline.training.curriculum import Curriculum
 from paceline.training.episodes import Episode
@@ -13,6 +14,7 @@ from paceline.training.league import League
 from paceline.training.learner import Job
 from paceline.training.lineup import Lineup
 from paceline.training.roster import Roster
+from paceline.workers.exchange import Description
 
 
 class Director:
@@ -31,15 +33,19 @@ class Director:
     def begin(
         self,
         roster: Roster,
-        teams: Mapping[str, tuple[int, ...]],
+        description: Description,
         counts: Mapping[str, int],
     ) -> None:
         """`counts` has each learning policy's own steps so far."""
         self._roster, settings = roster, self._settings
+        # The two forms of a policy differ in their last bits, so no hardware setting has a say.
+        self._prefers_portable = description.is_dense and not (
+            settings.pace == "realtime" or settings.offline or settings.self_play
+        )
         self.curriculum.check(roster.learning, has_length=roster.length is not None)
         if settings.self_play is not None:
             self.league = League(
-                settings.self_play, roster.learning, teams, settings.seed, self._notify
+                settings.self_play, roster.learning, description.teams, settings.seed, self._notify
             )
             if (saved := self._saved) is not None:
                 own = Archive(saved.header["league"], saved.within("league/"))
@@ -48,6 +54,7 @@ class Director:
         self._retire(counts)
 
     def lineup(self, policies: Mapping[str, Policy]) -> Lineup:
+        policies = {name: self._best_form(policy) for name, policy in policies.items()}
         frozen = self._roster.frozen | self._finished
         lineup = Lineup(policies, frozen, env_params=self.curriculum.samplers)
         if self.league is None:
@@ -79,6 +86,11 @@ class Director:
             {"curriculum": self.curriculum.to_json(), "league": header},
             {f"league/{key}": array for key, array in arrays.items()},
         )
+
+    def _best_form(self, policy: Policy) -> Policy:
+        if self._prefers_portable and isinstance(policy, CompiledPolicy):
+            return policy.portable(self._settings.envs or 1) or policy
+        return policy
 
     def _retire(self, counts: Mapping[str, int]) -> None:
         """Policies that have had their own steps. The last of them is left to end the run."""

@@ -1,5 +1,6 @@
 """`evaluate`: how well a trained agent plays."""
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,6 +9,7 @@ from paceline.data.agent import Agent
 from paceline.data.algorithm import Algorithm
 from paceline.data.rows import Segment
 from paceline.data.specs import Spec
+from paceline.envs.filmed import Filmed
 from paceline.envs.source import Source
 from paceline.errors import InputError
 from paceline.runs import console, loading
@@ -41,6 +43,7 @@ def evaluate(
     checkpoint: str | int = "last",
     sample: bool = False,
     max_steps: int | None = None,
+    video: StrPath | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
     env_params: Mapping[str, Any] | None = None,
     workers: int | None = None,
@@ -56,13 +59,20 @@ def evaluate(
         checkpoint: "last", "best" or a step.
         sample: Draw actions as in training, rather than taking the likeliest.
         max_steps: Where an episode is capped: by default the env's own limit, or else 10,000.
+        video: A .gif, .mp4 or .webm file to film the episodes in.
         env_params: In place of the run's own, whose last lessons apply otherwise.
         workers: 0 runs the env in this process.
         algo: As for `load`. Without it, the parts that config.yaml names are imported.
     """
     request = Request(episodes=episodes, seed=seed, max_steps=max_steps, sample=sample)
     stage = Stage(run, env, checkpoint, algo, env_kwargs)
-    return stage.play(request, env_params, workers, step_timeout)
+    if video is None:
+        return stage.play(request, env_params, workers, step_timeout)
+    from paceline.runs.video import writing
+
+    stage.film()
+    with writing(video) as film:
+        return stage.play(request, env_params, workers, step_timeout, on_letter=film.add)
 
 
 class Stage:
@@ -88,6 +98,12 @@ class Stage:
         self._source = replace(_source(env, dict(env_kwargs or {}), config), sides=sides_in(config))
         self._config = config
 
+    def film(self) -> None:
+        """Have the env post a `Frame` at each step."""
+        if self._source.game is not None:
+            raise InputError("A Unity game cannot be filmed from here. Use Unity's own Recorder.")
+        self._source = Source(functools.partial(Filmed, self._source))
+
     def play(
         self,
         request: Request,
@@ -95,6 +111,7 @@ class Stage:
         workers: int | None,
         step_timeout: float | None,
         keep: Callable[[str, Spec, Segment], None] | None = None,
+        on_letter: Callable[[Any], None] = lambda letter: None,
     ) -> Evaluation:
         config, agents = self._config, self.agents
         keys = "workers", "stall_timeout", "env_params", *vars(Limits())
@@ -110,7 +127,7 @@ class Stage:
 
         def job() -> Evaluation:
             acting = {name: agent.policy() for name, agent in agents.items()}
-            return evaluator.play(agents, acting, frozen, trial, keep)
+            return evaluator.play(agents, acting, frozen, trial, keep, on_letter)
 
         return errand.run(job, close=evaluator.close)
 

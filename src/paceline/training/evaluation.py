@@ -100,10 +100,12 @@ class Evaluator:
         frozen: Collection[str],
         trial: Trial,
         keep: Callable[[str, Spec, Segment], None] | None = None,
+        on_letter: Callable[[Any], None] = lambda letter: None,
     ) -> Evaluation:
         """Episode i starts from `reset(seed=seed + i)`. One lost to a fault is replaced.
 
-        `keep` is given each behaviour's rows of each episode, with its agent's name.
+        `keep` is given each behaviour's rows of each episode, with its agent's name, and
+        `on_letter` whatever the env posts.
         """
         pool = self.started_pool()
         names = cast(agents, pool.description.specs)
@@ -111,14 +113,20 @@ class Evaluator:
         memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
         max_steps = trial.max_steps or pool.description.episode_limit or DEFAULT_MAX_STEPS
         played: list[Outcome] = []
+        cuts: list[dict[str, Segment]] = []
+
+        def note(segments: dict[str, Segment]) -> None:
+            cuts.extend([segments] if keep else [])
+            for letter in pool.take_letters().values():
+                on_letter(letter)
+
         most, steps = 2 * max(trial.episodes, trial.least_steps) + _SPARE_EPISODES, 0
         for seed in range(trial.seed, trial.seed + most):
             pool.reset([seed])
             collector = Collector(
                 pool, memories, lineup, seed, self._thread, deterministic=trial.deterministic
             )
-            cuts: list[dict[str, Segment]] = []
-            note = cuts.append if keep else lambda segments: None
+            cuts.clear()
             if outcome := self._play_one(pool, collector, lineup, max_steps, note):
                 played.append(outcome)
                 steps += collector.steps
@@ -173,7 +181,7 @@ class Evaluator:
         for _ in range(max_steps):
             if self._halt.is_set():
                 raise Halted
-            collector.play_round(lineup)
+            collector.play(lineup)
             note(cut := collector.cut().segments)
             segments = cut.items()
             now = [x for name, (rows, _) in segments for x in trackers[name].add(rows, 0, name)]

@@ -6,7 +6,7 @@ from paceline.data.agent import Cadence
 from paceline.training.config import Pace
 from paceline.training.recipe import Recipe
 
-SLOW_ROUND = 0.001  # Below this, a round is mostly the trip to the workers and back.
+SLOW_ROUND = 0.001  # Below this, a round is mostly Paceline's own work.
 
 
 class Costs(NamedTuple):
@@ -49,7 +49,7 @@ def learner_advice(recipe: Recipe) -> str:
 
 def env_advice(recipe: Recipe, round_seconds: float) -> str:
     if round_seconds < SLOW_ROUND:
-        return "Raise envs, so that each trip to the workers carries more steps."
+        return "Its steps are quick, so raise envs: each round then carries more of them."
     if recipe.workers < recipe.envs:
         return f"Raise workers (now {recipe.workers}, for {recipe.envs} envs)."
     return "Raise envs and workers together."

@@ -17,9 +17,12 @@ _usual_switch_seconds = sys.getswitchinterval()
 
 
 def collect_earlier_runs() -> None:
-    """Runs in a loop leave the garbage collector no other chance at what they have frozen."""
+    """Runs in a loop leave the garbage collector no other chance at what they have frozen.
+
+    One that is still going may have been dropped inside a cycle, and so cannot wait its turn.
+    """
     global _collect_at
-    if _has_frozen and (began := time.monotonic()) >= _collect_at:
+    if _has_frozen and ((began := time.monotonic()) >= _collect_at or _runs):
         gc.unfreeze()
         gc.collect()
         _collect_at = began + (time.monotonic() - began) / _COLLECTING_SHARE

@@ -37,6 +37,7 @@ class SelfPlay(Settings):
     team_change: Count = 1000
     """Steps between changes of the team that learns."""
     initial_elo: Real = 1200.0
+    """The rating that each side starts with."""
 
 
 def elo_change(rating: float, opponents: float, score: float) -> float:

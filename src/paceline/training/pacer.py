@@ -14,7 +14,7 @@ from paceline.training.learner import Job, Learner, Version
 from paceline.workers.faults import Halted
 
 _HARMLESS_WAIT = 0.02  # Left unspread, so that the learner is never the one who waits.
-_SHORTEST_DELAY = 0.001
+_SHORTEST_DELAY, _BURST_DELAY = 0.001, 0.01
 
 
 class Pacer:
@@ -23,7 +23,7 @@ class Pacer:
         self._learner, self._control = learner, control
         self._version = learner.latest
         self._pending: collections.deque[tuple[Job, futures.Future[Version]]] = collections.deque()
-        self._round_seconds = 0.0
+        self._round_seconds, self._rounds = 0.0, 1
         self._round_began: float | None = None
         self._idle_since, self._is_last = 0.0, False
         self.seconds_waited = 0.0
@@ -45,22 +45,26 @@ class Pacer:
         if self._lag is not None:
             self._pending.append((job, future))
 
-    def before_round(self, rounds_left: int) -> None:
-        """Delay this round by its share of the wait that is foreseen at the segment's end."""
+    def before_rounds(self, rounds_left: int, most: int) -> int:
+        """Delay some rounds by their share of the wait that is foreseen at the segment's end.
+
+        Returns how many they are, up to `most`.
+        """
         if not self._foresees_wait():
-            return
+            return most
         now, (job, future) = time.monotonic(), self._pending[0]
         if self._round_began is not None:  # Else the envs have just waited, and that counts.
-            self._idle_since = now
-            self._round_seconds += 0.1 * (now - self._round_began - self._round_seconds)
-        self._round_began = now
-        delay = even_delay(self._learner.seconds_left(job), rounds_left, self._round_seconds)
-        if (until := self._idle_since + delay) >= now + _SHORTEST_DELAY:
+            self._idle_since, seconds = now, (now - self._round_began) / self._rounds
+            self._round_seconds += min(1, 0.1 * self._rounds) * (seconds - self._round_seconds)
+        each = even_delay(self._learner.seconds_left(job), rounds_left, self._round_seconds)
+        self._round_began, self._rounds = now, burst_rounds(each, most)
+        if (until := self._idle_since + each * self._rounds) >= now + _SHORTEST_DELAY:
             while (left := until - time.monotonic()) > 0 and not self._control.halt.is_set():
                 if futures.wait([future], min(left, POLL_SECONDS)).done:
                     break
             self._round_began = time.monotonic()
             self.seconds_waited += self._round_began - now
+        return self._rounds
 
     def seconds_to_fill(self) -> float:
         """For a collector that delays its own rounds: how long the rest of the segment may take."""
@@ -80,3 +84,8 @@ def even_delay(learner_seconds: float, rounds_left: int, round_seconds: float) -
     """The delay before each remaining round that makes collecting end just before learning."""
     excess = learner_seconds - rounds_left * round_seconds - _HARMLESS_WAIT
     return max(0.0, excess / rounds_left)
+
+
+def burst_rounds(delay: float, most: int) -> int:
+    """How many rounds may take their delays together, and then be played with none."""
+    return max(1, int(_BURST_DELAY / delay)) if delay * most > _BURST_DELAY else most

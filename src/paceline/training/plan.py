@@ -94,7 +94,7 @@ def plan(
 class Rehearsal:
     def __init__(self, recipe: Recipe, pool: Pool, errand: Errand, began: float) -> None:
         self._recipe, self._pool, self._errand = recipe, pool, errand
-        runtime.start(recipe.settings.threads)
+        runtime.start(recipe.settings.threads, recipe.settings.device)
         errand.thread.begin("starting the envs", is_timed=False)
         director = Director(recipe.settings, errand.journal.event)
         pool.announce(director.curriculum.samplers)
@@ -102,18 +102,18 @@ class Rehearsal:
         pool.wait()
         errand.thread.begin("compiling")
         self._roster = roster = Roster.new(recipe, pool.description.specs, console.warn)
-        director.begin(roster, pool.description.teams, {})
+        director.begin(roster, pool.description, {})
         self._lanes: dict[str, Lane] = {}
         for name, agent in roster.learning.items():
             buffer = preparation.buffer_for(agent, recipe)
             demos.supply(recipe, agent, demos.read(recipe, name, agent.spec), buffer)
             self._lanes[name] = Lane(agent, buffer, preparation.rehearse_learning(agent.twin()))
-        for name, spec in pool.description.specs.items():
-            agent = roster.agents[name]
-            preparation.rehearse_acting(agent.policy(), spec, agent.memory, recipe.envs, False)
-        self._startup, self._director = time.monotonic() - began, director
         self._lineup = director.lineup({name: x.policy() for name, x in roster.agents.items()})
         memories = {name: agent.memory for name, agent in roster.agents.items()}
+        for name, spec in pool.description.specs.items():
+            policy = self._lineup.policies[name]
+            preparation.rehearse_acting(policy, spec, memories[name], recipe.envs, False)
+        self._startup, self._director = time.monotonic() - began, director
         self._collector = Collector(pool, memories, self._lineup, 0, errand.thread)
 
     def predict(self) -> Plan:
@@ -170,9 +170,12 @@ class Rehearsal:
 
     def _collect(self) -> Iterator[float]:
         """Yields the steps that each piece of work was worth, as `_learn` does."""
+        longest = math.ceil(self._roster.cadence.segment_steps / self._recipe.envs)
         while True:
             before = self._collector.steps
-            self._collector.play_round(self._lineup)
+            self._collector.play(
+                self._lineup, min(longest, self._collector.most_rounds(self._lineup))
+            )
             yield self._collector.steps - before
 
     def _learn(self, lane: Lane, sample: Segment) -> Iterator[float]:

@@ -36,7 +36,7 @@ def play(recipe: Recipe, agents: Mapping[str, Agent], deterministic: bool, watch
         )
         trackers, counts = {x: Episodes() for x in names}, dict.fromkeys(names.values(), 0)
         while not errand.control.halt.is_set():
-            collector.play_round(lineup)
+            collector.play(lineup)
             haul, ended = collector.cut(), []
             for behaviour, name in names.items():
                 counts[name] += haul.steps[behaviour]

@@ -26,7 +26,7 @@ class Playback:
         }
 
     def advance(self, lineup: Lineup, steps: float, pacer: Pacer) -> None:
-        pacer.before_round(1)
+        pacer.before_rounds(1, 1)
         each = math.ceil(steps / len(self._nothing))
         self._each, self.steps = self._each + each, self.steps + each * len(self._nothing)
 

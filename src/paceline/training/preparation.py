@@ -15,8 +15,8 @@ from paceline.data.rows import Segment, Status
 from paceline.data.specs import Spec
 from paceline.errors import InputError, RunError
 from paceline.runs import units
-from paceline.training.collector import Seats
 from paceline.training.recipe import Recipe
+from paceline.training.seats import Seats
 from paceline.workers import system
 
 _USABLE_SHARE = 0.9

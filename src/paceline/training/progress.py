@@ -5,13 +5,13 @@ import time
 from typing import Any
 
 from paceline.data.events import Event
-from paceline.runs import console, units
+from paceline.runs import console, notebook, units
 from paceline.runs.journal import Journal
 from paceline.training import forecast
 from paceline.training.session import Session
 
 _WINDOW_SECONDS = 20.0
-_LINE_SECONDS = 10.0
+_LINE_SECONDS, _DISPLAY_SECONDS = 10.0, 1.0
 _ADVICE_SECONDS = 5.0
 _BAR_WIDTH = 20
 
@@ -25,6 +25,8 @@ class Progress:
         self._settings, self._cadence = session.recipe.settings, session.learner.roster.cadence
         self._length = session.learner.roster.length
         self._has_bar, self._ends_at = not is_quiet and console.out.is_terminal, ends_at
+        self._display = notebook.Display() if not is_quiet and notebook.is_open() else None
+        self._displayed_at = 0.0
         self._samples = collections.deque([(time.monotonic(), session.steps)])
         self._line_at, self._line_tenth = time.monotonic(), self._tenth()
         self._learning_since: dict[str, float] | None = None
@@ -53,14 +55,27 @@ class Progress:
             self._samples.popleft()
         if self._has_bar:
             console.out.bar(self._bar() + self._line())
+        if now - self._displayed_at >= _DISPLAY_SECONDS:
+            self._displayed_at = now
+            self._redraw()
         if now - self._line_at >= _LINE_SECONDS or self._tenth() > self._line_tenth:
             self._line_at, self._line_tenth = now, self._tenth()
-            (self._journal.log if self._has_bar else self._journal.say)(self._line())
+            is_shown = self._has_bar or self._display
+            (self._journal.log if is_shown else self._journal.say)(self._line())
         self._advise()
 
     def close(self) -> None:
         if self._has_bar:
             console.out.bar("")
+        if self._display is not None:
+            self._samples.append((time.monotonic(), self._session.steps))
+            self._redraw()
+            self._display.close()
+
+    def _redraw(self) -> None:
+        if self._display is not None:
+            share = self._length and min(1.0, self._session.steps / self._length)
+            self._display.show(self._line(), list(self._journal.returns), share)
 
     def _seconds_left(self, steps: int, rate: float | None) -> float | None:
         limits = [self._ends_at - time.monotonic()] if self._settings.max_time else []

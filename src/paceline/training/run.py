@@ -13,10 +13,11 @@ from typing import Any
 
 from paceline.data.events import Event
 from paceline.errors import InputError, RunError
+from paceline.nets import runtime
 from paceline.runs import console, units
 from paceline.runs.background import Background
 from paceline.runs.folder import FORMAT_VERSION, Claim
-from paceline.runs.journal import Journal
+from paceline.runs.journal import Journal, read_lines
 from paceline.runs.lock import BEAT_SECONDS
 from paceline.training import interpreter
 from paceline.training.control import POLL_SECONDS, Control
@@ -59,6 +60,13 @@ class Run:
     @property
     def id(self) -> str:
         return self._session.ledger.run_id
+
+    @property
+    def returns(self) -> list[dict[str, Any]]:
+        """Those of earlier starts too, even if this one found nothing left to do."""
+        if self._journal.returns or self._claim is None:
+            return self._journal.returns
+        return read_lines(self._claim.folder.metrics)
 
     def start(self) -> None:
         self._supervisor.start()
@@ -126,6 +134,8 @@ class Run:
         place = "on a cluster" if recipe.settings.cluster else f"workers={recipe.workers}"
         where = f"on {recipe.source.name} with envs={recipe.envs}, {place}"
         message = f"{verb} {recipe.title} {'offline' if recipe.settings.offline else where}"
+        if not (device := runtime.device_in_use()).startswith("cpu"):
+            message += f", learning on {device}"
         message += f", into {claim.folder.path}" if claim else ""
         journal.event(Event("resume" if steps else "start", message, "info"))
 
@@ -159,7 +169,7 @@ class Run:
                 self.summary = earlier | {"status": "finished", "reason": self.summary["reason"]}
         if self._is_bad_input or (earlier and session.roster is None):
             return  # Nothing has happened to the run that the folder holds.
-        error, message = self.control.error, _last_words(self.summary, claim is not None)
+        error, message = self.control.error, last_words(self.summary, claim is not None)
         journal.event(Event(self.summary["status"], message, "record" if error else "info"))
         if error is not None:
             journal.log(f"{message}\n{error}")
@@ -271,7 +281,7 @@ class Run:
         self._journal.replace(claim.folder.status, status, durable=False)
 
 
-def _last_words(summary: dict[str, Any], can_resume: bool) -> str:
+def last_words(summary: dict[str, Any], can_resume: bool) -> str:
     figures = (
         f"{summary['steps']:,} steps in {units.duration(summary['seconds'])}, "
         + f"return {units.number(summary['return_mean'])}, " * bool(summary["episodes"])

@@ -94,7 +94,7 @@ class Session:
         return self._director.league.elo if self._director.league else {}
 
     def set_up(self) -> None:
-        if not runtime.start(self._settings.threads):
+        if not runtime.start(self._settings.threads, self._settings.device):
             self._warn(
                 "threads",
                 f"JAX was already running, so threads={self._settings.threads} cannot apply and "
@@ -109,7 +109,7 @@ class Session:
         self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
         description = self._describe()
         roster = self.roster = self._cast(description.specs)
-        self._director.begin(roster, description.teams, self.ledger.policy_steps)
+        self._director.begin(roster, description, self.ledger.policy_steps)
         for name, agent in roster.learning.items():
             buffers[name] = self._feed.furnish(name, agent, buffers.get(name))
         timings = self._compile(roster, description.specs)
@@ -225,12 +225,13 @@ class Session:
             "compiling",
             lambda: {k: preparation.rehearse_learning(x, draws) for k, x in twins.items()},
         )
-        for name, spec in specs.items():
-            actor = roster.agents[name].policy(), spec, roster.agents[name].memory
+        policies = {name: agent.policy() for name, agent in roster.agents.items()}
+        for name, acting in self._director.lineup(policies).policies.items():
+            sizes = specs[name], roster.agents[name].memory
             if not (self._settings.offline or self._settings.cluster):
-                preparation.rehearse_acting(*actor, self.recipe.envs, deterministic=False)
+                preparation.rehearse_acting(acting, *sizes, self.recipe.envs, deterministic=False)
             if self._settings.eval_every:
-                preparation.rehearse_acting(*actor, 1, deterministic=True)
+                preparation.rehearse_acting(policies[name], *sizes, 1, deterministic=True)
         self._threads.acting.begin("waiting for the learner", is_timed=False)
         seconds = self._control.result(timings)
         if self._control.halt.is_set():

@@ -11,13 +11,14 @@ from typing import Any, Self
 
 from paceline.data.agent import Agent
 from paceline.errors import InputError, RunError
+from paceline.runs import notebook
 from paceline.runs.folder import Claim, RunFolder, StrPath
 from paceline.training import interpreter, signals
 from paceline.training.control import POLL_SECONDS, Report
 from paceline.training.recipe import Algo, Recipe
 from paceline.training.resolving import resolve
 from paceline.training.roster import Roster, only
-from paceline.training.run import Run
+from paceline.training.run import Run, last_words
 
 _ABANDONED_SECONDS = 120
 
@@ -31,11 +32,16 @@ class Result:
     out: Path | None
     _recipe: Recipe = field(repr=False)
     """For `evaluate`."""
+    _returns: notebook.Records = field(repr=False)
 
     @property
     def agent(self) -> Agent:
         """Of a run with one policy."""
         return only(self.agents)
+
+    def _repr_html_(self) -> str:
+        title = f"{self._recipe.title} on {self._recipe.source.name or 'recordings'}"
+        return notebook.card(f"{title}. {last_words(self.summary, bool(self.out))}", self._returns)
 
 
 class Trainer:
@@ -192,7 +198,9 @@ def train(env: Any = None, algo: Algo = None, **options: Any) -> Result:
     with Trainer(env, algo, **options) as trainer:
         for _ in trainer:
             pass
-    return Result(trainer.agents, trainer.summary, trainer.out, trainer._recipe)
+    return Result(
+        trainer.agents, trainer.summary, trainer.out, trainer._recipe, trainer._run.returns
+    )
 
 
 def _abandon(run: Run) -> None:

@@ -36,7 +36,7 @@ def main(connection: int, vitals_handle: int, rows_handle: int) -> None:
         return
     vitals = Vitals(vitals_file, envs)
     _keep_stack_visible(vitals, vitals_file, dump_every)
-    host = Host(functools.cache(parcel.open), rows_file, vitals, len(envs))
+    host = Host(functools.cache(parcel.open), rows_file, vitals, envs)
     was_stopped = threading.Event()
 
     def stop(number: int, frame: FrameType | None) -> None:

@@ -16,6 +16,7 @@ from paceline.data.rows import Records, Status
 from paceline.data.specs import Spec
 from paceline.data.tally import MAX_KEYS, Tally
 from paceline.errors import InputError
+from paceline.workers.stint import LOG_BYTES
 
 _ROWS_PER_SEAT = 3  # One step can end an agent and start another, and a reset can follow.
 _ALIGNMENT = 64
@@ -27,6 +28,8 @@ class Description(NamedTuple):
     specs: dict[str, Spec]
     episode_limit: int | None
     teams: dict[str, tuple[int, ...]]
+    is_dense: bool = False
+    """Whether each env has one agent, which acts in every round."""
 
 
 def seal(letter: Any) -> bytes:
@@ -49,7 +52,7 @@ def lost_rows(spec: Spec, envs: Sequence[int]) -> Records:
 
 def map_rows(file: int, specs: Mapping[str, Spec], envs: int) -> dict[str, Records]:
     """Room in `file` for one round of each behaviour's rows. Both sides call this."""
-    offsets, size = {}, 0
+    offsets, size = {}, LOG_BYTES
     counts = {name: envs * spec.max_agents * _ROWS_PER_SEAT for name, spec in specs.items()}
     for name, spec in specs.items():
         offsets[name] = size

@@ -10,13 +10,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.data.codecs import ActionCodec
+from paceline.data.rows import Records
+from paceline.data.specs import Spec
 from paceline.envs.base import Env, Start
+from paceline.envs.gym import GymEnv
 from paceline.envs.source import Source
 from paceline.errors import EnvQuit, InputError
 from paceline.workers import stacks
 from paceline.workers.channel import Channel
 from paceline.workers.exchange import Description, SharedOutbox
 from paceline.workers.faults import Fault
+from paceline.workers.stint import Logbook, Pilot, Stint
 from paceline.workers.vitals import Call, Vitals
 
 # An env that ends an episode, or lasts this many steps, is no longer "failing again and again".
@@ -40,10 +44,10 @@ class Stop(BaseException):
 
 
 class Host:
-    """Serves ("start", {env: seed}, letters) and ("step", {behaviour: action bytes}, letters)."""
+    """Serves ("start", {env: seed}, letters) and ("step", {behaviour: bytes}, letters, stint)."""
 
-    def __init__(self, source: Callable[[], Source], rows_file: int, vitals: Vitals, size: int):
-        self._source, self._rows_file, self._vitals, self._size = source, rows_file, vitals, size
+    def __init__(self, source: Callable[[], Source], rows_file: int, vitals: Vitals, envs: range):
+        self._source, self._rows_file, self._vitals, self._envs = source, rows_file, vitals, envs
         self.is_closing = False
         """From then on, `Stop` could only spoil what it asks for."""
         self._open: dict[int, Env] = {}
@@ -53,6 +57,8 @@ class Host:
         self._letters: dict[int, bytes] = {}
         self._description: Description | None = None
         self._out: SharedOutbox
+        self._logbook: Logbook
+        self._resets = 0
         self._codecs: dict[str, ActionCodec] = {}
 
     def serve(self, channel: Channel) -> bool:
@@ -71,17 +77,20 @@ class Host:
             closed = [self._close(index) or index in self._broken for index in list(self._open)]
         return all(closed)
 
-    def _answer(self, request: str, payload: dict[Any, Any], letters: dict[int, bytes]) -> Any:
+    def _answer(
+        self, request: str, payload: Any, letters: dict[int, bytes], stint: bytes | None = None
+    ) -> Any:
         was_described, self._faults, self._letters = self._description is not None, [], letters
-        ended = self._step(payload) if request == "step" else self._start(payload)
+        self._resets = 0
+        if request == "start":
+            self._start(payload)
+        else:
+            specs = self._specs
+            self._step({k: np.frombuffer(x, specs[k].action_dtype) for k, x in payload.items()})
         if self._description is None:
             return {}, {}, {}, 0, self._faults, None
-        self._cut_non_finite(Call.STEP if request == "step" else Call.RESET)
-        for index, length in self._playing.items():
-            if index in ended:
-                self._playing[index] = 0
-            if index in ended or length == PROGRESS_STEPS:
-                self._vitals.mark_progress(index)
+        if stint is not None:
+            self._play_on(pickle.loads(stint))
         counts, letters = self._out.counts, self._out.letters
         self._out.clear()
         # A plain tuple, which pickles several times faster than a `Reply`.
@@ -89,12 +98,27 @@ class Host:
             counts,
             self._out.info.take(),
             letters,
-            len(ended),
+            self._resets,
             self._faults,
             None if was_described else self._description,
         )
 
-    def _start(self, seeds: dict[int, int]) -> list[int]:
+    @property
+    def _specs(self) -> dict[str, Spec]:
+        assert self._description is not None
+        return self._description.specs
+
+    def _play_on(self, stint: Stint) -> None:
+        """The last round that it plays is answered as any other, with its faults."""
+        ((behaviour, spec),), self._letters = self._specs.items(), {}
+        pilot = Pilot(stint, spec, self._envs, self._logbook)
+        while not (self._faults or self._vitals.is_recalled):
+            if (actions := pilot.decide(self._out.rows(behaviour))) is None:
+                return
+            self._out.clear()
+            self._step({behaviour: actions})
+
+    def _start(self, seeds: dict[int, int]) -> None:
         for index, seed in seeds.items():
             try:
                 if index in self._broken and index in self._open:
@@ -112,14 +136,13 @@ class Host:
                 raise
             except BaseException as error:
                 self._fail(index, error)
-        return []
+        if self._description is not None:
+            self._cut_non_finite(Call.RESET)
 
-    def _step(self, actions: dict[str, bytes]) -> list[int]:
-        """Step every env in play. Returns those that ended an episode."""
-        assert self._description is not None
+    def _step(self, actions: dict[str, Records]) -> None:
+        """Step every env in play."""
         inboxes: dict[int, dict[str, list[Any]]] = {index: {} for index in sorted(self._playing)}
-        for behaviour, data in actions.items():
-            records = np.frombuffer(data, self._description.specs[behaviour].action_dtype)
+        for behaviour, records in actions.items():
             decoded = self._codecs[behaviour].decode(records)
             for index, action in zip(self._out.waiting[behaviour], decoded, strict=True):
                 inboxes[index].setdefault(behaviour, []).append(action)
@@ -140,7 +163,13 @@ class Host:
                 raise
             except BaseException as error:
                 self._fail(index, error)
-        return ended
+        self._cut_non_finite(Call.STEP)
+        self._resets += len(ended)
+        for index, length in self._playing.items():
+            if index in ended:
+                self._playing[index] = 0
+            if index in ended or length == PROGRESS_STEPS:
+                self._vitals.mark_progress(index)
 
     def _construct(self, index: int, seed: int) -> Env:
         self._vitals.begin(Call.CONSTRUCTOR, index)
@@ -150,9 +179,10 @@ class Host:
         )
         env = self._open[index] = self._source().open(start)
         if self._description is None:
-            self._out = SharedOutbox(self._rows_file, env.specs, self._size)
+            self._out = SharedOutbox(self._rows_file, env.specs, len(self._envs))
+            self._logbook, is_dense = Logbook(self._rows_file), isinstance(env, GymEnv)
             self._codecs = {name: ActionCodec(spec) for name, spec in env.specs.items()}
-            self._description = Description(env.specs, env.episode_limit, env.teams)
+            self._description = Description(env.specs, env.episode_limit, env.teams, is_dense)
         if env.specs != self._description.specs:
             raise InputError("Its spaces differ from another copy's. Give every copy the same.")
         return env

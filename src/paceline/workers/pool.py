@@ -18,6 +18,7 @@ from paceline.workers.exchange import Description, seal
 from paceline.workers.faults import Halted, Supervision
 from paceline.workers.parcel import Parcel
 from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
+from paceline.workers.stint import Log, Stint
 from paceline.workers.vitals import NO_ENV, Call
 from paceline.workers.worker import Shared, Worker
 
@@ -124,12 +125,17 @@ class Pool:
         return self._rows
 
     def send(
-        self, actions: Mapping[str, Records], letters: Mapping[int, Any] | None = None
+        self,
+        actions: Mapping[str, Records],
+        letters: Mapping[int, Any] | None = None,
+        stint: Stint | None = None,
     ) -> None:
         """Give one action for each received row that needs one, in the order of those rows.
 
-        `letters`, by env, are for `Env.receive`.
+        `letters`, by env, are for `Env.receive`. After a `stint`, `receive` gives the last round
+        of each worker, and `take_logs` those before it.
         """
+        order = stint and pickle.dumps(stint, pickle.HIGHEST_PROTOCOL)
         sealed = {env: seal(letter) for env, letter in letters.items()} if letters else {}
         requests: list[dict[str, bytes]] = [{} for _ in self._answered]
         for behaviour, records in actions.items():
@@ -143,7 +149,13 @@ class Pool:
                 request[behaviour] = data[start:stop]
                 row, start = row + counts[behaviour], stop
         for request, (worker, _) in zip(requests, self._answered, strict=True):
-            worker.step(request, sealed and {k: sealed[k] for k in worker.envs if k in sealed})
+            own = sealed and {env: sealed[env] for env in worker.envs if env in sealed}
+            worker.step(request, own, order)
+
+    def take_logs(self) -> list[Log]:
+        """In env order."""
+        logs, self._shared.logs = self._shared.logs, []
+        return sorted(logs, key=lambda log: log.envs.start)
 
     def announce(self, letter: Any) -> None:
         """A letter for every env, and for any that starts or restarts later."""

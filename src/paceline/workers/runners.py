@@ -29,6 +29,8 @@ class Runner(ABC):
 
     def __init__(self, envs: range) -> None:
         ours, self._their_socket = socket.socketpair()
+        # Room for a stint's policy, so that sending never waits for a frozen worker.
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**19)
         self.channel = Channel(ours, _SOCKET_TIMEOUT)
         self.rows_file, self._vitals_file = system.shared_file(), system.shared_file()
         self.vitals = Vitals(self._vitals_file, envs)
@@ -135,7 +137,7 @@ class ThreadRunner(Runner):
         super().__init__(envs)
         self.pid = os.getpid()
         # Its own descriptor, because a stuck thread outlives `release`.
-        arguments = [source, os.dup(self.rows_file), len(envs)]
+        arguments = [source, os.dup(self.rows_file), envs]
         self._thread = threading.Thread(
             target=self._serve, args=arguments, name="paceline-envs", daemon=True
         )
@@ -149,16 +151,17 @@ class ThreadRunner(Runner):
 
     def interrupt(self) -> None:
         """A thread cannot be interrupted. It leaves when its call returns."""
+        self.vitals.recall()
 
     def autopsy(self) -> tuple[int | None, stacks.Stack]:
         return None, []
 
-    def _serve(self, source: Source, rows_file: int, size: int) -> None:
+    def _serve(self, source: Source, rows_file: int, envs: range) -> None:
         channel = Channel(self._their_socket, timeout=None)  # Ends when the pool hangs up.
         try:
             with contextlib.suppress(OSError):
                 channel.send(None)
-            Host(lambda: source, rows_file, self.vitals, size).serve(channel)
+            Host(lambda: source, rows_file, self.vitals, envs).serve(channel)
         finally:
             channel.close()
             os.close(rows_file)

@@ -23,6 +23,7 @@ from paceline.workers.faults import ContractError, Fault, Halted, Supervision
 from paceline.workers.host import Reply
 from paceline.workers.retries import Retries
 from paceline.workers.runners import Runner
+from paceline.workers.stint import Log, Logbook
 from paceline.workers.vitals import NO_ENV, Call, Pulse
 
 _CLOSING_TIME = 0.5
@@ -43,6 +44,7 @@ class Shared:
     resets: int = 0
     letters: dict[int, bytes] = field(default_factory=dict)
     """The latest from each env."""
+    logs: list[Log] = field(default_factory=list)
     notice: bytes | None = None
     """The letter that every env should have had, whenever it started."""
 
@@ -54,6 +56,7 @@ class Worker:
         self._limits, self._notify, self._halt = watch.limits, watch.notify, watch.halt
         self.runner: Runner | None = None
         self._rows: dict[str, Records] = {}  # In shared memory.
+        self._logbook: Logbook | None = None
         self._answer: dict[str, list[bytes]] = {}  # Rows that the pool has yet to take.
         self._is_asked = self._has_stepped = False
         self.longest_wait = 0.0
@@ -79,7 +82,9 @@ class Worker:
         answer, self._answer = self._answer, {}
         return answer
 
-    def step(self, actions: dict[str, bytes], letters: dict[int, bytes]) -> None:
+    def step(
+        self, actions: dict[str, bytes], letters: dict[int, bytes], stint: bytes | None
+    ) -> None:
         assert self.runner is not None
         if self._has_stepped:
             self.longest_wait = max(self.longest_wait, self.runner.vitals.seconds_in_call())
@@ -87,7 +92,7 @@ class Worker:
         if self._notice is not self._shared.notice:
             letters = self._notices(self.envs) | letters
             self._notice = self._shared.notice
-        self._ask(("step", actions, letters))
+        self._ask(("step", actions, letters, stint))
 
     def reset(self, seeds: dict[int, int]) -> None:
         self._answer, self._down = {}, dict(seeds)
@@ -145,7 +150,8 @@ class Worker:
     def release(self) -> None:
         if self.runner is not None:
             self._stop_listening()
-            runner, self.runner = self.runner, None
+            self._read_log()
+            runner, self.runner, self._logbook = self.runner, None, None
             self._rows, self._kill_at, self._is_asked = {}, None, False
             runner.release()
 
@@ -182,8 +188,10 @@ class Worker:
                 )
             self._shared.description = reply.description
             self._rows = map_rows(self.runner.rows_file, reply.description.specs, len(self.envs))
+            self._logbook = Logbook(self.runner.rows_file)
             self._retries.forgive(NO_ENV)
             self.runner.note_children()
+        self._read_log()
         for behaviour, count in reply.counts.items():
             self._answer.setdefault(behaviour, []).append(self._rows[behaviour][:count].tobytes())
         if reply.info:
@@ -198,6 +206,10 @@ class Worker:
                 return
             action = "reset" if fault.kind == "non_finite" else "replaced"
             self._on_fault(fault, [fault.env], f"The episode is cut and the env is {action}.")
+
+    def _read_log(self) -> None:
+        if self._logbook is not None and (log := self._logbook.take(self.envs)):
+            self._shared.logs.append(log)
 
     def _watch(self, elapsed: float) -> Fault | None:
         """Warn about a slow call. Returns a fault once the call is past its limit."""

@@ -44,7 +44,7 @@ class DreamerV3(GradientAlgorithm):
     batch_size: Count = 8
     """Sequences in one gradient step."""
     batch_length: Annotated[Count, Field(ge=2)] = 16
-    """Steps in each."""
+    """Steps in each sequence, and so how far back it can learn to remember."""
     horizon: Annotated[Count, Field(le=1000)] = 15
     """Steps that are imagined from each replayed one."""
     lr: LiveNonNegative = Schedule(start=1e-3, end=1e-4)

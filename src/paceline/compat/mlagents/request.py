@@ -116,7 +116,9 @@ def _note_idle(
     reader.idle(env, "a game is restarted for as long as it makes progress in between", *limits)
     if env.env_path is None and env.timeout_wait != schema.Env().timeout_wait:
         reader.note("timeout_wait", "the Editor gets ten minutes to start, and may pause at will")
-    reader.idle(torch, "Paceline learns with JAX", "device")
+    reader.idle(
+        torch, "JAX takes a GPU if it has one, and --set device=cpu overrides that", "device"
+    )
     if env.env_path is None and (env.env_args or env.base_port != schema.Env().base_port):
         reader.idle(
             env, "the Editor is not started from here, and dials 5004", "env_args", "base_port"

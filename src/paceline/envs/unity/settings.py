@@ -31,6 +31,7 @@ class UnityEnv(Settings):
     """A built game, or without a path the Editor. Pass it wherever an env is wanted."""
 
     path: Annotated[str | None, BeforeValidator(_path)] = None
+    """Of the build."""
     args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     """For the game's command line."""
     port: Port | None = None
@@ -38,16 +39,25 @@ class UnityEnv(Settings):
     host: str | None = None
     """The address to listen on, in place of loopback."""
     no_graphics: bool = False
+    """Start it without rendering."""
     no_graphics_monitor: bool = False
     """Only the first copy renders."""
     num_areas: Count = 1
+    """Training areas, for a game that replicates them."""
     log_folder: Annotated[str | None, BeforeValidator(_path)] = None
+    """For Player-N.log."""
     width: Count = 84
+    """Of the window."""
     height: Count = 84
+    """Of the window."""
     quality_level: Whole = 5
+    """Unity's own."""
     time_scale: Positive = 20.0
+    """How much faster than real time it runs."""
     target_frame_rate: int = -1
+    """-1 is as fast as it can."""
     capture_frame_rate: int = 60
+    """Frames in a second of game time."""
 
     def __init__(self, path: Any = None, **settings: Any) -> None:
         super().__init__(path=path, **settings)

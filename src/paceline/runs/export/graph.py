@@ -12,25 +12,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 import onnx
-from jax.extend import core
 from onnx import helper, numpy_helper
 
 from paceline import __version__
 from paceline.data.rows import Array
 from paceline.errors import InputError
+from paceline.nets.tracing import follow
 
 BATCH = 100_003
 OPSET, IR_VERSION = 15, 8
-
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "remat2",
-    "checkpoint",
-}
 
 
 @dataclass(frozen=True)
@@ -91,7 +81,7 @@ class Graph:
         traced, results = jax.make_jaxpr(function, return_shape=True)(
             *jax.tree.unflatten(structure, shapes)
         )
-        return jax.tree.unflatten(jax.tree.structure(results), self._follow(traced, leaves))
+        return jax.tree.unflatten(jax.tree.structure(results), follow(traced, leaves, self._apply))
 
     def model(self) -> Any:
         needed, nodes = {output.name for output in self._outputs}, []
@@ -148,28 +138,9 @@ class Graph:
             "Add", self.node("Mul", rows, sizes // BATCH * is_batch), sizes * ~is_batch
         )
 
-    def _follow(self, traced: Any, arguments: Sequence[Value]) -> list[Value]:
-        jaxpr = getattr(traced, "jaxpr", traced)
-        values: dict[Any, Value] = dict(zip(jaxpr.invars, arguments, strict=True))
-        values |= zip(jaxpr.constvars, map(np.asarray, getattr(traced, "consts", ())), strict=True)
-
-        def read(variable: Any) -> Value:
-            if isinstance(variable, core.Literal):
-                return np.asarray(variable.val, getattr(variable.aval, "dtype", None))
-            return values[variable]
-
-        for equation in jaxpr.eqns:
-            results = self._apply(equation, [read(variable) for variable in equation.invars])
-            values |= zip(equation.outvars, results, strict=True)
-        return [read(variable) for variable in jaxpr.outvars]
-
     def _apply(self, equation: Any, inputs: list[Value]) -> list[Value]:
         name, parameters = equation.primitive.name, equation.params
         kinds = [variable.aval for variable in equation.outvars]
-        if name in _CALLS:
-            return self._follow(parameters.get("jaxpr") or parameters["call_jaxpr"], inputs)
-        if not any(kind.size for kind in kinds):
-            return [np.zeros(kind.shape, kind.dtype) for kind in kinds]
         if problems := [x for x in inputs if isinstance(x, Unsupported)]:
             return [problems[0]] * len(kinds)
         is_fixed = not any(follows_batch(n) for kind in kinds for n in kind.shape)

@@ -15,6 +15,7 @@ from paceline.nets import cache, runtime
 from paceline.runs.background import Background
 from paceline.training.collector import Collector, Haul
 from paceline.training.lineup import Lineup, Opponent
+from paceline.training.pacer import burst_rounds
 from paceline.training.preparation import rehearse_acting
 from paceline.workers import stacks
 from paceline.workers.exchange import Description
@@ -106,10 +107,7 @@ class Outpost:
     ) -> None:
         pool = self._pool
         assert pool is not None
-        for (
-            name,
-            spec,
-        ) in pool.description.specs.items():  # Compiled before any env is kept waiting.
+        for name, spec in pool.description.specs.items():  # Before any env is kept waiting.
             rehearse_acting(lineup.policies[name], spec, memories[name], pool.envs, False)
         self._collector = Collector(
             pool, memories, lineup, seed, self._thread, first_round=first_round
@@ -120,11 +118,14 @@ class Outpost:
         """Spread over at least `seconds`. Also returns the time that went on acting."""
         self._lineup, began = lineup or self._lineup, time.monotonic()
         acting = self._collector.seconds["acting"]
-        for number in range(rounds):
-            delay = began + seconds * number / rounds - time.monotonic()
+        done, burst = 0, burst_rounds(seconds / rounds, rounds)
+        while done < rounds:
+            delay = began + seconds * done / rounds - time.monotonic()
             if self._halt.wait(delay) if delay > 0.001 else self._halt.is_set():
                 raise Halted
-            self._collector.play_round(self._lineup)
+            count = min(self._collector.most_rounds(self._lineup), burst, rounds - done)
+            self._collector.play(self._lineup, count)
+            done += count
         haul = self._collector.cut()
         # The trainer knows the opponents' weights already.
         matches = [

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from paceline.data.batching import select
 from paceline.data.rows import Segment
 from paceline.data.tally import Tally
 from paceline.runs.background import Background
@@ -61,11 +60,7 @@ class RemoteCollector:
 
     def cut(self) -> Haul:
         hauls, self._hauls, info = self._hauls or [self._loss_of(range(0))], [], Tally()
-        segments = {}
-        for name in self._specs:
-            whole = Segment.join([haul.segments[name] for haul in hauls])
-            # The shards come in env order, so this gives the order of round and then env.
-            segments[name] = select(whole, np.argsort(whole.decisions["round"], kind="stable"))
+        segments = {k: Segment.merge([haul.segments[k] for haul in hauls]) for k in self._specs}
         for haul in hauls:
             info.merge(haul.info)
         steps = {name: sum(haul.steps[name] for haul in hauls) for name in self._specs}

@@ -9,3 +9,6 @@ MountainCar-v0:
   gamma: 0.98
   lr: {start: 2e-3, end: 1e-5}
   updates_per_step: 0.25
+Acrobot-v1:
+  steps: 100_000
+  updates_per_step: 0.25

@@ -1,0 +1,49 @@
+"""The work that speed.py times, in Paceline's words. Each peer's script translates it."""
+
+ENVS = {"A": "CartPole-v1", "B": "CartPole-v1", "C": "Pendulum-v1"}
+UNSCALED = {"normalize": False, "normalize_rewards": False}  # As in the peers.
+SETTINGS = {
+    "A": {
+        "algo": "ppo",
+        "steps": 100_000,
+        "envs": 8,
+        "hidden": [64, 64],
+        "rollout_steps": 256,
+        "batch_size": 256,
+        "epochs": 20,
+        "gamma": 0.98,
+        "gae_lambda": 0.8,
+        "lr": {"start": 1e-3, "end": 0},
+        "clip": {"start": 0.2, "end": 0},
+        **UNSCALED,
+    },
+    "B": {
+        "algo": "dqn",
+        "steps": 50_000,
+        "hidden": [256, 256],
+        "batch_size": 64,
+        "updates_per_step": 0.5,
+        "update_every": 256,
+        "target_update_steps": 256,
+        "warmup_steps": 1000,
+        "replay_size": 100_000,
+        "lr": 2.3e-3,
+        "epsilon": {"start": 1.0, "end": 0.04, "fraction": 0.16},
+        "n_step": 1,
+        "double": False,
+        "dueling": False,
+        **UNSCALED,
+    },
+    "C": {
+        "algo": "sac",
+        "steps": 6000,
+        "hidden": [256, 256],
+        "batch_size": 256,
+        "updates_per_step": 1,
+        "warmup_steps": 100,
+        "lr": 1e-3,
+        "initial_temperature": 1.0,
+        **UNSCALED,
+    },
+}
+EPISODES = 20

@@ -1,0 +1,46 @@
+"""Following a JAX trace one operation at a time, to write it out in another form."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from jax.extend import core
+
+_CALLS = {
+    "jit",
+    "pjit",
+    "closed_call",
+    "custom_jvp_call",
+    "custom_vjp_call",
+    "remat2",
+    "checkpoint",
+}
+
+
+def follow(
+    traced: Any, arguments: Sequence[Any], apply: Callable[[Any, list[Any]], list[Any]]
+) -> list[Any]:
+    """The results, where `apply(equation, inputs)` gives those of each operation.
+
+    Calls are followed into. Constants and empty results are NumPy arrays.
+    """
+    jaxpr = getattr(traced, "jaxpr", traced)
+    values = dict(zip(jaxpr.invars, arguments, strict=True))
+    values |= zip(jaxpr.constvars, map(np.asarray, getattr(traced, "consts", ())), strict=True)
+
+    def read(variable: Any) -> Any:
+        if isinstance(variable, core.Literal):
+            return np.asarray(variable.val, getattr(variable.aval, "dtype", None))
+        return values[variable]
+
+    for equation in jaxpr.eqns:
+        inputs, kinds = list(map(read, equation.invars)), [x.aval for x in equation.outvars]
+        if equation.primitive.name in _CALLS:
+            inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
+            results = follow(inner, inputs, apply)
+        elif any(kind.size for kind in kinds):
+            results = apply(equation, inputs)
+        else:
+            results = [np.zeros(kind.shape, kind.dtype) for kind in kinds]
+        values |= zip(equation.outvars, results, strict=True)
+    return list(map(read, jaxpr.outvars))

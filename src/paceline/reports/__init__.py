@@ -1,0 +1,1 @@
+"""`report`: runs and sweeps as one HTML page, or as CSV."""

@@ -1,0 +1,106 @@
+"""Finding run folders, and reading what a report needs of each. A run may still be going."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.errors import InputError
+from paceline.runs.chart import Mark, is_number
+from paceline.runs.folder import RunFolder, StrPath
+from paceline.runs.journal import read_lines
+from paceline.runs.status import status
+from paceline.sweeps.folder import SweepFolder
+from paceline.sweeps.table import Results
+
+MOST_RUNS = 2000
+
+_DEEPEST = 4
+_MARKED = {"fault": "fault", "failed": "fault", "set": "edit", "resume": "resume"}
+
+
+@dataclass(frozen=True)
+class History:
+    path: Path
+    config: dict[str, Any]
+    status: str
+    records: list[dict[str, Any]]
+    """The lines of metrics.jsonl, with their numbers only."""
+    marks: list[Mark]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "History":
+        config, lines = folder.read_config(), read_lines(folder.metrics)
+        records = [{key: x for key, x in line.items() if is_number(x)} for line in lines]
+        marks = list(_marks(folder))
+        return cls(folder.path, config, status(folder.root)["status"], records, marks)
+
+    @property
+    def seed(self) -> Any:
+        return self.config.get("seed")
+
+    def last(self, key: str) -> float | None:
+        return next((record[key] for record in reversed(self.records) if key in record), None)
+
+    def total(self, key: str) -> float:
+        return float(sum(record.get(key, 0) for record in self.records))
+
+    def ratio(self, key: str, per: str) -> float | None:
+        """Of two counts, at the latest report that has both."""
+        both = (x for x in reversed(self.records) if key in x and x.get(per))
+        return next((record[key] / record[per] for record in both), None)
+
+
+@dataclass(frozen=True)
+class Found:
+    histories: list[History]
+    sweeps: list[Results]
+    problems: list[str]
+    """Why each run that was left out could not be read."""
+
+
+def find(paths: Sequence[StrPath]) -> Found:
+    """Each path is a run, a sweep, or a folder with some of those in it."""
+    found, folders = Found([], [], []), dict[Path, RunFolder]()
+    for path in (Path(path).expanduser() for path in paths):
+        if not (own := list(_folders_in(path, found))):
+            problem = "holds no run" if path.exists() else "does not exist"
+            raise InputError(f"{path} {problem}. Give the --out of a run or of a sweep.")
+        folders |= {folder.root.resolve(): folder for folder in own}
+    if len(folders) > MOST_RUNS:
+        raise InputError(f"That is {len(folders):,} runs. Give at most {MOST_RUNS:,} at once.")
+    for folder in folders.values():
+        try:
+            found.histories.append(History.read(folder))
+        except (InputError, OSError) as error:
+            found.problems.append(f"{folder.path} is left out. {error}")
+    if not found.histories:
+        raise InputError(found.problems[0])
+    return found
+
+
+def _folders_in(path: Path, found: Found, depth: int = 0) -> Iterator[RunFolder]:
+    folder = RunFolder(path)  # Other programs have a config.yaml too.
+    if folder.config.is_file() and (not depth or folder.identity.exists()):
+        yield folder
+    elif (sweep := SweepFolder(path)).index.is_file():
+        sweep.load()
+        found.sweeps.append(results := sweep.results())
+        runs = (RunFolder(run.out) for trial in results.trials for run in trial.runs)
+        yield from (run for run in runs if run.config.is_file())
+    elif depth < _DEEPEST and path.is_dir() and os.access(path, os.R_OK | os.X_OK):
+        for inner in sorted(path.iterdir(), key=_as_people_sort):
+            if not inner.name.startswith(".") and inner.is_dir():
+                yield from _folders_in(inner, found, depth + 1)
+
+
+def _as_people_sort(path: Path) -> str:
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
+
+
+def _marks(folder: RunFolder) -> Iterator[Mark]:
+    for event in read_lines(folder.events):
+        if (kind := _MARKED.get(str(event.get("event")))) and is_number(event.get("steps")):
+            yield Mark(event["steps"], kind, str(event.get("message")))

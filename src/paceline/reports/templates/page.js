@@ -1,0 +1,41 @@
+// The page is whole without this. It adds a readout under the pointer, and the picking of rows.
+const readout = document.getElementById("readout");
+
+function nearest(chart, event) {
+  const at = new DOMPoint(event.clientX, event.clientY).matrixTransform(chart.getScreenCTM().inverse());
+  let best = { distance: 30 };
+  for (const line of chart.querySelectorAll("polyline:not(.dimmed)")) {
+    line.dataset.values.split(" ").forEach((pair, index) => {
+      const distance = Math.hypot(line.points[index].x - at.x, line.points[index].y - at.y);
+      if (distance < best.distance) best = { distance, line, pair };
+    });
+  }
+  return best;
+}
+
+for (const chart of document.querySelectorAll(".chart")) {
+  chart.addEventListener("pointerleave", () => (readout.hidden = true));
+  chart.addEventListener("pointermove", (event) => {
+    const { line, pair } = nearest(chart, event);
+    readout.hidden = !line || event.target.closest(".mark") !== null;
+    if (readout.hidden) return;
+    const [x, y] = pair.split(",").map(Number);
+    readout.textContent = `${line.dataset.name}\n${y} at ${x.toLocaleString("en")}`;
+    readout.style.left = `${Math.min(event.clientX + 12, innerWidth - readout.offsetWidth - 20)}px`;
+    readout.style.top = `${event.clientY + 14}px`;
+  });
+}
+
+const picked = new Set();
+
+function pick(rank) {
+  if (!picked.delete(rank)) picked.add(rank);
+  for (const element of document.querySelectorAll("[data-rank]")) {
+    element.classList.toggle("dimmed", picked.size > 0 && !picked.has(element.dataset.rank));
+  }
+}
+
+for (const row of document.querySelectorAll("#runs tr[data-rank]")) {
+  row.addEventListener("click", () => pick(row.dataset.rank));
+  row.addEventListener("keydown", (event) => event.key === "Enter" && pick(row.dataset.rank));
+}

@@ -1,0 +1,56 @@
+"""What a run shows in a notebook: a line of figures, and its curve."""
+
+import importlib
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from paceline.runs.background import Background
+
+_CURVES = {"return_mean": "training return", "eval/return_mean": "evaluation return"}
+
+Records = Sequence[Mapping[str, Any]]
+
+
+def is_open() -> bool:
+    """Whether this process is a notebook's kernel. IPython in a terminal has none."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return hasattr(shell, "kernel")
+
+
+def drawn_part(record: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: record[key] for key in ("steps", *_CURVES) if key in record}
+
+
+def card(text: str, records: Records, share: float | None = None) -> str:
+    """HTML. `share` is how much of the run is done, for a bar."""
+    from paceline.runs import chart
+
+    lines = enumerate((name, chart.line_of([records], key)) for key, name in _CURVES.items())
+    series = [chart.Series(name, line, rank) for rank, (name, line) in lines if line]
+    values = {"text": text, "share": share, "legend": [(own.name, own.rank) for own in series]}
+    drawn = chart.draw("Return", series, size=(560, 220)) if series else ""
+    return str(chart.render("runs", "card.html", chart=drawn, **values))
+
+
+class Display:
+    """One output that is redrawn in place, on a thread, so that a slow browser costs nothing."""
+
+    def __init__(self) -> None:
+        self._thread = Background("display", lambda error: None)
+        self._handle: Any = None
+
+    def show(self, text: str, records: Records, share: float | None) -> None:
+        if self._thread.backlog < 2:
+            self._thread.submit("drawing", lambda: self._draw(text, card(text, records, share)))
+
+    def close(self) -> None:
+        self._thread.close(seconds=2)
+
+    def _draw(self, text: str, html: str) -> None:
+        forms = {"text/plain": text, "text/html": html}
+        if self._handle is None:
+            display = importlib.import_module("IPython.display").display
+            self._handle = display(forms, raw=True, display_id=True)
+        else:
+            self._handle.update(forms, raw=True)

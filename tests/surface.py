@@ -1,0 +1,107 @@
+"""The public names, arguments, settings and flags, one to a line.
+
+python tests/surface.py    # adds the new ones to surface.txt, and never removes any
+"""
+
+import dataclasses
+import inspect
+import sys
+from pathlib import Path
+
+import pydantic
+import typer
+
+import paceline as pl
+import paceline.rllib
+from paceline.cli import mlagents_flags
+from paceline.cli.commands import app
+from paceline.sweeps import table
+from paceline.training import callbacks, check, config, control, episodes, evaluation, trainer
+
+FILE = Path(__file__).with_name("surface.txt")
+RETURNED = [  # Users meet these, though they import none.
+    trainer.Result,
+    control.Report,
+    evaluation.Evaluation,
+    episodes.Episode,
+    callbacks.RunHandle,
+    check.Findings,
+    table.Results,
+    table.Trial,
+    table.Run,
+]
+DOCUMENTED = {  # These have other methods too, which are for Paceline's own use.
+    pl.Algorithm: "build create default_envs",
+    pl.Agent: "act act_batch add_demos arrays learn live_settings pictures policy reset restore "
+    "retrace save set step step_batch update",
+    pl.Buffer: "add add_batch add_episodes by_episode sample take_new transitions",
+    pydantic.BaseModel: "",
+    table.Results: "best",
+}
+
+
+def arguments(name, function):
+    """A positional one has its place, and one with a default has that."""
+    for place, given in enumerate(inspect.signature(function).parameters.values()):
+        if given.name != "self" and not given.name.startswith("_"):
+            where = given.kind.description
+            where += f" {place}" if given.kind <= given.POSITIONAL_OR_KEYWORD else ""
+            is_plain = isinstance(given.default, str | int | float | None)
+            yield f"{name}({given.name}{f'={given.default!r}' * is_plain}) {where}"
+
+
+def members(name, kind):
+    if issubclass(kind, pydantic.BaseModel):
+        yield from (f"{name}({key}) setting" for key in kind.model_fields)
+    elif dataclasses.is_dataclass(kind):
+        yield from (f"{name}.{x.name}" for x in dataclasses.fields(kind) if x.name[0] != "_")
+    elif kind not in RETURNED and inspect.isfunction(kind.__init__):
+        yield from arguments(name, kind.__init__)
+    own = [base for base in kind.__mro__ if base.__module__.startswith("paceline")]
+    listed = next((x.split() for base, x in DOCUMENTED.items() if issubclass(kind, base)), None)
+    if pl.Algorithm in own[1:]:
+        return
+    for key in {key for base in own for key in vars(base)} if listed is None else listed:
+        if not key.startswith("_"):
+            yield from described(f"{name}.{key}", inspect.getattr_static(kind, key))
+
+
+def described(name, value):
+    yield name
+    value = getattr(value, "__func__", value)
+    if inspect.isfunction(value):
+        yield from arguments(name, value)
+    elif inspect.isclass(value) and value.__module__.startswith("paceline"):
+        yield from members(name, value)
+
+
+def python_names():
+    for name in set(dir(pl)) - {"__version__"}:
+        yield from described(f"paceline.{name}", getattr(pl, name))
+    yield from (f"paceline.train({key}) setting" for key in config.RunSettings.model_fields)
+    for kind in RETURNED:
+        yield from members(kind.__name__, kind)
+    for module in paceline.rllib, paceline.rllib.tune, paceline.rllib.air:
+        yield from (f"{module.__name__}.{name}" for name in module.__all__)
+    for path, module in list(sys.modules.items()):
+        if path.startswith("paceline.rllib.") and not hasattr(module, "__file__"):
+            yield from (f"{path}.{name}" for name in vars(module) if name[0] != "_")
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield f"paceline {name}"
+        yield from (f"paceline {name} {x}" for given in command.params for x in given.opts)
+    yield from (f"paceline mlagents {x}" for x in mlagents_flags.parser()._option_string_actions)
+
+
+def now():
+    return {*python_names(), *flags()}
+
+
+def promised():
+    return set(FILE.read_text().splitlines())
+
+
+if __name__ == "__main__":
+    FILE.write_text("\n".join(sorted(promised() | now())) + "\n")

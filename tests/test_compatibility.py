@@ -1,0 +1,62 @@
+"""What a release has promised: its names and flags, and that its files will open."""
+
+import json
+import shutil
+
+import helpers
+import numpy as np
+import pytest
+import surface
+
+import paceline as pl
+from paceline.rllib import Algorithm
+
+
+def test_no_public_name_argument_or_flag_has_gone():
+    assert sorted(surface.promised() - surface.now()) == []
+
+
+def test_new_public_names_are_deliberate():
+    assert sorted(surface.now() - surface.promised()) == [], "Run python tests/surface.py"
+
+
+@pytest.fixture(params=sorted(helpers.TESTS.glob("stored/v*")), ids=lambda path: path.name)
+def stored(request, tmp_path):
+    return shutil.copytree(request.param, tmp_path / "stored")
+
+
+@pytest.mark.parametrize("name", ["ppo", "dqn", "sac"])
+def test_a_stored_run_acts_as_it_did_and_resumes(stored, name):
+    run, expected = stored / name, json.loads((stored / "expected.json").read_text())[name]
+    before, agent = helpers.summary(run), pl.load(run)
+    assert agent.weights_sha256() == before["policies"]["agent"]["weights_sha256"]
+    actions = [agent.step(obs, deterministic=True)[0] for obs in expected["obs"]]
+    np.testing.assert_allclose(actions, expected["actions"], atol=1e-4)
+    values = [agent.value(obs) for obs in expected["obs"]]
+    np.testing.assert_allclose(values, expected["values"], rtol=1e-3, atol=1e-4)
+    assert pl.status(run)["status"] == "finished"
+
+    after = pl.train(out=run, resume=True, steps=192, progress=False)
+    assert (after.summary["steps"], after.summary["run_id"]) == (192, before["run_id"])
+    earned = 64 * agent.cadence.updates_per_step  # So the replay came back, with no new warm-up.
+    assert after.summary["updates"] == before["updates"] + earned
+    assert after.agent.live_settings()["lr"] == 5e-4
+    steps = [record["steps"] for record in helpers.records(run / "metrics.jsonl")]
+    assert steps == list(range(32, 193, 32))
+
+
+def test_the_other_stored_files_open(stored):
+    expected = json.loads((stored / "expected.json").read_text())
+    assert list(pl.read_episodes(stored / "play.episodes").returns) == expected["returns"]
+    assert pl.load(stored / "agent.safetensors").updates == pl.load(stored / "sac").updates
+    page = pl.report(stored, out=stored / "report.html").read_text()
+    assert all(name in page for name in ("ppo", "dqn", "sac", "trial-1", "trial-2"))
+
+    settings = json.loads((stored / "sweep" / "sweep.json").read_text())["settings"]
+    search, out = {"lr": [1e-3, 1e-2]}, stored / "sweep"
+    results = pl.sweep(search=search, out=out, resume=True, progress=False, **settings)
+    assert [run.status for trial in results.trials for run in trial.runs] == ["finished"] * 2
+
+    algo = Algorithm.from_checkpoint(stored / "rllib")
+    assert algo.train()["training_iteration"] == 2
+    algo.stop()

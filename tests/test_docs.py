@@ -1,0 +1,101 @@
+"""The manual's code runs, page by page, with its runs cut short. Its links and tables hold.
+
+A block with a `title` is a file. One with `needs` cannot run here, so only its flags are checked.
+"""
+
+import re
+import runpy
+import shlex
+from pathlib import Path
+from typing import NamedTuple
+
+import helpers
+import pytest
+import typer
+
+import paceline as pl
+from paceline.cli import mlagents_flags
+from paceline.cli.commands import app
+from paceline.sweeps import sweep
+from paceline.training import resolving, trainer
+
+ROOT = helpers.TESTS.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+COMMAND = typer.main.get_command(app)
+SHORT = 256
+
+
+class Block(NamedTuple):
+    language: str
+    notes: dict
+    code: str
+
+
+def blocks(page):
+    found = re.findall(r"^```(\w*)(.*?)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+    return [Block(x, dict(re.findall(r'(\w+)="(.*?)"', notes)), code) for x, notes, code in found]
+
+
+def commands(block):
+    lines = (shlex.split(line, comments=True) for line in block.code.splitlines())
+    return [words[1:] for words in lines if words[:1] == ["paceline"]]
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch, build):
+    """A folder with the env and the game that the pages name, where every run is short."""
+    (tmp_path / "maze.py").write_text(blocks(ROOT / "docs" / "own-env.md")[0].code)
+    (tmp_path / "Build").mkdir()
+    build.with_suffix(".x86_64").rename(tmp_path / "Build" / "Game.x86_64")
+    monkeypatch.chdir(tmp_path)
+    whole_sweep = sweep.sweep
+
+    def short_run(env, algo, given, *rest):
+        return resolving.resolve(env, algo, {**given, "steps": SHORT}, *rest)
+
+    def short_sweep(*arguments, **options):
+        return whole_sweep(*arguments, **options | {"steps": SHORT, "seeds": 1, "samples": 1})
+
+    monkeypatch.setattr(trainer, "resolve", short_run)
+    monkeypatch.setattr(sweep, "sweep", short_sweep)
+
+
+@pytest.mark.usefixtures("scratch")
+@pytest.mark.parametrize("page", [x for x in PAGES if blocks(x)], ids=lambda page: page.stem)
+def test_the_code_runs(page):
+    names = {"__name__": "__main__", "pl": pl}
+    for block in blocks(page):
+        assert block.language in ("python", "sh", "yaml", "text"), block.code
+        if "title" in block.notes:
+            Path(block.notes["title"]).write_text(block.code)
+        elif block.language == "python":
+            exec(compile(block.code, page.name, "exec"), names)
+        elif block.language == "yaml":
+            Path("settings.yaml").write_text(block.code)
+            resolving.resolve("CartPole-v1", None, {}, "settings.yaml")
+        for name, *words in commands(block) if block.language == "sh" else ():
+            if "needs" not in block.notes:
+                assert not COMMAND.main([name, *words], "paceline", standalone_mode=False)
+            elif name == "mlagents":
+                mlagents_flags.parser().parse_args(words)
+            else:
+                COMMAND.commands[name].make_context(name, words)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]
+
+
+def test_the_readme_lists_every_page():
+    assert [x.name for x in PAGES[1:] if f"docs/{x.name}" not in PAGES[0].read_text()] == []
+
+
+def test_the_tables_of_settings_are_those_of_the_classes():
+    written = runpy.run_path(str(ROOT / "docs" / "write_settings.py"))["page"]()
+    assert written == (ROOT / "docs" / "settings.md").read_text(), "Run docs/write_settings.py"

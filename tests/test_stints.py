@@ -1,0 +1,106 @@
+"""Workers that act by themselves give what the trainer would have, and lose nothing to a fault."""
+
+import pickle
+
+import gymnasium as gym
+import helpers
+import numpy as np
+import parts
+import pytest
+import toys
+
+import paceline as pl
+from paceline.data.buffer import Buffer
+from paceline.data.noise import as_pairs
+from paceline.data.rows import Status
+from paceline.runs.background import Background
+from paceline.training.collector import Collector
+from paceline.training.lineup import Lineup
+
+
+def agent_for(env, algo):
+    return algo.build(env.observation_space, env.action_space, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("env", "algo"),
+    [
+        (toys.Match("mixed"), pl.PPO(hidden=[8], memory=4, activation="silu")),
+        (toys.Match("mixed"), pl.SAC(hidden=[8], warmup_steps=0, activation="elu", noise_steps=3)),
+        (toys.Match("box"), pl.SAC(hidden=[8])),
+        (gym.make("FrozenLake-v1"), pl.DQN(hidden=[8], warmup_steps=0, epsilon=0.5)),
+    ],
+)
+def test_numpy_chooses_as_the_compiled_policy_does(env, algo):
+    agent, rng, rows = agent_for(env, algo), np.random.default_rng(0), 64
+    env.observation_space.seed(0)
+    obs, _, _ = agent._inputs([env.observation_space.sample() for _ in range(rows)], [], None)
+    mask = rng.random((rows, sum(agent.spec.branches))) < 0.7
+    mask[:, np.cumsum(agent.spec.branches, dtype=int) - 1] = True
+    memory = rng.normal(size=(rows, agent.memory)).astype(np.float32)
+    inputs = obs, mask, memory, rng.integers(2**32, size=(rows, 2), dtype=np.uint32), False
+    portable = pickle.loads(pickle.dumps(agent.policy().portable(rows)))
+    for ours, compiled in zip(portable(*inputs), agent.policy()(*inputs), strict=True):
+        np.testing.assert_allclose(np.broadcast_to(ours, compiled.shape), compiled, atol=1e-4)
+
+
+@pytest.mark.parametrize("algo", [pl.PPO(hidden=[512, 512]), pl.PPO(encoder=parts.Sorting)])
+def test_a_large_or_unusual_policy_stays_compiled(algo):
+    assert agent_for(toys.Match(), algo).policy().portable(1) is None
+
+
+def collect(env, kwargs, algo, workers, stints, envs=5, **limits):
+    agent, thread = agent_for(env(), algo), Background("test", print)
+    lineup = Lineup({"agent": agent.policy().portable(envs)})
+    with helpers.pool_of(env, envs, workers, kwargs, **limits) as pool:
+        pool.wait()
+        collector = Collector(pool, {"agent": agent.memory}, lineup, 0, thread)
+        for rounds in stints:
+            collector.play(lineup, rounds)
+    thread.close()
+    return collector.cut().segments["agent"], collector.steps, pool.events
+
+
+@pytest.mark.parametrize(
+    ("env", "algo"), [(toys.Recall, pl.PPO(memory=4)), (toys.Masked, pl.DQN(noise_steps=4))]
+)
+def test_the_segment_is_the_same_however_the_rounds_are_grouped(env, algo):
+    one_by_one, steps, _ = collect(env, {}, algo, 0, [1] * 40)
+    assert (steps, Status.FIRST in one_by_one.rows["status"][5:]) == (200, True)
+    for workers, stints in (0, [40]), (2, [7, 1, 2, 30]):
+        segment, *rest = collect(env, {}, algo, workers, stints)
+        assert rest == [200, []]
+        assert all((a == b).all() for a, b in zip(segment, one_by_one, strict=True))
+
+
+@pytest.mark.parametrize("how", ["raise", "nan", "exit", "sleep"])
+def test_the_rounds_before_a_fault_are_kept(tmp_path, how):
+    kwargs = {"how": how, "at": 14, "marker": str(tmp_path / "marker")}
+    segment, steps, events = collect(toys.Faulty, kwargs, pl.PPO(), 1, [30, 5], 1, step_timeout=1)
+    assert (steps, len(events)) == (13 + 5, 1)
+    (buffer := Buffer(100)).extend(segment)
+    taken = buffer.transitions(buffer.take_new())
+    assert taken.next_obs["obs"][:, 0].tolist() == [*range(1, 11), 1, 2, 3, 1, 2, 3, 4, 5]
+    assert (taken.obs["obs"][:, 0] + 1 == taken.next_obs["obs"][:, 0]).all()
+    assert (taken.log_prob < 0).all()
+
+
+def test_noise_is_kept_for_as_many_steps_as_asked():
+    agent = agent_for(toys.Match("box"), pl.SAC(hidden=[8], noise_steps=4))
+    changes = np.flatnonzero(np.diff([agent.act([0, 0])[0] for _ in range(20)]))
+    assert np.diff(changes).tolist() == [4] * 4
+    noise = agent.policy().portable(1).noise(as_pairs(np.arange(12, dtype=np.uint64)))
+    assert len(np.unique(noise[:, 0])) == 3
+
+
+def test_a_run_acts_in_its_workers_unless_it_is_in_real_time(monkeypatch):
+    longest, play = {}, Collector.play
+
+    def noting(self, lineup, rounds=1):
+        longest[pace] = max(longest.get(pace, 0), rounds)
+        play(self, lineup, rounds)
+
+    monkeypatch.setattr(Collector, "play", noting)
+    for pace in "serial", "realtime":
+        helpers.train(toys.Match, envs=2, steps=2048, pace=pace)
+    assert longest["serial"] > longest["realtime"] == 1
