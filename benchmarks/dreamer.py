@@ -24,9 +24,9 @@ TASKS = {  # Env, steps, the return to reach, and any settings.
     "Pendulum": ("Pendulum-v1", 30_000, -250, {}),
     "pixels and memory": (
         common.env("Junction"),
-        20_000,
-        0.75,
-        {"entropy_coef": 0.05, "horizon": 5, "lr": 1e-3},
+        10_000,
+        0.55,
+        {"entropy_coef": 0.05, "horizon": 5},
     ),
 }
 HOUR = 3600
@@ -59,7 +59,7 @@ def score(env: str, steps: int, goal: float, settings: dict, seed: int) -> tuple
     with tempfile.TemporaryDirectory() as folder:
         flags = "--steps", steps, "--seed", seed, *common.flags("--set", settings)
         summary = common.train(Path(folder), env, "--algo=dreamerv3", *flags)
-        found = common.evaluate(Path(folder))
+        found = common.evaluate(Path(folder), "--episodes", 200 if settings else 20)
     text = f"{found:.4g} (goal {goal}) after {steps:,} steps and {summary['seconds']:.0f} s"
     return found >= goal and summary["seconds"] <= HOUR, text
 

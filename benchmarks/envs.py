@@ -164,13 +164,14 @@ class Scene:
 class Junction(gym.Env):
     """A T-maze seen from above. A lamp shows at the first step only which arm pays.
 
-    Actions: forward, up and down. The right arm gives 1 and each step costs 0.05, so the best
-    return is 0.8, and guessing scores 0.3.
+    Actions: forward, up and down. The upper arm pays 1, the lower 0.5, and each step costs 0.05.
+    So the best mean return is 0.6, and with no memory 0.35. If the arms paid alike, the reward
+    would be the parity of the lamp and the turn, which gives a model no gradient to begin with.
     """
 
     observation_space = gym.spaces.Box(0, 255, (12, 12, 3), np.uint8)
     action_space = gym.spaces.Discrete(3)
-    LENGTH, LIMIT = 3, 10
+    LENGTH, LIMIT = 2, 10
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
@@ -180,13 +181,13 @@ class Junction(gym.Env):
     def step(self, action):
         has_turned = self.place == self.LENGTH and action != 0
         self.place, self.time = min(self.place + (action == 0), self.LENGTH), self.time + 1
-        reward = float(has_turned and action == self.arm) - 0.05
+        reward = (has_turned and action == self.arm) / self.arm - 0.05
         return self.observe(), reward, bool(has_turned), self.time == self.LIMIT, {}
 
     def observe(self):
         picture = np.zeros(self.observation_space.shape, np.uint8)
-        picture[5:7, :], picture[:, 9:] = 60, 60
-        picture[5:7, 3 * self.place : 3 * self.place + 3] = 255
+        picture[5:7, :], picture[:, 8:] = 60, 60
+        picture[5:7, 4 * self.place : 4 * self.place + 4] = 255
         if not self.time:
             picture[:4, :4, self.arm - 1] = 255
         return picture

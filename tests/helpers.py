@@ -18,8 +18,7 @@ from paceline.workers.pool import Pool
 
 TESTS = Path(__file__).parent
 PACELINE = [sys.executable, "-m", "paceline"]
-_CACHE = str(TESTS.parent / ".pytest_cache" / "compiled")
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS), "XDG_CACHE_HOME": _CACHE}
+ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
 AS_USERS_COMPILE = {**ENVIRONMENT, "XLA_FLAGS": ""}
 
 SMALL = {
@@ -40,9 +39,10 @@ def trainer(env, algo="ppo", **options):
     return pl.Trainer(env, algo, **{"progress": False, "steps": 256, **SMALL[algo], **options})
 
 
-def run(*arguments, program=PACELINE, env=ENVIRONMENT, **options):
+def run(*arguments, program=PACELINE, **options):
+    options = {"env": ENVIRONMENT, "timeout": 120, **options}
     command = [*program, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=120, env=env, **options)
+    return subprocess.run(command, capture_output=True, text=True, **options)
 
 
 def run_python(*arguments, **options):

@@ -141,3 +141,18 @@ with helpers.pool_of(make, retry_time=0.01) as pool:
 print("jax" in sys.modules, pool.events)
 """
     assert helpers.run_python("-c", program).strip() == "False []"
+
+
+@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
+def test_compiled_code_is_kept_only_where_nobody_else_can_write(tmp_path, mode, is_used):
+    (cache := tmp_path / "paceline").mkdir()
+    cache.chmod(mode)
+    own = {k: x for k, x in helpers.ENVIRONMENT.items() if not k.startswith("JAX_")}
+    own["XDG_CACHE_HOME"] = str(tmp_path)
+    for name in ["a", "b"][: 1 + is_used]:
+        command = ["train", "toys:Match", *helpers.SMALL_FLAGS, "--steps=64", "--out", name]
+        assert helpers.run(*command, env=own, cwd=tmp_path).returncode == 0
+        for entry in (entries := list(cache.glob("*/*-cache"))):
+            entry.write_bytes(entry.read_bytes()[:50])  # As if another run were still writing it.
+    assert bool(entries) == is_used
+    assert len({helpers.summary(x)["weights_sha256"] for x in tmp_path.glob("[ab]")}) == 1

@@ -19,8 +19,7 @@ pytestmark = pytest.mark.xdist_group("cluster")
 @pytest.fixture(scope="module")
 def nodes():
     with pytest.MonkeyPatch.context() as patch:
-        for key in "PYTHONPATH", "XDG_CACHE_HOME":
-            patch.setenv(key, helpers.ENVIRONMENT[key])
+        patch.setenv("PYTHONPATH", helpers.ENVIRONMENT["PYTHONPATH"])
         with cluster.started(1, 1, 1) as running:
             for key, value in running.environment.items():
                 patch.setenv(key, value)
@@ -46,12 +45,11 @@ def test_a_request_that_cannot_be_met_fails_with_both_figures(nodes):
         helpers.train(toys.Match, workers=7, cluster=nodes.address)
 
 
-def test_agents_that_come_and_go_give_the_same_weights_on_three_nodes_as_on_none(nodes, out):
+@pytest.mark.parametrize("env", [toys.Recall, games.Visitors])  # In the second they come and go.
+def test_three_nodes_give_the_same_weights_as_none(nodes, out, env):
     options = {"envs": 5, "memory": 4, "sequence_length": 4}
-    far = helpers.train(games.Visitors, cluster=nodes.address, out=out, **options).summary
-    assert (
-        far["weights_sha256"] == helpers.train(games.Visitors, **options).summary["weights_sha256"]
-    )
+    far = helpers.train(env, cluster=nodes.address, out=out, **options).summary
+    assert far["weights_sha256"] == helpers.train(env, **options).summary["weights_sha256"]
     assert list(helpers.events(out, "cluster")[0]["workers"].values()) == [1, 1, 1]
 
 

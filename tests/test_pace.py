@@ -65,7 +65,7 @@ def test_the_wait_is_shared_equally_among_the_rounds():
     assert even_delay(0.1, 9, 0.01) == 0
 
 
-def test_a_slow_learner_delays_most_steps_a_little_and_is_named_once(slow_learner, out):
+def test_a_slow_learner_delays_many_steps_a_little_and_is_named_once(slow_learner, out):
     class Stamped(toys.Timed):
         def step(self, action):
             stamps.append(time.monotonic())
@@ -74,7 +74,7 @@ def test_a_slow_learner_delays_most_steps_a_little_and_is_named_once(slow_learne
     stamps = []
     train(Stamped, "dqn", workers=0, steps=1100, out=out)
     gaps = sorted(b - a for a, b in itertools.pairwise(stamps[200:]))
-    assert gaps[len(gaps) // 2] > 0.001  # Unspread, 31 steps in 32 would not wait at all.
+    assert gaps[-len(gaps) // 8] > 0.001  # Unspread, 31 steps in 32 would not wait at all.
     (advice,) = events(out, "bottleneck")
     assert "The learner is the bottleneck" in advice["message"]
     assert "updates_per_step" in advice["message"]

@@ -29,7 +29,8 @@ def product(x: jax.Array, weight: jax.Array) -> jax.Array:
 
 def _product_gradients(inputs: tuple[Any, Any], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
     """XLA's fast CPU kernels take no transposed left side, so the narrower one is copied so."""
-    (x, weight), apart = inputs, jax.lax.optimization_barrier
+    x, weight = inputs
+    apart: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
     rows, slopes = (y.reshape(math.prod(y.shape[:-1]), y.shape[-1]) for y in (x, slope))
     if rows.shape[1] <= slopes.shape[1]:
         return slope @ weight.T, apart(rows.T) @ slopes

@@ -90,7 +90,7 @@ def line_of(
         return None
     x = np.unique(np.concatenate([own for own, _ in curves]))
     x = x[np.linspace(0, len(x) - 1, min(len(x), most)).round().astype(int)]
-    values = np.array([np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves])
+    values = np.array([np.interp(x, own, y, np.nan, np.nan) for own, y in curves])
     return Line(x, *(reduce(values, axis=0) for reduce in (np.nanmean, np.nanmin, np.nanmax)))
 
 

@@ -14,7 +14,7 @@ from paceline.training.learner import Job, Learner, Version
 from paceline.workers.faults import Halted
 
 _HARMLESS_WAIT = 0.02  # Left unspread, so that the learner is never the one who waits.
-_SHORTEST_DELAY, _BURST_DELAY = 0.001, 0.01
+_SHORTEST_DELAY, _BURST_DELAY = 0.001, 0.025
 
 
 class Pacer:

@@ -88,8 +88,8 @@ class Seats:
         made = np.frombuffer(self._last[own].tobytes() + log.decisions, self._last.dtype)
         # Each row that needs an action gets the next, and an episode's last row comes before one.
         acts = needs_action(rows)
-        led_here = np.cumsum(acts) - acts
-        decisions = made.take(led_here)
+        led_here: Array = np.cumsum(acts) - acts
+        decisions: Records = made.take(led_here)
         decisions[~completes_step(rows)] = self._blank
         decisions["round"] = first_round + led_here // count
         self._last[own] = made[-count:]
