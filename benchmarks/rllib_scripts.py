@@ -1,4 +1,4 @@
-"""The scripts in examples/rllib at their full length. The tests run two of them shortened.
+"""The scripts in examples/rllib at their full length. The tests shorten three.
 
 python benchmarks/rllib_scripts.py [WORD...]
 """
@@ -24,5 +24,6 @@ if __name__ == "__main__":
             began = time.perf_counter()
             lines = common.output_of([sys.executable, examples / f"{name}.py"]).splitlines()
         text = f"{name}: {time.perf_counter() - began:.0f} s, ending with {lines[-2:]}"
-        verdicts.add(lines[-1].startswith(wanted), text)
+        has_learned = name != "more_workers" or all(float(x.split()[3]) >= 150 for x in lines[-2:])
+        verdicts.add(lines[-1].startswith(wanted) and has_learned, text)
     verdicts.exit()

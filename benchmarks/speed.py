@@ -74,10 +74,13 @@ def ours(name: str, seed: int, cache: str) -> dict:
     return figures | {"rate": rate, "updates": last["updates"], "score": score}
 
 
-def theirs(python: str, peer: str, name: str, seed: int) -> dict:
+def theirs(python: str, peer: str, name: str, seed: int, cache: str) -> dict:
     script, *arguments = PEERS[peer]
     with cluster.on_this_machine() as environment:
         command = [python, common.HERE / "peers" / script, name, seed, *arguments]
+        # SBX's first run fills its compile cache, so the median is of a warm one.
+        environment |= {"JAX_COMPILATION_CACHE_DIR": f"{cache}/{peer}"}
+        environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         text, figures = watched(command, environment)
     figures |= json.loads(next(x for x in text.splitlines() if x.startswith('{"rate"')))
     return figures | {"seconds": figures["seconds"] - figures["excused"]}
@@ -89,7 +92,7 @@ def compare(python: str, name: str, verdicts: common.Verdicts) -> None:
         for seed in SEEDS:
             runs.setdefault("Paceline", []).append(ours(name, seed, cache))
             for peer in GOALS[name]:
-                runs.setdefault(peer, []).append(theirs(python, peer, name, seed))
+                runs.setdefault(peer, []).append(theirs(python, peer, name, seed, cache))
     medians = {
         who: {key: statistics.median(run[key] for run in own) for key in COLUMNS}
         for who, own in runs.items()
@@ -101,7 +104,9 @@ def compare(python: str, name: str, verdicts: common.Verdicts) -> None:
         print(f"| {who} | {cells} | {each} |")
     for peer, goal in GOALS[name].items():
         ratio = medians[peer]["seconds"] / medians["Paceline"]["seconds"]
-        verdicts.add(ratio >= goal, f"{name}: {ratio:.2f} times as fast as {peer} (goal {goal})")
+        is_same_work = abs(medians[peer]["updates"] / medians["Paceline"]["updates"] - 1) < 0.02
+        text = f"{name}: {ratio:.2f} times as fast as {peer} (goal {goal})"
+        verdicts.add(ratio >= goal and is_same_work, text + ", on other work" * (not is_same_work))
     if limit := MOST_MEGABYTES.get(name):
         peak = medians["Paceline"]["megabytes"]
         verdicts.add(peak <= limit, f"{name}: {peak:.0f} MB in all (goal {limit})")

@@ -40,6 +40,7 @@ SETTINGS = {
         "hidden": [256, 256],
         "batch_size": 256,
         "updates_per_step": 1,
+        "update_every": 32,
         "warmup_steps": 100,
         "lr": 1e-3,
         "initial_temperature": 1.0,

@@ -78,5 +78,5 @@ class ReinforceAgent(pl.Agent):
         return weights | {f"optimizer/{at}": x for at, x in enumerate(self.mean_squares)}
 
 
-pl.train("CartPole-v1", Reinforce(), steps=60_000, out="runs/reinforce", force=True)
+pl.train("CartPole-v1", Reinforce(), steps=40_000, out="runs/reinforce", force=True)
 print("Return:", pl.evaluate("runs/reinforce", algo=Reinforce()).return_mean)

@@ -13,7 +13,7 @@ gc.set_threshold(50_000)  # As the command does: tracing makes many objects and 
 
 # Most of the tests' time is compiling, which these halve. A JAX that has dropped one would abort.
 QUICK_COMPILING = (
-    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true "
+    "--xla_backend_optimization_level=0 --xla_llvm_disable_expensive_passes=true "
     "--xla_cpu_use_fusion_emitters=false"
 )
 if "XLA_FLAGS" not in os.environ:
@@ -46,3 +46,8 @@ def build(tmp_path):
     path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{game}" "$@"\n')
     path.chmod(0o755)
     return path.with_suffix("")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest first, so that neither process is left with one at the end."""
+    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)

@@ -90,11 +90,3 @@ class TabularAgent(pl.Agent):
 
     def restore(self, arrays):
         self.table = arrays["table"]
-
-
-class Sorting(eqx.Module):
-    def __init__(self, observation_space, key):
-        pass
-
-    def __call__(self, obs):
-        return jax.numpy.sort(obs)

@@ -13,13 +13,28 @@ import typer
 
 import paceline as pl
 import paceline.rllib
+from paceline.algos.exploration import Choice
+from paceline.algos.valued import ValueAgent
 from paceline.cli import mlagents_flags
 from paceline.cli.commands import app
+from paceline.data.recording import Recording
 from paceline.sweeps import table
-from paceline.training import callbacks, check, config, control, episodes, evaluation, trainer
+from paceline.sweeps.sweep import SweepSettings
+from paceline.training import (
+    callbacks,
+    check,
+    config,
+    control,
+    episodes,
+    evaluation,
+    league,
+    plan,
+    policies,
+    trainer,
+)
 
 FILE = Path(__file__).with_name("surface.txt")
-RETURNED = [  # Users meet these, though they import none.
+RETURNED = [  # Users meet these, or give their fields, though they import none.
     trainer.Result,
     control.Report,
     evaluation.Evaluation,
@@ -29,31 +44,45 @@ RETURNED = [  # Users meet these, though they import none.
     table.Results,
     table.Trial,
     table.Run,
+    plan.Plan,
+    Choice,
+    Recording,
+    league.SelfPlay,
+    policies.Role,
+    SweepSettings,
+    config.RunSettings,
 ]
+RLLIB_BASES = paceline.rllib.Algorithm, paceline.rllib.AlgorithmConfig
 DOCUMENTED = {  # These have other methods too, which are for Paceline's own use.
     pl.Algorithm: "build create default_envs",
     pl.Agent: "act act_batch add_demos arrays learn live_settings pictures policy reset restore "
     "retrace save set step step_batch update",
     pl.Buffer: "add add_batch add_episodes by_episode sample take_new transitions",
     pydantic.BaseModel: "",
+    pl.Cadence: "segment_steps updates_per_step warmup_steps replay_size",
+    pl.VectorEnv: "call get_attr render reset set_attr step",
     table.Results: "best",
+    Recording: "steps returns observation_space action_space",
 }
 
 
 def arguments(name, function):
-    """A positional one has its place, and one with a default has that."""
+    """Each has a line, and so have its place, if it may be given so, and its default."""
     for place, given in enumerate(inspect.signature(function).parameters.values()):
-        if given.name != "self" and not given.name.startswith("_"):
-            where = given.kind.description
-            where += f" {place}" if given.kind <= given.POSITIONAL_OR_KEYWORD else ""
-            is_plain = isinstance(given.default, str | int | float | None)
-            yield f"{name}({given.name}{f'={given.default!r}' * is_plain}) {where}"
+        if given.kind in (given.VAR_POSITIONAL, given.VAR_KEYWORD):
+            yield f"{name}({given.kind.description})"
+        elif given.name != "self" and not given.name.startswith("_"):
+            yield f"{name}({given.name})"
+            if given.kind <= given.POSITIONAL_OR_KEYWORD:
+                yield f"{name}({given.name}) at {place}"
+            if isinstance(given.default, str | int | float | None):
+                yield f"{name}({given.name}={given.default!r})"
 
 
 def members(name, kind):
     if issubclass(kind, pydantic.BaseModel):
         yield from (f"{name}({key}) setting" for key in kind.model_fields)
-    elif dataclasses.is_dataclass(kind):
+    elif dataclasses.is_dataclass(kind) and kind is not Recording:
         yield from (f"{name}.{x.name}" for x in dataclasses.fields(kind) if x.name[0] != "_")
     elif kind not in RETURNED and inspect.isfunction(kind.__init__):
         yield from arguments(name, kind.__init__)
@@ -78,20 +107,25 @@ def described(name, value):
 def python_names():
     for name in set(dir(pl)) - {"__version__"}:
         yield from described(f"paceline.{name}", getattr(pl, name))
-    yield from (f"paceline.train({key}) setting" for key in config.RunSettings.model_fields)
+    yield from described("paceline.Agent.value", ValueAgent.value)
     for kind in RETURNED:
         yield from members(kind.__name__, kind)
     for module in paceline.rllib, paceline.rllib.tune, paceline.rllib.air:
-        yield from (f"{module.__name__}.{name}" for name in module.__all__)
+        for name in module.__all__:
+            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            is_variant = inspect.isclass(value) and issubclass(value, RLLIB_BASES)
+            yield from [path] if is_variant and value not in RLLIB_BASES else described(path, value)
     for path, module in list(sys.modules.items()):
         if path.startswith("paceline.rllib.") and not hasattr(module, "__file__"):
             yield from (f"{path}.{name}" for name in vars(module) if name[0] != "_")
 
 
 def flags():
-    for name, command in typer.main.get_command(app).commands.items():
-        yield f"paceline {name}"
-        yield from (f"paceline {name} {x}" for given in command.params for x in given.opts)
+    root = typer.main.get_command(app)
+    for name, command in {"": root, **root.commands}.items():
+        yield f"paceline {name}".strip()
+        spellings = (x for given in command.params for x in given.opts if x.startswith("-"))
+        yield from (" ".join(f"paceline {name} {flag}".split()) for flag in spellings)
     yield from (f"paceline mlagents {x}" for x in mlagents_flags.parser()._option_string_actions)
 
 

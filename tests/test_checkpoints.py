@@ -283,6 +283,7 @@ def test_damage_to_the_replay_that_all_checkpoints_share_does_not_cost_the_weigh
     assert "left out" in events(out, "damaged_checkpoint")[-1]["message"]
 
 
+@pytest.mark.slow
 def test_a_stop_in_the_last_update_is_not_called_finished(out):
     summary = train(
         toys.Match, out=out, steps=64, epochs=50_000, hidden=[512, 512], max_time=8

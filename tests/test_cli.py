@@ -104,6 +104,7 @@ def test_bad_input_gets_one_message_and_leaves_nothing_behind(tmp_path, argument
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_preset_is_announced(out):
     pty = pytest.importorskip("pty")
     reader, terminal = pty.openpty()

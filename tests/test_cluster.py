@@ -45,7 +45,7 @@ def test_a_request_that_cannot_be_met_fails_with_both_figures(nodes):
         helpers.train(toys.Match, workers=7, cluster=nodes.address)
 
 
-@pytest.mark.parametrize("env", [toys.Recall, games.Visitors])  # In the second they come and go.
+@pytest.mark.parametrize("env", [toys.Recall, pytest.param(games.Visitors, marks=pytest.mark.slow)])
 def test_three_nodes_give_the_same_weights_as_none(nodes, out, env):
     options = {"envs": 5, "memory": 4, "sequence_length": 4}
     far = helpers.train(env, cluster=nodes.address, out=out, **options).summary
@@ -62,6 +62,7 @@ def test_a_node_that_cannot_see_the_sweep_sends_its_run_back(tmp_path):
     assert (answer[0].result, answer[1], list(tmp_path.iterdir())) == (2, {"made": b"hi"}, [])
 
 
+@pytest.mark.slow
 def test_a_sweep_runs_on_the_cluster(nodes, out):
     options = {"steps": 128, "seeds": 2, "progress": False, **helpers.SMALL["ppo"]}
     (trial,) = pl.sweep("toys:Match", out=out, cluster=nodes.address, **options).trials

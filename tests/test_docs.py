@@ -3,6 +3,7 @@
 A block with a `title` is a file. One with `needs` cannot run here, so only its flags are checked.
 """
 
+import functools
 import re
 import runpy
 import shlex
@@ -17,7 +18,7 @@ import paceline as pl
 from paceline.cli import mlagents_flags
 from paceline.cli.commands import app
 from paceline.sweeps import sweep
-from paceline.training import resolving, trainer
+from paceline.training import check, evaluation, plan, preparation, resolving, trainer
 
 ROOT = helpers.TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -48,7 +49,7 @@ def scratch(tmp_path, monkeypatch, build):
     (tmp_path / "Build").mkdir()
     build.with_suffix(".x86_64").rename(tmp_path / "Build" / "Game.x86_64")
     monkeypatch.chdir(tmp_path)
-    whole_sweep = sweep.sweep
+    whole_sweep, whole_play = sweep.sweep, evaluation.Evaluator.play
 
     def short_run(env, algo, given, *rest):
         return resolving.resolve(env, algo, {**given, "steps": SHORT}, *rest)
@@ -56,14 +57,22 @@ def scratch(tmp_path, monkeypatch, build):
     def short_sweep(*arguments, **options):
         return whole_sweep(*arguments, **options | {"steps": SHORT, "seeds": 1, "samples": 1})
 
+    def short_play(self, agents, policies, frozen, trial, *rest):
+        return whole_play(self, agents, policies, frozen, trial._replace(max_steps=10), *rest)
+
     monkeypatch.setattr(trainer, "resolve", short_run)
+    monkeypatch.setattr(evaluation.Evaluator, "play", short_play)
+    monkeypatch.setattr(check, "check", functools.partial(check.check, steps=100))
+    monkeypatch.setattr(plan, "_SAMPLE_SECONDS", 0.1)
+    # Only what is used gets compiled: a run this short may end within its warm-up.
+    monkeypatch.setattr(preparation, "rehearse_learning", lambda *arguments: 0.001)
     monkeypatch.setattr(sweep, "sweep", short_sweep)
 
 
 @pytest.mark.usefixtures("scratch")
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x)], ids=lambda page: page.stem)
 def test_the_code_runs(page):
-    names = {"__name__": "__main__", "pl": pl}
+    names = {"__name__": "__main__", "pl": pl}  # Pages past the first take that import as read.
     for block in blocks(page):
         assert block.language in ("python", "sh", "yaml", "text"), block.code
         if "title" in block.notes:
@@ -86,7 +95,7 @@ def test_the_code_runs(page):
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
         target = page.parent / path if path else page
-        assert target.exists()
+        assert target.stat().st_size
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", x).lower().replace(" ", "-") for x in titles]

@@ -25,9 +25,8 @@ from paceline.training.resolving import resolve
 BINS = np.float32([-10, -1, 0, 1, 10])
 
 
-def test_symlog_and_its_inverse():
+def test_symlog():
     assert_allclose(maths.symlog(np.array([1 - math.e, 0, math.e**2 - 1])), [-1, 0, 2], 1e-6)
-    assert_allclose(maths.symexp(np.array([-1.0, 2.0])), [1 - math.e, math.e**2 - 1], 1e-6)
     assert_allclose(maths.symlog(maths.BINS), np.linspace(-20, 20, 255), atol=1e-5)
 
 

@@ -21,6 +21,7 @@ def test_example(script, tmp_path):
     assert final_return(script, tmp_path) >= RETURNS[script.stem]
 
 
+@pytest.mark.slow
 def test_the_manual_loop_is_short_and_takes_dqn_by_changing_one_line(tmp_path):
     lines = (EXAMPLES / "manual_loop.py").read_text().splitlines()
     assert len(lines) < 30

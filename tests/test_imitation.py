@@ -32,6 +32,7 @@ def files(tmp_path_factory):
     return folder
 
 
+@pytest.mark.slow
 def test_cloning_recording_and_cloning_again_from_the_command_line(files, tmp_path):
     options = {"env_kwargs": MIXED, "steps": 600, "lr": 0.01, "progress": False}
     first = pl.train("toys:Match", "bc", demos=files / "expert", out=tmp_path / "a", **options)
@@ -145,6 +146,7 @@ def test_each_stream_has_its_own_strength_gamma_and_ends():
         agent.learn(pl.Buffer())
 
 
+@pytest.mark.slow
 def test_poca_with_every_guide_repeats_and_resumes(tmp_path):
     options = {**helpers.SMALL["ppo"], "steps": 256, "progress": False, "envs": 2}
     game = games.Sacrifice()

@@ -41,9 +41,9 @@ QUICK["a2c"] = QUICK["impala"] = {
 
 
 def learn(algo, env, env_kwargs, **settings):
-    options = {"envs": 8, "workers": 1, "progress": False, **QUICK[algo], **settings}
+    options = {"envs": 8, "workers": 0, "progress": False, **QUICK[algo], **settings}
     result = pl.train(env, algo, env_kwargs=env_kwargs, **options)
-    assert result.summary["restarts"] == 0  # The toys die if an action is outside their space.
+    assert result.summary["restarts"] == 0  # The toys fail if an action is outside their space.
     return result.agent
 
 
@@ -119,11 +119,13 @@ def test_the_cue_is_lost_without_memory():
 
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.slow
 def test_pictures_trees_mixed_actions_masks_and_memory_work_together(algo):
     agent = learn(algo, toys.Everything, {}, memory=8, sequence_length=4, lr=3e-3)
     assert score(agent, toys.Everything, {}) == 1
 
 
+@pytest.mark.slow
 def test_impala_learns_from_weights_that_are_far_behind():
     assert score(learn("impala", toys.Match, {}, gamma=0.5, policy_lag=8), toys.Match, {}) > 9
 

@@ -62,6 +62,7 @@ def resources():
 
 
 @pytest.mark.parametrize("form", ["script", "-c"])
+@pytest.mark.slow
 def test_a_script_needs_no_main_guard(tmp_path, form):
     (tmp_path / "script.py").write_text(ENV_IN_A_CELL + EVERY_WAY_TO_NAME_IT)
     arguments = ["-c", ENV_IN_A_CELL + EVERY_WAY_TO_NAME_IT] if form == "-c" else ["script.py"]
@@ -107,6 +108,7 @@ def test_ctrl_c_works_while_an_env_is_stuck(tmp_path, out, call):
 
 
 @pytest.mark.parametrize("delay", [0.3, 0.8, 1.5, 2.5])
+@pytest.mark.slow
 def test_ctrl_c_during_start_up_exits_cleanly(out, delay):
     arguments = "train", "toys:Match", "--steps", "1e9", "--out", out
     with helpers.started(*arguments, stderr=subprocess.PIPE) as process:
@@ -165,6 +167,7 @@ def test_a_script_that_ends_in_mid_run_saves(out):
     assert helpers.summary(out)["status"] == "interrupted"
 
 
+@pytest.mark.slow
 def test_runs_in_a_loop_leak_nothing_even_if_never_closed(tmp_path):
     def several(start):
         helpers.train(toys.Match, workers=2, eval_every=128, out=tmp_path / f"{start}")

@@ -23,7 +23,7 @@ SMALL_MIX = {"cat": pl.PPO(**helpers.SMALL["ppo"]), "dog": pl.SAC(**helpers.SMAL
 
 
 def train(env, algo=None, **options):
-    return pl.train(env, algo, **{"progress": False, "envs": 4, "workers": 1, **options})
+    return pl.train(env, algo, **{"progress": False, "envs": 4, "workers": 0, **options})
 
 
 def quick(algo):
@@ -181,6 +181,7 @@ def test_mistakes_get_their_fix(env, settings, message):
         helpers.train(env, workers=0, **settings)
 
 
+@pytest.mark.slow
 def test_check_and_plan_take_many_agents():
     assert pl.check(games.Signs, steps=100).ok
     assert pl.check(tictactoe.env, steps=100).ok
@@ -194,6 +195,7 @@ def test_poca_credits_an_agent_with_what_its_group_earns_after_it_has_left(credi
     assert agent.act([1, 0], deterministic=True) == leaves
 
 
+@pytest.mark.slow
 def test_poca_learns_the_same_credit_in_a_hand_written_loop():
     env, buffer = games.Sacrifice(), pl.Buffer(1000)
     algo = pl.POCA(**quick("ppo") | {"gamma": 0.95, "group_size": 2})
@@ -239,6 +241,7 @@ def test_a_group_is_whoever_is_there_as_it_last_reported():
 
 
 @pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.slow
 def test_attention_reads_a_set_of_any_size_in_any_order(is_padded):
     kwargs = {"is_padded": is_padded}
     agent = learn("ppo", toys.Needles, kwargs, entities=is_padded, lr=2e-3)
@@ -268,6 +271,7 @@ def test_a_slow_member_is_paid_what_the_group_earned_before_the_rollout_began():
     assert _group_rewards(buffer, buffer.take_new()).ravel().tolist() == [1, 1, 4]
 
 
+@pytest.mark.slow
 def test_poca_says_so_when_opponents_share_a_group():
     with pytest.warns(UserWarning, match="separate teams"):
         train(games.Duel, "poca", steps=128, **helpers.SMALL["ppo"])

@@ -13,7 +13,6 @@ from numpy.testing import assert_allclose
 
 from paceline.algos import a2c, dqn, impala, ppo, sac
 from paceline.algos.actor_critic import Targets
-from paceline.algos.replay import polyak
 from paceline.algos.returns import (
     discounted_sums,
     generalized_advantages,
@@ -166,10 +165,6 @@ def test_actor_loss_trades_value_against_entropy():
 
 def test_the_temperature_rises_while_entropy_is_short():
     assert jax.grad(sac.temperature_loss)(0.0, -3.0, -1.0) == -2
-
-
-def test_polyak():
-    assert polyak({"w": 10.0}, {"w": 20.0}, 0.25) == {"w": 12.5}
 
 
 def test_adams_first_step_moves_each_weight_by_the_learning_rate():

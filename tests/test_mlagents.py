@@ -193,6 +193,7 @@ def test_a_whole_life_of_training_resuming_and_playing(tmp_path, build):
     assert [path.name for path in (tmp_path / "results").iterdir()] == ["one"]
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_a_model_and_an_unlisted_behavior_is_refused(tmp_path, build):
     (tmp_path / "a.yaml").write_text(SMALL % 10**8)
     words = ["mlagents", "a.yaml", "--env", build, "--base-port", free_port()]

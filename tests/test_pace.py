@@ -120,6 +120,7 @@ def test_plan_finds_the_slow_side(slow_learner):
     assert heavy.seconds > 100 * 0.2
 
 
+@pytest.mark.slow
 def test_the_plan_command_writes_nothing(tmp_path):
     done = helpers.run("plan", "CartPole-v1", "--algo", "dqn", "--steps", "1e5", cwd=tmp_path)
     assert done.returncode == 0

@@ -57,6 +57,7 @@ def test_a_run_with_parts_loads_with_them_and_names_what_is_missing(out):
         pl.train(toys.Match, encoder=eqx.nn.MLP, steps=512, resume=True, **options)
 
 
+@pytest.mark.slow
 def test_parts_by_name_work_from_the_command_line(out):
     sets = ["--set", "encoder=parts:Encoder", "--set", "exploration=parts:at_random"]
     flags = [*helpers.SMALL_FLAGS, *sets, "--set", "report_every=128", "--callback", "parts:Diary"]

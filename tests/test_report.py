@@ -94,6 +94,17 @@ def test_only_runs_that_differ_by_seed_alone_are_grouped(tmp_path):
     assert groups.differing(found) == ["env_kwargs.size", "live edits"]
 
 
+def test_groups_have_their_own_names_and_uneven_seeds_are_pointed_out(tmp_path):
+    for n, returns in enumerate([[1, 2], [1, 2], [1, 2], [1]]):
+        made_up(
+            tmp_path / f"run-{n}", returns, seed=n, **{"algo": "dqn", "tau": 1} if n > 1 else {}
+        )
+    found = grouped(tmp_path)
+    assert len({group.name for group in found}) == 2
+    assert "stop at 100 to 200 steps" in next(groups.cautions(found))
+    assert [groups.is_particular(key, found) for key in groups.differing(found)] == [False, True]
+
+
 def test_a_line_is_the_mean_of_the_seeds_that_got_that_far():
     def run(*points):
         return [{"steps": x, "y": y} for x, y in points]
@@ -106,7 +117,11 @@ def test_a_line_is_the_mean_of_the_seeds_that_got_that_far():
 def test_any_numbers_are_drawn_inside_the_chart(values):
     line = chart.line_of([[{"steps": n, "y": y} for n, y in enumerate(values)]], "y")
     if line is not None:
-        points = chart.draw("y", [chart.Series("a", line)]).split(' points="')[1].split('"')[0]
+        points = (
+            chart.draw("y", [chart.Series("a", line)], may_be_log=True)
+            .split(' points="')[1]
+            .split('"')[0]
+        )
         pixels = np.array([pair.split(",") for pair in points.split()], float)
         assert ((pixels >= 0) & (pixels <= [560, 280])).all()
 
@@ -117,8 +132,8 @@ def test_the_page_compares_groups(tmp_path, opened):
     made_up(tmp_path / "slow", [5, None, 7], lr=0.1, updates=0.125)
     page = opened(pl.report(tmp_path, out=tmp_path / "report.html"))
     assert cells(page, "#runs")[1:] == [
-        ["ppo-*", "0, 1", "finished", "300", "30\n-97.06 to 157.1", "0.5", "100", "0"],
-        ["slow", "0", "finished", "300", "7", "0.125", "100", "0"],
+        ["ppo-*", "30\n-97.06 to 157.1", "0, 1", "finished", "300", "0.5", "100", "0"],
+        ["slow", "7", "0", "finished", "300", "0.125", "100", "0"],
     ]
     assert cells(page, "#differing") == [["Runs", "lr"], ["ppo-*", "0.001"], ["slow", "0.1"]]
     assert "from 0.125 to 0.5 updates a step" in page.inner_text(".caution")
@@ -172,7 +187,11 @@ def test_a_damaged_run_is_named_and_the_rest_are_drawn(tmp_path, capfd):
     made_up(tmp_path / "good", [1, 2])
     made_up(tmp_path / "empty", [], seed=1)
     (made_up(tmp_path / "bad", [1]) / "config.yaml").write_text("a: [")
+    (tmp_path / "sweep.json").write_text("{")
+    (tmp_path / "empty" / "summary.json").write_text('{"status": "failed", "reason": "Jammed."}')
     page = pl.report(tmp_path, out=tmp_path / "a.html").read_text()
+    assert "empty failed: Jammed." in page
+    assert "its runs are not ranked" in page
     assert "bad is left out" in page
     assert "bad is left out" in capfd.readouterr().err
     assert "Training return" in page

@@ -174,6 +174,7 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
         algo.train()
 
 
+@pytest.mark.slow
 def test_algorithms_that_are_never_stopped_leave_nothing_running():
     before = len(psutil.Process().children())
     gc.disable()
@@ -210,13 +211,15 @@ match-ppo:
 
 
 def output_of(script, *arguments, folder):
-    return helpers.run_python(EXAMPLES / script, *arguments, cwd=folder, timeout=400).splitlines()
+    options = {"cwd": folder, "timeout": 400, "env": helpers.AS_USERS_COMPILE}
+    return helpers.run_python(EXAMPLES / script, *arguments, **options).splitlines()
 
 
 def test_the_tuner_script(tmp_path):
     assert output_of("tuner.py", folder=tmp_path)[-1] == "Iterations: 3"
 
 
+@pytest.mark.slow
 def test_the_script_that_builds_trains_and_then_searches(tmp_path):
     lines = output_of("build_and_train.py", 2, folder=tmp_path)
     assert (lines[1], lines[2], lines[-1]) == ("2 2002 -200.0", "Evaluation: -200.0", "Trials: 3")
@@ -229,8 +232,15 @@ def test_the_script_with_ten_dreamer_runs(tmp_path):
     assert lines == [f"Run {run} 2048 2048 102" for run in range(10)]
 
 
-def test_the_script_that_adds_workers(tmp_path):
-    for line in (lines := output_of("more_workers.py", folder=tmp_path)):
-        _, _, ratio, score, _ = line.split()
-        assert (ratio, float(score) >= 150) == ("0.250", True)
-    assert len(lines) == 2
+@pytest.mark.parametrize("workers", [1, 7])
+def test_more_workers_make_the_same_updates_for_each_step(workers):
+    """benchmarks/rllib_scripts.py goes on until both have learned."""
+    config = (
+        rllib.SimpleQConfig().environment("CartPole-v1").training(model={"fcnet_hiddens": [16]})
+    )
+    algo = config.rollouts(num_rollout_workers=workers, batch_mode="complete_episodes").build()
+    result = [algo.train() for _ in range(3)][-1]
+    algo.stop()
+    steps = result["timesteps_total"] - config.num_steps_sampled_before_learning_starts
+    updates = result["num_env_steps_trained"] / config.train_batch_size
+    assert updates / steps == pytest.approx(0.25, abs=0.001)

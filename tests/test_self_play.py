@@ -38,6 +38,7 @@ def test_symmetric_self_play_finds_the_best_move_and_outrates_its_past(out):
     assert result.summary["best"]["judged_by"] == "elo"
 
 
+@pytest.mark.slow
 def test_asymmetric_teams_take_turns_to_learn():
     options = {"env_kwargs": {"is_symmetric": False}, "report_every": 512, "progress": False}
     with pl.Trainer(games.Duel, steps=4096, self_play=LEAGUE, **options, **quick("ppo")) as trainer:
@@ -107,6 +108,7 @@ def test_samples_follow_the_seed_and_not_the_workers():
     assert means[0] == means[1] != means[2]
 
 
+@pytest.mark.slow
 def test_a_pettingzoo_env_gets_options_and_the_command_takes_dotted_keys(out):
     sets = ["env_params.size={choice: [3]}", "self_play.window=2", "policies.red.lr=0.5"]
     flags = [word for pair in sets for word in ("--set", pair)]

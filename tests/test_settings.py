@@ -208,3 +208,16 @@ def test_a_device_is_taken_or_refused_with_the_way_to_get_one(out):
     with pytest.raises(pl.InputError, match="should be auto, cpu, gpu"):
         helpers.train(toys.Match, device="mps")
     assert not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        ("unity:editor", {"teams": [["a"], ["b"]]}, "its own teams"),
+        ("X", {"policies": {"a": {"demos": "d", "gail": 1}, "b": {"demos": "e"}}}, "b's demos"),
+        ("X", {"policies": {"a": {"demos": "d", "frozen": True}}}, "for a frozen policy"),
+    ],
+)
+def test_a_setting_that_nothing_would_read_is_refused(env, settings, message):
+    with pytest.raises(pl.InputError, match=message):
+        resolve(env, None, settings)

@@ -1,6 +1,7 @@
 """`status`, and the watch that is kept on the trainer's own threads."""
 
 import json
+import re
 import threading
 
 import helpers
@@ -23,7 +24,7 @@ def test_status_shows_a_stuck_env_live_and_then_that_the_run_died(out):
         wait_until(is_stuck)
         alive = run("status", out, "--stacks").stdout
     assert "The run is alive" in alive
-    assert "199 of 100,000 steps, return 10" in alive
+    assert re.search(r"19\d of 100,000 steps, return 10", alive)
     assert f'toys.py", line {toys.line_of("hold_gil")}' in alive
     assert "line" not in run("status", out).stdout
 

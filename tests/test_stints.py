@@ -1,11 +1,14 @@
 """Workers that act by themselves give what the trainer would have, and lose nothing to a fault."""
 
 import pickle
+import time
 
+import equinox as eqx
 import gymnasium as gym
 import helpers
+import jax
+import jax.numpy as jnp
 import numpy as np
-import parts
 import pytest
 import toys
 
@@ -44,9 +47,29 @@ def test_numpy_chooses_as_the_compiled_policy_does(env, algo):
         np.testing.assert_allclose(np.broadcast_to(ours, compiled.shape), compiled, atol=1e-4)
 
 
-@pytest.mark.parametrize("algo", [pl.PPO(hidden=[512, 512]), pl.PPO(encoder=parts.Sorting)])
-def test_a_large_or_unusual_policy_stays_compiled(algo):
-    assert agent_for(toys.Match(), algo).policy().portable(1) is None
+def test_a_users_dense_encoder_is_portable_too():
+    agent = agent_for(toys.Match(), pl.PPO(encoder=eqx.nn.Linear(2, 4, key=jax.random.key(0))))
+    inputs = *agent._inputs([[1, 2], [3, -4]], [None] * 2, None), np.ones((2, 2), np.uint32), False
+    ours, compiled = agent.policy().portable(2)(*inputs), agent.policy()(*inputs)
+    np.testing.assert_allclose(ours.log_prob, compiled.log_prob, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "encode",
+    [
+        jnp.sort,
+        lambda x: x.astype(jnp.bfloat16) @ jnp.eye(2, dtype=jnp.bfloat16),
+        lambda x: (300 * x).astype(jnp.uint8),
+        lambda x: x + jax.random.normal(jax.random.key(0)),
+    ],
+)
+def test_what_numpy_would_do_differently_stays_compiled(encode):
+    agent = agent_for(toys.Match(), pl.PPO(encoder=eqx.nn.Lambda(encode)))
+    assert agent.policy().portable(1) is None
+
+
+def test_a_large_policy_stays_compiled():
+    assert agent_for(toys.Match(), pl.PPO(hidden=[512, 512])).policy().portable(1) is None
 
 
 def collect(env, kwargs, algo, workers, stints, envs=5, **limits):
@@ -76,13 +99,30 @@ def test_the_segment_is_the_same_however_the_rounds_are_grouped(env, algo):
 @pytest.mark.parametrize("how", ["raise", "nan", "exit", "sleep"])
 def test_the_rounds_before_a_fault_are_kept(tmp_path, how):
     kwargs = {"how": how, "at": 14, "marker": str(tmp_path / "marker")}
-    segment, steps, events = collect(toys.Faulty, kwargs, pl.PPO(), 1, [30, 5], 1, step_timeout=1)
-    assert (steps, len(events)) == (13 + 5, 1)
+    segment, steps, events = collect(toys.Faulty, kwargs, pl.PPO(), 1, [19], 1, step_timeout=1)
+    assert (steps, len(events)) == (18, 1)
     (buffer := Buffer(100)).extend(segment)
     taken = buffer.transitions(buffer.take_new())
     assert taken.next_obs["obs"][:, 0].tolist() == [*range(1, 11), 1, 2, 3, 1, 2, 3, 4, 5]
     assert (taken.obs["obs"][:, 0] + 1 == taken.next_obs["obs"][:, 0]).all()
     assert (taken.log_prob < 0).all()
+
+
+class Moody(toys.Faulty):
+    """Now and then a step is slow, or gives NaN."""
+
+    def step(self, action):
+        obs, *rest = super().step(action)
+        luck = self.np_random.random()
+        time.sleep(0.12 * (luck < 0.02))
+        return obs * np.nan if luck > 0.97 else obs, *rest
+
+
+def test_a_worker_that_falls_behind_catches_up():
+    one_by_one, steps, events = collect(Moody, {}, pl.PPO(memory=4), 1, [1] * 60, envs=4)
+    assert steps == 240 - len(events) < 240
+    segment, _, _ = collect(Moody, {}, pl.PPO(memory=4), 3, [30, 30], envs=4)
+    assert all((a == b).all() for a, b in zip(segment, one_by_one, strict=True))
 
 
 def test_noise_is_kept_for_as_many_steps_as_asked():

@@ -55,6 +55,7 @@ def test_pictures_sets_and_masks_arrive_alike_from_old_and_new_games(build, flag
     assert (row["mask"].tolist(), spec.branches) == ([True, True, False], (3,))
 
 
+@pytest.mark.slow
 def test_teams_and_behaviours_that_show_up_late_are_waited_for(build):
     brains = ["Striker?team=0", "Striker?team=1@5", "Goalie?team=1@9", "Referee?team=2@60"]
     game = pl.UnityEnv(build, args=["--brains", *brains])
@@ -103,6 +104,7 @@ def test_it_listens_on_loopback_and_names_the_holder_of_a_port(build):
             helpers.train(pl.UnityEnv(build, port=port))
 
 
+@pytest.mark.slow
 def test_check_and_plan_take_a_game(build):
     findings = pl.check(f"unity:{build}", steps=50)
     assert findings.ok, findings

@@ -19,12 +19,15 @@ if algo == "ppo":
         "clip_range": lambda left: given["clip"]["start"] * max(left, 0),
     }
 else:
-    options |= {"learning_rate": given["lr"], "learning_starts": given["warmup_steps"]}
+    options |= {
+        "learning_rate": given["lr"],
+        "learning_starts": given["warmup_steps"],
+        "train_freq": given["update_every"],
+        "gradient_steps": round(given["update_every"] * given["updates_per_step"]),
+    }
 if algo == "dqn":
     options |= {
         "buffer_size": given["replay_size"],
-        "train_freq": given["update_every"],
-        "gradient_steps": round(given["update_every"] * given["updates_per_step"]),
         "target_update_interval": given["target_update_steps"],
         "exploration_final_eps": given["epsilon"]["end"],
         "exploration_fraction": given["epsilon"]["fraction"],

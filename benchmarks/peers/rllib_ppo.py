@@ -16,7 +16,7 @@ algo = (
         gamma=given["gamma"],
         lambda_=given["gae_lambda"],
         lr=[[0, given["lr"]["start"]], [given["steps"], 0.0]],
-        clip_param=given["clip"]["start"],
+        clip_param=given["clip"]["start"],  # It takes no schedule.
         use_kl_loss=False,
         grad_clip=0.5,
     )

@@ -88,8 +88,8 @@ class NetworkAgent(Agent, Generic[Weights]):
     def policy(self) -> Policy:
         if self._rule is None:
             return self.compiled_policy()
-        settings = self.live_settings()
-        return Exploring(self.compiled_policy(), self._rule, self.spec, self.steps, settings)
+        facts = self.spec, self.steps, self.live_settings(), self._noise_steps
+        return Exploring(self.compiled_policy(), self._rule, *facts)
 
     def retrace(
         self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array

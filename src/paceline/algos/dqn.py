@@ -10,11 +10,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.scipy.special import entr
 from pydantic import model_validator
 
 from paceline.algos.base import Context, State
-from paceline.algos.replay import polyak
 from paceline.algos.td import Batch, TDAgent, TDAlgorithm
 from paceline.data import seeds
 from paceline.data.buffer import Buffer
@@ -172,7 +172,7 @@ def gradient_step(
     weights, optimizer = adam_step(
         state.weights, state.optimizer, gradients, settings["lr"], settings["max_grad_norm"]
     )
-    target = polyak(state.target, weights, settings["tau"] * lesson.moves_target)
+    target = optax.incremental_update(weights, state.target, settings["tau"] * lesson.moves_target)
     outputs["entropy"] = jnp.mean(greedy_entropy(settings["epsilon"], jnp.sum(batch.mask, axis=-1)))
     return State(weights, optimizer, target), outputs
 

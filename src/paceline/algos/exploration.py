@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline.data.codecs import ActionCodec
+from paceline.data.noise import held
 from paceline.data.policy import Decision, Sound
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
@@ -57,6 +58,7 @@ class Exploring(Sound):
     spec: Spec
     steps: int
     settings: Mapping[str, float]
+    noise_steps: int
 
     def __call__(
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
@@ -74,7 +76,7 @@ class Exploring(Sound):
                 action=proposed,
                 scores=scores[row],
                 mask=mask[row].copy(),
-                rng=np.random.default_rng(keys[row]),
+                rng=np.random.default_rng(held(keys[row], self.noise_steps)),
                 memory=after[row, after.shape[1] - self.rule.memory :],
                 steps=self.steps,
                 settings=self.settings,

@@ -3,9 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-import jax
 import numpy as np
 
 from paceline.algos.base import Context, NetworkAgent, Weights
@@ -62,8 +60,3 @@ class ReplayAgent(NetworkAgent[Weights]):
     def _generator(self) -> np.random.Generator:
         """For the next compiled call. It depends on counts alone, so there is no state to save."""
         return seeds.generator(self.seed, "replay", self.updates)
-
-
-def polyak(target: Any, weights: Any, tau: Any) -> Any:
-    """Move each of `target`'s arrays a share `tau` of the way towards `weights`."""
-    return jax.tree.map(lambda old, new: (1 - tau) * old + tau * new, target, weights)

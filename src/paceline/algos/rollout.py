@@ -54,13 +54,13 @@ class RolloutAlgorithm(GuidedAlgorithm):
     entropy_coef: LiveNonNegative = 0.0
     """The weight of the policy's entropy in its objective."""
     mean_entropy: bool = False
-    """Average the entropy of continuous actions over their elements, rather than summing it."""
+    """Average the entropy of any continuous actions over their elements, rather than summing it."""
     value_coef: LiveNonNegative = 0.5
     """The weight of the critic's loss."""
     max_grad_norm: LivePositive = 0.5
     """A longer gradient is shortened to this."""
     initial_std: Positive = 0.6
-    """Of continuous actions, on a scale where their bounds are -1 and 1."""
+    """Of any continuous actions, on a scale where their bounds are -1 and 1."""
 
     @model_validator(mode="after")
     def _batch_fits_rollout(self) -> Self:

@@ -11,11 +11,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from pydantic import Field
 
 from paceline.algos import cloning
 from paceline.algos.base import Context, State
-from paceline.algos.replay import polyak
 from paceline.algos.settings import GuidedAlgorithm
 from paceline.algos.td import Batch, TDAgent, TDAlgorithm
 from paceline.data import seeds
@@ -220,7 +220,7 @@ def gradient_step(
 
     gradients, outputs = jax.grad(loss, has_aux=True)(state.weights)
     weights, optimizer = adam_step(state.weights, state.optimizer, gradients, settings["lr"])
-    target = polyak(state.target, weights.critics, settings["tau"])
+    target = optax.incremental_update(weights.critics, state.target, settings["tau"])
     return State(weights, optimizer, target), outputs
 
 

@@ -57,7 +57,7 @@ class NetworkAlgorithm(GradientAlgorithm):
     """Standardise observations, and clip them at 10. A picture's pixels share their statistics;
     with this off, bytes are divided by 255."""
     cnn: CnnName = "auto"
-    """The network for pictures."""
+    """The network for each picture, if the observation has any."""
     entities: bool = False
     """Read each table of floats as a set of things, one in each row that is not all zeros."""
     memory: Annotated[Whole, Field(le=16_384)] = 0

@@ -27,7 +27,7 @@ class TDAlgorithm(ValueAlgorithm):
     updates_per_step: LivePositive
     """Gradient steps for each env step. A fraction works."""
     warmup_steps: Whole = 1000
-    """Steps of random play before learning starts."""
+    """Steps before learning starts. DQN, SimpleQ and SAC play them at random."""
     replay_size: Count = 1_000_000
     """Steps kept for replay. It is refused if they cannot fit in memory."""
     update_every: Count = 32

@@ -1,4 +1,4 @@
-"""The subcommands. Each is a thin call to the Python function of the same name."""
+"""The subcommands. Each is a thin call to a Python function, mostly of the same name."""
 
 from typing import Annotated, Any
 

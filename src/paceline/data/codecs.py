@@ -21,7 +21,7 @@ class ObservationCodec:
         self._readers = [_reader(leaf_name(path), path, leaf) for path, leaf in paths]
         self._dtypes = {name: spec.row_dtype[name].base for name in spec.inputs}
         self._actions = spec.actions
-        self._branch_starts = np.cumsum([0, *spec.branches])[:-1]
+        self._branch_starts = spec.branch_starts
         self._all_allowed = np.ones(sum(spec.branches), np.bool_)
 
     @staticmethod
@@ -95,7 +95,7 @@ class ActionCodec:
         self.low = np.where(has_low, -1, -np.inf).astype(np.float32)
         self.high = np.where(has_high, 1, np.inf).astype(np.float32)
         self._readers = [_reader(action_name(p), p, leaf) for p, leaf in spec.actions.leaves()]
-        self._branch_starts = np.cumsum([0, *spec.branches])[:-1]
+        self._branch_starts = spec.branch_starts
 
     @staticmethod
     @functools.lru_cache(maxsize=32)

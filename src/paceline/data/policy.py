@@ -80,8 +80,7 @@ def _check(decision: Decision, spec: Spec, discrete: Array, mask: Array) -> None
             )
     if ((discrete < 0) | (discrete >= spec.branches)).any():
         raise InputError(f"The policy chose outside {spec.actions}. Count each choice from zero.")
-    starts = np.cumsum([0, *spec.branches])[:-1]
-    if not np.take_along_axis(mask, starts + discrete, axis=1).all():
+    if not np.take_along_axis(mask, spec.branch_starts + discrete, axis=1).all():
         raise InputError("The policy chose an action that its mask forbids. Honour the mask.")
 
 

@@ -37,6 +37,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "cast": lambda dtype, x: x.astype(dtype),
     "concatenate": lambda axis, *parts: np.concatenate(parts, axis),
     "div": np.divide,
+    "einsum": np.einsum,
     "eq": np.equal,
     "erf_inv": _elementwise(_inverse_erf),
     "erfc": _elementwise(math.erfc),
@@ -56,7 +57,6 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "or": np.bitwise_or,
     "power": lambda exponent, x: x**exponent,
-    "product": functools.partial(np.einsum, "ni,io->no"),
     "reduce_max": lambda axes, x: np.maximum.reduce(x, axes),
     "reduce_sum": lambda axes, x: np.add.reduce(x, axes, x.dtype),
     "reshape": lambda shape, x: x.reshape(shape),
@@ -64,6 +64,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "square": np.square,
     "sub": np.subtract,
     "tanh": np.tanh,
+    "transpose": lambda axes, x: x.transpose(axes),
 }
 
 

@@ -116,7 +116,7 @@ class Recording:
 
     def allow_chosen(self) -> None:
         """A person may press what a mask forbids, and the step is then no less of an example."""
-        starts = np.cumsum([0, *self.spec.branches], dtype=int)[:-1]
+        starts = self.spec.branch_starts
         steps = np.flatnonzero(self.rows["status"] != Status.FIRST)
         self.rows["mask"][steps[:, None] - 1, starts + self.actions["discrete"][steps]] = True
 

@@ -57,12 +57,12 @@ class Segment(NamedTuple):
         return cls(*(join(column) for column in zip(*parts, strict=True)))
 
     @classmethod
-    def merge(cls, shares: Sequence["Segment"]) -> "Segment":
-        """From those of some envs each, which come in env order."""
-        if len(shares) == 1:
-            return shares[0]
-        whole = cls.join(shares)
-        order = np.argsort(whole.decisions["round"], kind="stable")
+    def merge(cls, parts: Sequence["Segment"]) -> "Segment":
+        """Put in order. Each env's rows need only be so among themselves."""
+        whole = cls.join(parts)
+        order = np.lexsort((whole.rows["env"], whole.decisions["round"]))
+        if (order[1:] > order[:-1]).all():
+            return whole
         return cls(*(column.take(order) for column in whole))
 
 

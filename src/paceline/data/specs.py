@@ -60,6 +60,11 @@ class Spec:
         return tuple(n for leaf in leaves for n in leaf.choices)
 
     @cached_property
+    def branch_starts(self) -> np.ndarray[Any, Any]:
+        """Where each branch begins in a mask."""
+        return np.cumsum([0, *self.branches])[:-1]
+
+    @cached_property
     def row_dtype(self) -> np.dtype[np.void]:
         """One agent's arrival at an observation. `data.rows` explains the fields."""
         obs = [(name, _stored_dtype(leaf), leaf.shape) for name, leaf in self.inputs.items()]

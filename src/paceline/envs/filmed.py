@@ -1,6 +1,7 @@
 """An env that posts a picture of itself after each call, for a video."""
 
 import reprlib
+import traceback
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -13,7 +14,7 @@ from paceline.envs.source import Source
 from paceline.errors import InputError, install_command
 
 _USUAL_RATE = 30
-_FIX = 'For a video, have it take render_mode="rgb_array" and return a picture from render().'
+_FIX = 'For a video, have it take render_mode="rgb_array", and return [height, width, 3] bytes.'
 
 
 class Frame(NamedTuple):
@@ -59,7 +60,8 @@ class Filmed:
                 raise InputError(
                     f"This env draws with pygame. {install_command('video')}"
                 ) from None
-            raise
+            trace = "".join(traceback.format_exception(error)[2:]).rstrip()
+            raise InputError(f"render() failed. Fix it, or leave out --video.\n{trace}") from None
         rate = (getattr(self._own, "metadata", None) or {}).get("render_fps")
         return Frame(_as_rgb(picture), float(rate) if rate and rate > 0 else _USUAL_RATE)
 

@@ -1,6 +1,6 @@
-"""A private folder for compiled code, so that the command compiles each thing once.
+"""A private folder for compiled code, so that each thing is compiled once.
 
-Only the command turns it on. In a program of the user's, JAX's cache is the user's to set.
+Only Paceline's own processes turn it on. In a program of the user's, JAX's cache is theirs to set.
 """
 
 import contextlib

@@ -172,4 +172,7 @@ def _program(
     blank, columns = np.zeros(rows, spec.row_dtype), noise_columns(parts.trunk)
     floats = (np.zeros((rows, width), np.float32) for width in (parts.trunk.memory, columns))
     traced = jax.make_jaxpr(act)(observations(blank), blank["mask"], *floats, parts)
-    return transcribe(traced, sorted(spec.inputs), columns)
+    try:
+        return transcribe(traced, sorted(spec.inputs), columns)
+    except TypeError:  # A user's encoder holds something that NumPy cannot, such as a random key.
+        return None

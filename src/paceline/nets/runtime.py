@@ -71,7 +71,7 @@ def _choose(device: str) -> None:
         found = [None] if device == "auto" else jax.local_devices(backend=platform)
     except RuntimeError:
         raise InputError(
-            f"device is {device}, but JAX finds no GPU. Leave it out to learn on the CPU, or "
+            f"device is {device}, but JAX finds no GPU. Pass --device cpu, or "
             f"install the extra cuda. {install_command('cuda')}"
         ) from None
     if int(number or 0) >= len(found):

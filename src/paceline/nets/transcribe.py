@@ -12,6 +12,7 @@ from paceline.nets.tracing import follow
 
 _MOST_STEPS = 150  # With more, a compiled call and a trip to the worker are quicker.
 _UNKNOWN = "unknown"
+_PLAIN_TYPES = np.float32, np.int32, np.uint8, np.bool_
 
 
 def transcribe(traced: Any, observations: Sequence[str], noise_columns: int) -> Program | None:
@@ -68,12 +69,14 @@ class _Writer:
         ]
 
     def _one(self, name: str, options: Any, inputs: list[Any], given: Any, result: Any) -> Any:
+        if not all(kind.dtype in _PLAIN_TYPES for kind in (*given, result)):
+            name = _UNKNOWN
         match name:
             case "stop_gradient" | "copy":
                 return inputs[0]
             case "convert_element_type" if given[0].dtype == result.dtype:
                 return inputs[0]
-            case "convert_element_type":
+            case "convert_element_type" if given[0].dtype.kind != "f":  # Else NumPy's differs.
                 return self._step("cast", inputs, result.dtype)
             case "reshape" if options["dimensions"] is not None:
                 pass
@@ -99,8 +102,15 @@ class _Writer:
                 return self._index(tuple(index), inputs[0], given[0], result)
             case "iota":
                 return np.indices(result.shape, result.dtype)[options["dimension"]]
-            case "dot_general" if _is_plain_product(options, given):
-                return self._step("product", inputs)
+            case "dot_general" if all(
+                x.ndim == 2 and x.dtype.kind == "f" for x in (*given, result)
+            ):
+                (left, right), _ = options["dimension_numbers"]
+                if len(left) == 1:
+                    subscripts = f"{('in', 'ni')[left[0]]},{('io', 'oi')[right[0]]}->no"
+                    return self._step("einsum", inputs, subscripts)
+            case "transpose":
+                return self._step(name, inputs, options["permutation"])
             case "select_n" if given[0].dtype == np.bool_:
                 return self._step("select", inputs)
             case "integer_pow":
@@ -126,8 +136,3 @@ class _Writer:
         numbers = tuple(map(self.number, inputs))
         self.steps.append(Step(operation, options, numbers, next(self._numbers)))
         return self.steps[-1].result
-
-
-def _is_plain_product(options: Any, given: Any) -> bool:
-    are_matrices = all(kind.ndim == 2 for kind in given)
-    return are_matrices and options["dimension_numbers"] == (((1,), (0,)), ((), ()))

@@ -4,7 +4,7 @@ import json
 import os
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from paceline.sweeps.table import interval
 ABSENT = "-"
 
 _FAIR_RATIO = 1.1
+_FOREMOST = "env", "algo", "live edits"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,12 @@ class Group:
 
     def last(self, key: str) -> float | None:
         return self.mean(lambda run: run.last(key))
+
+    @property
+    def uneven_steps(self) -> str:
+        """Their range, if the seeds are not about as long as each other."""
+        steps = [run.last("steps") or 0 for run in self.runs]
+        return f"{min(steps):,.0f} to {max(steps):,.0f}" * (max(steps) > _FAIR_RATIO * min(steps))
 
     def interval(self, key: str) -> tuple[float, float] | None:
         return interval(self.values(lambda run: run.last(key)))
@@ -53,16 +60,30 @@ def by_seed(histories: Sequence[History]) -> list[Group]:
         else:
             found.append((settings, [run]))
     root = Path(os.path.commonpath([run.path.absolute().parent for run in histories]))
-    return [Group(_name(runs, root), settings, runs) for settings, runs in found]
+    groups = [Group(_name(runs, root), settings, runs) for settings, runs in found]
+    return [replace(group, name=_told_apart(group, groups)) for group in groups]
 
 
 def differing(groups: Sequence[Group]) -> list[str]:
     keys = dict.fromkeys(key for group in groups for key in group.settings)
-    return [key for key in keys if len({x.settings.get(key, ABSENT) for x in groups}) > 1]
+    found = [key for key in keys if len({x.settings.get(key, ABSENT) for x in groups}) > 1]
+    return sorted(found, key=lambda key: not key.startswith(_FOREMOST))
+
+
+def is_particular(key: str, groups: Sequence[Group]) -> bool:
+    """Whether `key` differs only in that some of the algorithms have no such setting."""
+    having = [group.settings for group in groups if key in group.settings]
+    algorithms = {settings.get("algo") for settings in having}
+    lacking = (group.settings.get("algo") for group in groups if key not in group.settings)
+    is_alike = len({settings[key] for settings in having}) == 1
+    return is_alike and algorithms.isdisjoint(lacking) and not key.startswith(_FOREMOST)
 
 
 def cautions(groups: Sequence[Group]) -> Iterator[str]:
     """What a reader should know before taking one curve to be better than another."""
+    for group in groups:
+        if span := group.uneven_steps:
+            yield f"The seeds of {group.name} stop at {span} steps, so its line ends on fewer."
     if len(groups) < 2:
         return
     if any(
@@ -105,3 +126,9 @@ def _name(runs: Sequence[History], root: Path) -> str:
         return root.name if paths[0] == "." else paths[0]
     common = os.path.commonprefix(paths)  # noqa: RUF071 (by character, as is wanted)
     return f"{common}*" if common else f"{paths[0]} and {len(paths) - 1} more"
+
+
+def _told_apart(group: Group, groups: Sequence[Group]) -> str:
+    """Its name, with its first run's if another group has the same."""
+    is_shared = sum(other.name == group.name for other in groups) > 1
+    return f"{group.name} ({group.runs[0].path}, ...)" if is_shared else group.name

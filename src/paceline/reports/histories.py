@@ -26,6 +26,7 @@ class History:
     path: Path
     config: dict[str, Any]
     status: str
+    reason: str
     records: list[dict[str, Any]]
     """The lines of metrics.jsonl, with their numbers only."""
     marks: list[Mark]
@@ -34,8 +35,8 @@ class History:
     def read(cls, folder: RunFolder) -> "History":
         config, lines = folder.read_config(), read_lines(folder.metrics)
         records = [{key: x for key, x in line.items() if is_number(x)} for line in lines]
-        marks = list(_marks(folder))
-        return cls(folder.path, config, status(folder.root)["status"], records, marks)
+        state, marks = status(folder.root), list(_marks(folder))
+        return cls(folder.path, config, state["status"], str(state["reason"] or ""), records, marks)
 
     @property
     def seed(self) -> Any:
@@ -58,7 +59,7 @@ class Found:
     histories: list[History]
     sweeps: list[Results]
     problems: list[str]
-    """Why each run that was left out could not be read."""
+    """What could not be read."""
 
 
 def find(paths: Sequence[StrPath]) -> Found:
@@ -77,7 +78,7 @@ def find(paths: Sequence[StrPath]) -> Found:
         except (InputError, OSError) as error:
             found.problems.append(f"{folder.path} is left out. {error}")
     if not found.histories:
-        raise InputError(found.problems[0])
+        raise InputError(found.problems[-1])
     return found
 
 
@@ -85,15 +86,25 @@ def _folders_in(path: Path, found: Found, depth: int = 0) -> Iterator[RunFolder]
     folder = RunFolder(path)  # Other programs have a config.yaml too.
     if folder.config.is_file() and (not depth or folder.identity.exists()):
         yield folder
-    elif (sweep := SweepFolder(path)).index.is_file():
-        sweep.load()
-        found.sweeps.append(results := sweep.results())
+    elif results := _sweep_in(path, found):
+        found.sweeps.append(results)
         runs = (RunFolder(run.out) for trial in results.trials for run in trial.runs)
         yield from (run for run in runs if run.config.is_file())
     elif depth < _DEEPEST and path.is_dir() and os.access(path, os.R_OK | os.X_OK):
         for inner in sorted(path.iterdir(), key=_as_people_sort):
             if not inner.name.startswith(".") and inner.is_dir():
                 yield from _folders_in(inner, found, depth + 1)
+
+
+def _sweep_in(path: Path, found: Found) -> Results | None:
+    if not (sweep := SweepFolder(path)).index.is_file():
+        return None
+    try:
+        sweep.load()
+        return sweep.results()
+    except (InputError, LookupError, TypeError):
+        found.problems.append(f"{sweep.index} cannot be read, so its runs are not ranked.")
+        return None
 
 
 def _as_people_sort(path: Path) -> str:

@@ -3,11 +3,13 @@
 import base64
 import collections
 import hashlib
+import math
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 from markupsafe import Markup
 
 import paceline
@@ -35,6 +37,16 @@ class Figure(NamedTuple):
     svg: Markup
 
 
+class Happening(NamedTuple):
+    """Marks of one run that say the same."""
+
+    run: Path
+    kind: str
+    text: str
+    first: float
+    times: int
+
+
 def page(found: Found, groups: Sequence[Group]) -> str:
     marks = [
         mark._replace(text=f"{run.path}, step {mark.x:,.0f}: {mark.text}")
@@ -42,9 +54,9 @@ def page(found: Found, groups: Sequence[Group]) -> str:
         for mark in run.marks
     ]
     sections, left_out = _sections(groups, marks)
-    events = [(run, mark) for run in found.histories for mark in run.marks]
+    events = _events(found)
     # Edits are few and faults can be many, so a long list loses only faults.
-    listed = sorted(events, key=lambda event: event[1].kind == "fault")[:_MOST_EVENTS]
+    listed = sorted(events, key=lambda event: event.kind == "fault")[:_MOST_EVENTS]
     differing = grouping.differing(groups)
     script = (Path(__file__).parent / "templates" / "page.js").read_text()
     return chart.render(
@@ -57,7 +69,8 @@ def page(found: Found, groups: Sequence[Group]) -> str:
         states=[_states(group) for group in groups],
         faults=[sum(m.kind == "fault" for run in x.runs for m in run.marks) for x in groups],
         cautions=list(grouping.cautions(groups)),
-        differing=differing,
+        differing=[key for key in differing if not grouping.is_particular(key, groups)],
+        particular=[key for key in differing if grouping.is_particular(key, groups)],
         shared={key: x for key, x in groups[0].settings.items() if key not in differing},
         absent=grouping.ABSENT,
         shown=shown,
@@ -65,7 +78,7 @@ def page(found: Found, groups: Sequence[Group]) -> str:
         charts_left_out=left_out,
         times=[_time(group) for group in groups],
         time_names=_TIMES,
-        events=sorted(listed, key=lambda event: event[1].x),
+        events=sorted(listed, key=lambda event: event.first),
         events_left_out=len(events) - len(listed),
         script=Markup(script),
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
@@ -96,16 +109,37 @@ def _figures(
     groups: Sequence[Group], keys: Sequence[str], marks: Sequence[chart.Mark], is_main: bool
 ) -> Iterator[Figure]:
     most, size = min(200, max(30, _POINTS_IN_A_CHART // len(groups))), _LARGE if is_main else _SMALL
-    wanted = [(_TITLES.get(key, key), key, "steps") for key in keys]
-    wanted += [("Training return, by the clock", "return_mean", "seconds")] * is_main
-    for title, key, against in wanted:
-        lines = (chart.line_of([run.records for run in x.runs], key, against, most) for x in groups)
-        series = [
-            chart.Series(groups[rank].name, line, rank) for rank, line in enumerate(lines) if line
-        ]
-        if series:
-            own = marks if against == "steps" else ()
-            yield Figure(title, chart.draw(title, series, own, against, size))
+    for key in keys:
+        if series := _series(groups, key, most):
+            end = math.inf if is_main else max(own.line.x[-1] for own in series)
+            title, own = _TITLES.get(key, key), [mark for mark in marks if mark.x <= end]
+            yield Figure(title, chart.draw(title, series, own, "steps", size, not is_main))
+    if is_main and (series := _by_the_clock(groups, most)):
+        title = "Training return, by the clock"
+        yield Figure(title, chart.draw(title, series, (), "seconds", size))
+
+
+def _series(groups: Sequence[Group], key: str, most: int) -> list[chart.Series]:
+    lines = (chart.line_of([run.records for run in group.runs], key, most) for group in groups)
+    return [chart.Series(groups[rank].name, line, rank) for rank, line in enumerate(lines) if line]
+
+
+def _by_the_clock(groups: Sequence[Group], most: int) -> list[chart.Series]:
+    """Seeds are averaged at equal steps, with their seconds, since their clocks differ."""
+    clocks = {own.rank: own.line for own in _series(groups, "seconds", most)}
+    return [
+        own._replace(line=own.line._replace(x=np.interp(own.line.x, *clocks[own.rank][:2])))
+        for own in _series(groups, "return_mean", most)
+        if own.rank in clocks
+    ]
+
+
+def _events(found: Found) -> list[Happening]:
+    steps: dict[tuple[Path, str, str], list[float]] = {}
+    for run in found.histories:
+        for mark in run.marks:
+            steps.setdefault((run.path, mark.kind, mark.text), []).append(mark.x)
+    return [Happening(*what, own[0], len(own)) for what, own in steps.items()]
 
 
 def _states(group: Group) -> str:

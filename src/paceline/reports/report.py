@@ -3,7 +3,7 @@
 import csv as csv_format
 import io
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,10 @@ from paceline.reports import histories, page
 from paceline.reports.groups import Group, by_seed
 from paceline.runs import console
 from paceline.runs.folder import StrPath
+from paceline.sweeps.folder import SweepFolder
 from paceline.sweeps.table import csv_cell
+
+_LEADING = "run", "group", "seed"
 
 
 def report(*runs: Any, out: StrPath | None = None, csv: StrPath | None = None) -> Path:
@@ -28,7 +31,7 @@ def report(*runs: Any, out: StrPath | None = None, csv: StrPath | None = None) -
         out = "report.html"
     page_path = None if out is None else _target(out, "--out", ".html", ".htm")
     table_path = None if csv is None else _target(csv, "--csv", ".csv")
-    given = [one for run in runs for one in (run if isinstance(run, list | tuple) else [run])]
+    given = [one for run in runs for one in (run if _is_several(run) else [run])]
     if not given:
         raise InputError("Name at least one run or sweep to report on.")
     found = histories.find([_folder(run) for run in given])
@@ -43,6 +46,10 @@ def report(*runs: Any, out: StrPath | None = None, csv: StrPath | None = None) -
     return next(path for path in (page_path, table_path) if path is not None)
 
 
+def _is_several(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
+
+
 def _folder(run: Any) -> StrPath:
     if not isinstance(folder := getattr(run, "out", run), str | os.PathLike):
         problem = "was trained without a folder" if folder is None else "is no folder"
@@ -55,13 +62,16 @@ def _target(file: StrPath, flag: str, *suffixes: str) -> Path:
     if (path := Path(file).expanduser()).suffix.lower() not in suffixes or path.is_dir():
         hint = " For the numbers, use --csv." * (path.suffix.lower() == ".csv")
         raise InputError(f"{flag} is {path}. Give the name of a {suffixes[0]} file.{hint}")
+    if (sweep := SweepFolder(path.parent)).index.exists() and path.name == sweep.table.name:
+        raise InputError(f"{path} is the sweep's own table. Choose another name.")
     return path
 
 
 def _table(groups: Sequence[Group]) -> str:
     text, keys = io.StringIO(), page.metric_names(groups)
     writer = csv_format.writer(text)
-    writer.writerow(map(csv_cell, ["run", "group", "seed", *keys]))
+    titles = (f"metric/{key}" if key in _LEADING else key for key in keys)
+    writer.writerow(map(csv_cell, [*_LEADING, *titles]))
     for group in groups:
         for run in group.runs:
             head = [csv_cell(value) for value in (str(run.path), group.name, run.seed)]

@@ -23,6 +23,8 @@ class CheckpointConfig:
         **others: Any,
     ) -> None:
         refuse("CheckpointConfig", others)
+        if checkpoint_at_end is False:
+            session.idle("checkpoint_at_end=False", "every trial is saved at its end")
         self.num_to_keep, self.checkpoint_frequency = num_to_keep, checkpoint_frequency
 
 

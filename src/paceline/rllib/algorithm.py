@@ -18,14 +18,13 @@ from paceline.rllib import ranges, registry, results, translation
 from paceline.rllib.config import AlgorithmConfig
 from paceline.rllib.results import Totals
 from paceline.rllib.session import session
-from paceline.runs.folder import StrPath, check_version
+from paceline.runs.folder import FORMAT_VERSION, StrPath, check_version
 from paceline.settings import names
 from paceline.training.control import Report
 from paceline.training.episodes import Episode
 from paceline.training.evaluate import Request, Stage
 from paceline.training.trainer import Trainer
 
-FORMAT_VERSION = 1
 _AGENT, _STATE = "agent.safetensors", "algorithm.json"
 _ENDLESS = 2**60
 
@@ -153,6 +152,8 @@ class Algorithm:
             raise InputError(
                 "unsquash_action=False is not supported: actions are in the env's units."
             )
+        if clip_action is False:
+            session.idle("clip_action=False", "an action is always inside its space")
         agent, explores = self.agent, self._options["explore"] if explore is None else explore
         if agent.memory and state is None:
             raise InputError(

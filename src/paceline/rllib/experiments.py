@@ -65,7 +65,9 @@ def _tuner(name: str, block: Any, out: StrPath) -> Tuner:
         raise SettingError("config should hold indented 'key: value' lines.", "config")
     given = Experiment(**values)
     saving = CheckpointConfig(
-        given.keep_checkpoints_num, checkpoint_frequency=given.checkpoint_freq
+        given.keep_checkpoints_num,
+        checkpoint_frequency=given.checkpoint_freq,
+        checkpoint_at_end=given.checkpoint_at_end,
     )
     return Tuner(
         given.run,

@@ -78,8 +78,7 @@ def checked(given: Options) -> dict[str, Any]:
         "explore",
         "env",
         "env_config",
-        "input",
-        "input_",
+        idle=("input", "input_"),
     )
     return dict(given) | _Numbers(**numbers).chosen()
 

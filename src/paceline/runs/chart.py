@@ -16,7 +16,8 @@ COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#84
 GREY = "#a8adb3"
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 8, 38
-_LARGEST = 1e300  # So that the difference of any two values is finite.
+_LOG_SPAN = 1000  # Else one run that diverged would flatten the others.
+_LARGEST = 1e250  # So that the difference of any two values is finite.
 
 
 class Line(NamedTuple):
@@ -48,6 +49,8 @@ class Axis(NamedTuple):
     start: float
     stop: float
     """The pixels at which `low` and `high` lie."""
+    is_log: bool = False
+    """Then those two are exponents of ten."""
 
     @classmethod
     def around(cls, values: Array, start: float, stop: float, margin: float = 0.0) -> "Axis":
@@ -57,7 +60,7 @@ class Axis(NamedTuple):
         return cls(low - spare, high + spare, start, stop)
 
     def pixel(self, value: Any) -> Any:
-        share = (value - self.low) / (self.high - self.low)
+        share = ((np.log10(value) if self.is_log else value) - self.low) / (self.high - self.low)
         return np.round(self.start + share * (self.stop - self.start), 1)
 
     def ticks(self, most: int) -> list[tuple[float, str]]:
@@ -65,8 +68,10 @@ class Axis(NamedTuple):
         least = (self.high - self.low) / most
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+        step = math.ceil(step) if self.is_log else step
         counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
-        return [(self.pixel(count * step), units.short(count * step)) for count in counts]
+        values = (10.0 ** (n * step) if self.is_log else n * step for n in counts)
+        return [(self.pixel(value), units.short(value)) for value in values]
 
 
 def colour(rank: int) -> str:
@@ -77,13 +82,11 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < _LARGEST
 
 
-def line_of(
-    runs: Iterable[Sequence[Mapping[str, Any]]], key: str, against: str = "steps", most: int = 200
-) -> Line | None:
-    """From each run's records. Where some of the runs have ended, it is of the others."""
+def line_of(runs: Iterable[Sequence[Mapping[str, Any]]], key: str, most: int = 200) -> Line | None:
+    """Against steps, from each run's records. Where some runs have ended, it is of the others."""
     curves = []
     for records in runs:
-        pairs = ((record.get(against), record.get(key)) for record in records)
+        pairs = ((record.get("steps"), record.get(key)) for record in records)
         if points := sorted(pair for pair in pairs if all(map(is_number, pair))):
             curves.append(_thinned(np.array(points, np.float64), most).T)
     if not curves:
@@ -100,12 +103,15 @@ def draw(
     marks: Iterable[Mark] = (),
     against: str = "steps",
     size: tuple[int, int] = (560, 280),
+    may_be_log: bool = False,
 ) -> Markup:
     (width, height), marks = size, list(marks)
     xs = np.concatenate([[0.0, *(mark.x for mark in marks)], *(own.line.x for own in series)])
     ys = np.concatenate([part for own in series for part in own.line[1:]])
     x = Axis.around(xs, _LEFT, width - _RIGHT)
-    y = Axis.around(ys, height - _BOTTOM, _TOP, margin=0.05)
+    is_log = may_be_log and 0 < _LOG_SPAN * ys.min() < ys.max()
+    y = Axis.around(np.log10(ys) if is_log else ys, height - _BOTTOM, _TOP, margin=0.05)
+    y = y._replace(is_log=bool(is_log))
 
     def points(across: Array, up: Array) -> str:
         return " ".join(f"{a:g},{b:g}" for a, b in zip(x.pixel(across), y.pixel(up), strict=True))

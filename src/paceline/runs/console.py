@@ -31,10 +31,6 @@ class Printer:
             return bool(getattr(sys, self._name).isatty())
         return False
 
-    @property
-    def has_bar(self) -> bool:
-        return bool(self._bar)
-
     def line(self, text: str) -> None:
         self.write("\n" * self._is_mid_line + text + "\n", _MOST_QUEUED)
 

@@ -17,7 +17,7 @@ from paceline.runs import lock
 from paceline.settings import text
 
 FORMAT_VERSION = 1
-"""Of the folder's text files. It stands in config.yaml and in each .json file."""
+"""Of every text file that Paceline stores. It stands in config.yaml and in each .json file."""
 
 HAND_WRITTEN = "hand_written"
 """The key in config.yaml that marks the folder of a `RunLog`."""

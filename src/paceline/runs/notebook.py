@@ -40,8 +40,8 @@ class Display:
         self._thread = Background("display", lambda error: None)
         self._handle: Any = None
 
-    def show(self, text: str, records: Records, share: float | None) -> None:
-        if self._thread.backlog < 2:
+    def show(self, text: str, records: Records, share: float | None, is_last: bool) -> None:
+        if is_last or not self._thread.backlog:
             self._thread.submit("drawing", lambda: self._draw(text, card(text, records, share)))
 
     def close(self) -> None:

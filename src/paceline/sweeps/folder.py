@@ -7,13 +7,12 @@ from typing import Any
 from paceline.data.algorithm import Algorithm
 from paceline.data.archive import write_atomically
 from paceline.errors import InputError
-from paceline.runs.folder import RunFolder, StrPath, check_version, to_json
+from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_version, to_json
 from paceline.runs.journal import read_lines
 from paceline.settings import names
 from paceline.sweeps.table import Results, Run, Trial
 from paceline.training.config import CHANGEABLE_ON_RESUME, RunSettings
 
-FORMAT_VERSION = 1
 _LENGTHS = "steps", "policy_steps", "max_time", "stop"
 _TAIL_BYTES = 2**20
 

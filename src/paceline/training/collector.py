@@ -5,10 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple, Protocol
 
+import numpy as np
+
 from paceline.data import seeds
 from paceline.data.batching import select
 from paceline.data.portable import PortablePolicy
-from paceline.data.rows import Segment, are_all_middle, completes_step
+from paceline.data.rows import Records, Segment, are_all_middle, completes_step
 from paceline.runs.background import Background
 from paceline.training.lineup import Lineup, Match, Matchmaker
 from paceline.training.pacer import Pacer
@@ -16,8 +18,8 @@ from paceline.training.seats import Seats
 from paceline.workers import stint
 from paceline.workers.pool import Pool
 
-_STINT_SECONDS = 0.05  # Progress is seen, and a slow worker waited for, no less often.
 _SHORTEST_STINT = 3  # Rounds. Fewer are not worth sending the policy for.
+_LONGEST_SHARED_STINT = 32  # If one worker's env turns slow, the others wait for this many steps.
 
 
 class Haul(NamedTuple):
@@ -73,6 +75,8 @@ class Collector:
         self._longest_stint = min(
             stint.most_rounds(spec, memories[name], pool.envs) for name, spec in specs.items()
         )
+        if pool.workers > 1:
+            self._longest_stint = min(self._longest_stint, _LONGEST_SHARED_STINT)
         self._env_params = lineup.env_params
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
         self._counts = dict.fromkeys(specs, 0)
@@ -112,19 +116,22 @@ class Collector:
         if lineup.env_params is not self._env_params:
             self._env_params = lineup.env_params
             self._pool.announce(dict(lineup.env_params))
-        self._pool.send(actions, stint=self._stint(lineup, rounds - 1))
-        self._receive(lineup, self._in_lockstep, rounds)
+        if rounds > 1:
+            self._play_stint(lineup, actions, rounds - 1)
+        else:
+            self._pool.send(actions)
+        self._receive(lineup, self._in_lockstep)
         ended = time.perf_counter()
         self.seconds["acting"] += decided - began
         self.seconds["env"] += ended - decided
-        fitting = int(rounds * _STINT_SECONDS / (ended - began))
+        fitting = int(rounds * stint.USUAL_SECONDS / (ended - began))
         self._stint_rounds = max(1, min(fitting, 2 * self._stint_rounds, self._longest_stint))
 
     def cut(self) -> Haul:
         parts, self._parts = self._parts, {name: [] for name in self._parts}
         counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
         nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
-        segments = {name: Segment.join(parts[name] or [nothing[name]]) for name in parts}
+        segments = {name: Segment.merge(parts[name] or [nothing[name]]) for name in parts}
         matches = [
             match
             for matchmaker in self._matchmakers.values()
@@ -132,24 +139,32 @@ class Collector:
         ]
         return Haul(segments, counts, self._pool.info.take(), matches)
 
-    def _stint(self, lineup: Lineup, rounds: int) -> stint.Stint | None:
-        for name, seats in self._seats.items():
-            if rounds and isinstance(policy := lineup.policies[name], PortablePolicy):
-                return seats.stint(policy, rounds)
-        return None
+    def _play_stint(self, lineup: Lineup, actions: Mapping[str, Records], rounds: int) -> None:
+        """These actions and that many rounds more, whose last is left for `_receive`."""
+        ((name, seats),) = self._seats.items()
+        policy, pool, last = lineup.policies[name], self._pool, self._round + rounds
+        while True:
+            pool.send(actions, stint=seats.stint(policy), rounds=rounds)
+            behind = pool.receive_behind()
+            for log in pool.take_logs():
+                self._keep(name, seats.catch_up(log, last - log.owed), lineup)
+            if behind is None:
+                break
+            rows, owed = behind[0][name], behind[1]
+            arrived = seats.arrivals(rows, last - np.array([owed[env] for env in rows["env"]]))
+            self._keep(name, arrived, lineup)
+            actions = {name: seats.decide(policy, arrived, self._deterministic)}
+        self._round = last
 
-    def _receive(self, lineup: Lineup, from_all: bool, rounds: int = 1) -> None:
+    def _receive(self, lineup: Lineup, from_all: bool) -> None:
         all_rows = self._pool.receive(from_all)
         for name, seats in self._seats.items():
-            if rounds > 1 and (logs := self._pool.take_logs()):
-                earlier = Segment.merge([seats.catch_up(log, self._round) for log in logs])
-                self._keep(name, earlier, lineup)
-            kept = self._latest[name] = seats.arrivals(all_rows[name], self._round + rounds - 1)
+            kept = self._latest[name] = seats.arrivals(all_rows[name], self._round)
             if matchmaker := self._matchmakers.get(name):
                 learns = matchmaker.follow(kept.rows, seats.index(kept.rows), lineup)
                 kept = select(kept, learns.nonzero()[0])
             self._keep(name, kept, lineup)
-        self._round += rounds
+        self._round += 1
 
     def _keep(self, name: str, segment: Segment, lineup: Lineup) -> None:
         self._parts[name].append(segment)

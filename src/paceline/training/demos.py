@@ -1,6 +1,6 @@
 """What a run does with its `demos`: learn from them alone, begin its replay, or imitate them."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,7 +17,15 @@ from paceline.settings.base import SettingError
 from paceline.training import policies
 from paceline.training.recipe import RUN_KEYS, Recipe, split_settings
 
-_ONLY_ONLINE = "warmup_steps", "replay_size", "epsilon", "exploration"
+_ONLY_ONLINE = (
+    "warmup_steps",
+    "replay_size",
+    "epsilon",
+    "exploration",
+    "noise_steps",
+    "envs",
+    "save_replay",
+)
 
 
 # Deciding
@@ -39,7 +47,7 @@ def is_offline(asked: Mapping[str, Any], kind: type[Algorithm]) -> bool:
     return bool(has_demos) and not (settings.prefill or any(x.imitating_keys for x in algorithms))
 
 
-def checked(recipe: Recipe, asked: Collection[str]) -> Recipe:
+def checked(recipe: Recipe, asked: Mapping[str, Any]) -> Recipe:
     """With no warm-up if it is offline. Demonstrations that are missing or idle are refused."""
     settings = recipe.settings
     learning = {name: x for name, x in recipe.policies.items() if not x.role.frozen}
@@ -50,12 +58,15 @@ def checked(recipe: Recipe, asked: Collection[str]) -> Recipe:
         everyone = recipe.algorithm, *(x.algorithm for x in learning.values())
         if settings.demos and not (settings.prefill or any(x.imitating_keys for x in everyone)):
             raise SettingError("Nothing would use demos. Set offline, prefill, gail or cloning.")
+        for name, policy in learning.items():
+            if policy.role.demos and not (settings.prefill or policy.algorithm.imitating_keys):
+                raise SettingError(f"Nothing would use {name}'s demos. Give it gail or cloning.")
         return recipe
     if not recipe.source.name and settings.eval_every:
         raise SettingError("eval_every needs an env to evaluate in. Name one.", "eval_every")
     own = {name: replace(x, algorithm=_without_warmup(x.algorithm)) for name, x in learning.items()}
     is_stored_config = {*RUN_KEYS} <= {*asked}  # It names every key, whether chosen or not.
-    idle = (k for k in _ONLY_ONLINE if k in asked and getattr(recipe.algorithm, k, None))
+    idle = (k for k in _ONLY_ONLINE if asked.get(k))
     return replace(
         recipe,
         algorithm=_without_warmup(recipe.algorithm),

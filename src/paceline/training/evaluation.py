@@ -130,9 +130,9 @@ class Evaluator:
             if outcome := self._play_one(pool, collector, lineup, max_steps, note):
                 played.append(outcome)
                 steps += collector.steps
-                for behaviour, spec in pool.description.specs.items() if keep else ():
-                    assert keep is not None
-                    keep(names[behaviour], spec, Segment.join([cut[behaviour] for cut in cuts]))
+                if keep is not None:
+                    for behaviour, spec in pool.description.specs.items():
+                        keep(names[behaviour], spec, Segment.join([x[behaviour] for x in cuts]))
             if len(played) >= trial.episodes and steps >= trial.least_steps:
                 break
         else:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
+
+from pydantic import model_validator
 
 from paceline import algos
 from paceline.data.agent import Agent
@@ -26,13 +28,18 @@ class Role(Settings):
     frozen: bool = False
     """It plays, but does not learn."""
     initialize_from: Agent | PathText | None = None
-
     from_policy: str | None = None
     """Which policy of that run, if it has several. By default, the one with this one's name."""
     demos: Paths = ()
     """In place of the run's."""
 
     model_config = Settings.model_config | {"arbitrary_types_allowed": True}
+
+    @model_validator(mode="after")
+    def _is_learning_if_it_must(self) -> Self:
+        if self.frozen:
+            self._refuse_changes("for a frozen policy", "demos")
+        return self
 
     @property
     def plays_as_saved(self) -> bool:

@@ -69,13 +69,13 @@ class Progress:
             console.out.bar("")
         if self._display is not None:
             self._samples.append((time.monotonic(), self._session.steps))
-            self._redraw()
+            self._redraw(is_last=True)
             self._display.close()
 
-    def _redraw(self) -> None:
+    def _redraw(self, is_last: bool = False) -> None:
         if self._display is not None:
             share = self._length and min(1.0, self._session.steps / self._length)
-            self._display.show(self._line(), list(self._journal.returns), share)
+            self._display.show(self._line(), list(self._journal.returns), share, is_last)
 
     def _seconds_left(self, steps: int, rate: float | None) -> float | None:
         limits = [self._ends_at - time.monotonic()] if self._settings.max_time else []
@@ -107,7 +107,7 @@ class Progress:
                 f"it makes {achieved:.2g} updates a step, of {self._cadence.updates_per_step:.2g}"
             )
             message = f"The learner is the bottleneck: {finding}. {forecast.learner_advice(recipe)}"
-        elif spent["env"] > 0.6 * spent["clock"] > 1.2 * spent["learning"]:
+        elif spent["env"] > 0.6 * spent["clock"] and spent["learning"] < 0.5 * spent["clock"]:
             advice = forecast.env_advice(recipe, spent["env"] / spent["steps"] * recipe.envs)
             message = (
                 f"The env is the bottleneck: it takes {spent['env'] / spent['clock']:.0%} of the "

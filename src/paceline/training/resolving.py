@@ -86,9 +86,8 @@ def _with_dotted_keys(asked: Mapping[str, Any]) -> dict[str, Any]:
 def _outgrown_schedules(recipe: Recipe, earlier: Mapping[str, Any]) -> Iterator[str]:
     """Schedules are stored in absolute steps, which may surprise whoever changes the length."""
     for key, value in recipe.algorithm:
-        if isinstance(value, Schedule) and recipe.settings.steps != value.steps == earlier.get(
-            "steps"
-        ):
+        spanned_the_run = isinstance(value, Schedule) and value.steps == earlier.get("steps")
+        if spanned_the_run and value.steps != recipe.settings.steps:
             yield f"The schedule for {key} keeps its length of {value.steps:,} steps."
 
 
@@ -102,6 +101,8 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
     entries = policies.read_entries(asked.get("policies"))
     own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
     source = Source.of(asked.get("env") or "", settings.env_kwargs)
+    if source.game is not None and settings.teams:
+        raise SettingError("A game has its own teams. Remove teams.", "teams")
     settings = settings.model_copy(update={"env_kwargs": dict(source.kwargs)})
     preset = _preset(settings.preset, source.name, kind)
     chosen = {key for key, value in asked.items() if value is not None}

@@ -262,7 +262,8 @@ class Run:
                 "seconds": now - t.doing.since,
                 "stack": [] if t.doing.label == "idle" else t.stack(),
             }
-            for t in self._threads[: 5 if self._recipe.settings.callbacks else 4]
+            for t in self._threads
+            if t.name != "closer" and (t.name != "callbacks" or self._recipe.settings.callbacks)
         ]
         if (owner := self.control.owner) is not None:
             stack = stacks.of_thread(owner)
@@ -282,18 +283,17 @@ class Run:
 
 
 def last_words(summary: dict[str, Any], can_resume: bool) -> str:
-    figures = (
-        f"{summary['steps']:,} steps in {units.duration(summary['seconds'])}, "
-        + f"return {units.number(summary['return_mean'])}, " * bool(summary["episodes"])
-        + f"{units.number(summary['steps_per_second'])} steps/s"
-    ) + f", {summary['restarts']:,} env restarts" * bool(summary["restarts"])
-    if summary["status"] != "interrupted":
-        met = (
-            f" ({summary['reason']})"
-            if summary["status"] == "finished" and summary["reason"]
-            else ""
-        )
-        return f"{summary['status'].capitalize()}{met}: {figures}"
-    return (
-        f"Stopped ({summary['reason']}): {figures}" + ". --resume goes on from here." * can_resume
+    parts = [f"{summary['steps']:,} steps in {units.duration(summary['seconds'])}"]
+    if summary["episodes"]:
+        parts.append(f"return {units.number(summary['return_mean'])}")
+    parts.append(f"{units.number(summary['steps_per_second'])} steps/s")
+    if summary["restarts"]:
+        parts.append(f"{summary['restarts']:,} env restarts")
+    figures, reason = ", ".join(parts), summary["reason"]
+    if summary["status"] == "failed":
+        return f"Failed: {figures}"
+    if summary["status"] == "finished":
+        return f"Finished ({reason}): {figures}" if reason else f"Finished: {figures}"
+    return f"Stopped ({reason}): {figures}" + (
+        ". --resume goes on from here." if can_resume else ""
     )

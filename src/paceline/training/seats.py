@@ -41,7 +41,7 @@ class Seats:
         # A key is its seat's own number plus a count of decisions, wherever the env runs.
         self._keys = np.array([seeds.derive(seed, seat) for seat in range(self.count)], np.uint64)
 
-    def arrivals(self, rows: Records, round_number: int) -> Segment:
+    def arrivals(self, rows: Records, round_number: int | Array) -> Segment:
         """`rows`, each with the decision that led to it."""
         decisions = self._last.take(self.index(rows))
         if not are_all_middle(rows):
@@ -77,9 +77,10 @@ class Seats:
         actions: Records = chosen["action"]
         return actions
 
-    def stint(self, policy: PortablePolicy, rounds: int) -> Stint:
-        """After `decide`: what the workers need to decide for that many more rounds."""
-        return Stint(rounds, policy, self._keys, self._last["memory"])
+    def stint(self, policy: Policy) -> Stint:
+        """After `decide`: what the workers need to go on deciding."""
+        assert isinstance(policy, PortablePolicy)
+        return Stint(policy, self._keys, self._last["memory"])
 
     def catch_up(self, log: Log, first_round: int) -> Segment:
         """As if each of the log's rounds had been through `arrivals` and `decide`."""
@@ -93,7 +94,7 @@ class Seats:
         decisions[~completes_step(rows)] = self._blank
         decisions["round"] = first_round + led_here // count
         self._last[own] = made[-count:]
-        self._keys[own] += np.uint64(len(made) // count - 1)
+        self._keys[own] += np.uint64(log.rounds)
         return Segment(rows, decisions)
 
     def _are_in_order(self, seats: Array) -> bool:

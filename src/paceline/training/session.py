@@ -45,7 +45,7 @@ class Threads(NamedTuple):
 
 
 class Session:
-    """`set_up` and `train` run on the acting thread."""
+    """`set_up` runs on the acting thread."""
 
     def __init__(
         self, recipe: Recipe, control: Control, journal: Journal, threads: Threads

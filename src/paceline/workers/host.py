@@ -2,6 +2,7 @@
 
 import pickle
 import sys
+import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
@@ -20,7 +21,7 @@ from paceline.workers import stacks
 from paceline.workers.channel import Channel
 from paceline.workers.exchange import Description, SharedOutbox
 from paceline.workers.faults import Fault
-from paceline.workers.stint import Logbook, Pilot, Stint
+from paceline.workers.stint import USUAL_SECONDS, Logbook, Pilot, Stint
 from paceline.workers.vitals import Call, Vitals
 
 # An env that ends an episode, or lasts this many steps, is no longer "failing again and again".
@@ -44,7 +45,10 @@ class Stop(BaseException):
 
 
 class Host:
-    """Serves ("start", {env: seed}, letters) and ("step", {behaviour: bytes}, letters, stint)."""
+    """Serves ("start", {env: seed}, letters) and ("step", {behaviour: action bytes}, letters).
+
+    A step may go on with a stint, and its number of rounds.
+    """
 
     def __init__(self, source: Callable[[], Source], rows_file: int, vitals: Vitals, envs: range):
         self._source, self._rows_file, self._vitals, self._envs = source, rows_file, vitals, envs
@@ -78,7 +82,12 @@ class Host:
         return all(closed)
 
     def _answer(
-        self, request: str, payload: Any, letters: dict[int, bytes], stint: bytes | None = None
+        self,
+        request: str,
+        payload: Any,
+        letters: dict[int, bytes],
+        stint: bytes = b"",
+        rounds: int = 0,
     ) -> Any:
         was_described, self._faults, self._letters = self._description is not None, [], letters
         self._resets = 0
@@ -89,8 +98,8 @@ class Host:
             self._step({k: np.frombuffer(x, specs[k].action_dtype) for k, x in payload.items()})
         if self._description is None:
             return {}, {}, {}, 0, self._faults, None
-        if stint is not None:
-            self._play_on(pickle.loads(stint))
+        if rounds:
+            self._play_on(pickle.loads(stint), rounds)
         counts, letters = self._out.counts, self._out.letters
         self._out.clear()
         # A plain tuple, which pickles several times faster than a `Reply`.
@@ -108,11 +117,12 @@ class Host:
         assert self._description is not None
         return self._description.specs
 
-    def _play_on(self, stint: Stint) -> None:
+    def _play_on(self, stint: Stint, rounds: int) -> None:
         """The last round that it plays is answered as any other, with its faults."""
-        ((behaviour, spec),), self._letters = self._specs.items(), {}
-        pilot = Pilot(stint, spec, self._envs, self._logbook)
-        while not (self._faults or self._vitals.is_recalled):
+        ((behaviour, spec),) = self._specs.items()
+        pilot = Pilot(stint, rounds, spec, self._envs, self._logbook)
+        self._letters, deadline = {}, time.monotonic() + 2 * USUAL_SECONDS
+        while not self._faults and time.monotonic() < deadline:
             if (actions := pilot.decide(self._out.rows(behaviour))) is None:
                 return
             self._out.clear()
@@ -180,7 +190,8 @@ class Host:
         env = self._open[index] = self._source().open(start)
         if self._description is None:
             self._out = SharedOutbox(self._rows_file, env.specs, len(self._envs))
-            self._logbook, is_dense = Logbook(self._rows_file), isinstance(env, GymEnv)
+            self._logbook = Logbook(self._rows_file)
+            is_dense = isinstance(env, GymEnv)
             self._codecs = {name: ActionCodec(spec) for name, spec in env.specs.items()}
             self._description = Description(env.specs, env.episode_limit, env.teams, is_dense)
         if env.specs != self._description.specs:

@@ -64,6 +64,10 @@ class Pool:
         return self._shared.description
 
     @property
+    def workers(self) -> int:
+        return len(self._workers)
+
+    @property
     def info(self) -> Tally:
         """The numbers in the envs' `info`."""
         return self._shared.info
@@ -115,27 +119,33 @@ class Pool:
 
     def receive(self, from_all: bool = True) -> dict[str, Records]:
         """The next rows of each behaviour, in env order."""
-        answers = [(worker, worker.take_rows()) for worker in self.wait(from_all)]
-        self._answered = [(worker, {}) for worker, _ in answers]
-        for behaviour, spec in self.description.specs.items():
-            parts = [b"".join(answer.get(behaviour, ())) for _, answer in answers]
-            self._rows[behaviour] = np.frombuffer(b"".join(parts), spec.row_dtype)
-            for (_, counts), part in zip(self._answered, parts, strict=True):
-                counts[behaviour] = len(part) // spec.row_dtype.itemsize
-        return self._rows
+        return self._take_rows(self.wait(from_all))
+
+    def receive_behind(self) -> tuple[dict[str, Records], dict[int, int]] | None:
+        """After a stint: the rows of the workers that ended it early, and what each env still owes.
+
+        `send` has those go on. Once there are none, `receive` has everybody's last round.
+        """
+        if not (behind := [worker for worker in self.wait() if worker.owed]):
+            return None
+        return self._take_rows(behind), {env: w.owed for w in behind for env in w.envs}
+
+    def take_logs(self) -> list[Log]:
+        logs, self._shared.logs = self._shared.logs, []
+        return logs
 
     def send(
         self,
         actions: Mapping[str, Records],
         letters: Mapping[int, Any] | None = None,
         stint: Stint | None = None,
+        rounds: int = 0,
     ) -> None:
         """Give one action for each received row that needs one, in the order of those rows.
 
-        `letters`, by env, are for `Env.receive`. After a `stint`, `receive` gives the last round
-        of each worker, and `take_logs` those before it.
+        `letters`, by env, are for `Env.receive`. With a `stint`, that many `rounds` more follow.
         """
-        order = stint and pickle.dumps(stint, pickle.HIGHEST_PROTOCOL)
+        order = pickle.dumps(stint, pickle.HIGHEST_PROTOCOL) if stint else b""
         sealed = {env: seal(letter) for env, letter in letters.items()} if letters else {}
         requests: list[dict[str, bytes]] = [{} for _ in self._answered]
         for behaviour, records in actions.items():
@@ -150,12 +160,7 @@ class Pool:
                 row, start = row + counts[behaviour], stop
         for request, (worker, _) in zip(requests, self._answered, strict=True):
             own = sealed and {env: sealed[env] for env in worker.envs if env in sealed}
-            worker.step(request, own, order)
-
-    def take_logs(self) -> list[Log]:
-        """In env order."""
-        logs, self._shared.logs = self._shared.logs, []
-        return sorted(logs, key=lambda log: log.envs.start)
+            worker.step(request, own, order, rounds)
 
     def announce(self, letter: Any) -> None:
         """A letter for every env, and for any that starts or restarts later."""
@@ -207,6 +212,16 @@ class Pool:
                 self._janitor.dismiss()
                 self._janitor = None
             self._shared.selector.close()
+
+    def _take_rows(self, workers: list[Worker]) -> dict[str, Records]:
+        answers = [(worker, worker.take_rows()) for worker in workers]
+        self._answered = [(worker, {}) for worker, _ in answers]
+        for behaviour, spec in self.description.specs.items():
+            parts = [b"".join(answer.get(behaviour, ())) for _, answer in answers]
+            self._rows[behaviour] = np.frombuffer(b"".join(parts), spec.row_dtype)
+            for (_, counts), part in zip(self._answered, parts, strict=True):
+                counts[behaviour] = len(part) // spec.row_dtype.itemsize
+        return self._rows
 
     def _tick(self) -> float:
         """The waking time since the last tick, or zero if the next is not due."""

@@ -151,7 +151,6 @@ class ThreadRunner(Runner):
 
     def interrupt(self) -> None:
         """A thread cannot be interrupted. It leaves when its call returns."""
-        self.vitals.recall()
 
     def autopsy(self) -> tuple[int | None, stacks.Stack]:
         return None, []

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from paceline.workers import stacks
 
 _STACK_BYTES = 128 * 1024
-_RECALL_SLOT, _PULSE_SLOTS = 3, 4
+_PULSE_SLOTS = 3
 NO_ENV = -1
 
 
@@ -54,14 +54,6 @@ class Vitals:
 
     def seconds_in_call(self) -> float:
         return time.monotonic() - self._slots[0]
-
-    def recall(self) -> None:
-        """Ask the worker to play no more rounds by itself."""
-        self._slots[_RECALL_SLOT] = 1
-
-    @property
-    def is_recalled(self) -> bool:
-        return bool(self._slots[_RECALL_SLOT])
 
     def mark_progress(self, env: int) -> None:
         self._slots[_PULSE_SLOTS + env - self._envs.start] = 1

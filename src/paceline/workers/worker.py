@@ -60,6 +60,8 @@ class Worker:
         self._answer: dict[str, list[bytes]] = {}  # Rows that the pool has yet to take.
         self._is_asked = self._has_stepped = False
         self.longest_wait = 0.0
+        self.owed = 0
+        """Rounds of its stint that a fault or a slow step has left unplayed."""
         self._starts: Counter[int] = Counter()
         self._down: dict[int, int] = {env: self._next_seed(env) for env in envs}
         self._retries = Retries(self._limits.retry_time)
@@ -83,8 +85,10 @@ class Worker:
         return answer
 
     def step(
-        self, actions: dict[str, bytes], letters: dict[int, bytes], stint: bytes | None
+        self, actions: dict[str, bytes], letters: dict[int, bytes], stint: bytes, rounds: int
     ) -> None:
+        """`rounds` more are to follow by `stint`, unless it is catching up on an earlier one."""
+        self.owed = self.owed - 1 if self.owed else rounds
         assert self.runner is not None
         if self._has_stepped:
             self.longest_wait = max(self.longest_wait, self.runner.vitals.seconds_in_call())
@@ -92,7 +96,7 @@ class Worker:
         if self._notice is not self._shared.notice:
             letters = self._notices(self.envs) | letters
             self._notice = self._shared.notice
-        self._ask(("step", actions, letters, stint))
+        self._ask(("step", actions, letters, *((stint, self.owed) if self.owed else ())))
 
     def reset(self, seeds: dict[int, int]) -> None:
         self._answer, self._down = {}, dict(seeds)
@@ -208,8 +212,9 @@ class Worker:
             self._on_fault(fault, [fault.env], f"The episode is cut and the env is {action}.")
 
     def _read_log(self) -> None:
-        if self._logbook is not None and (log := self._logbook.take(self.envs)):
+        if self._logbook is not None and (log := self._logbook.take(self.envs, self.owed)):
             self._shared.logs.append(log)
+            self.owed -= log.rounds
 
     def _watch(self, elapsed: float) -> Fault | None:
         """Warn about a slow call. Returns a fault once the call is past its limit."""

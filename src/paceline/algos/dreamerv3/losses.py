@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax.lax import stop_gradient
 
 from paceline.algos.base import Context, State
@@ -17,7 +18,6 @@ from paceline.algos.dreamerv3 import maths
 from paceline.algos.dreamerv3.heads import Networks
 from paceline.algos.dreamerv3.layers import Stack
 from paceline.algos.dreamerv3.world import merged
-from paceline.algos.replay import polyak
 from paceline.data.histories import History
 from paceline.data.rows import Array
 from paceline.nets.descent import Outputs
@@ -190,7 +190,9 @@ def gradient_step_for(horizon: int) -> Callable[..., Any]:
         warmth = jnp.minimum(1, (state.optimizer.count + 1) / settings["lr_warmup"])
         lr = warmth * settings["lr"]
         weights, optimizer = maths.laprop_step(state.weights, state.optimizer, gradients, lr)
-        slow = Slow(polyak(state.target.critic, weights.critic, settings["tau"]), span)
+        slow = Slow(
+            optax.incremental_update(weights.critic, state.target.critic, settings["tau"]), span
+        )
         return State(weights, optimizer, slow), outputs
 
     return gradient_step

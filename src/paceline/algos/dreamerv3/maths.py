@@ -24,10 +24,6 @@ def symlog(x: Any) -> jax.Array:
     return jnp.sign(x) * jnp.log1p(jnp.abs(x))
 
 
-def symexp(x: Any) -> jax.Array:
-    return jnp.sign(x) * jnp.expm1(jnp.abs(x))
-
-
 def two_hot(x: Any, bins: Any = BINS) -> jax.Array:
     """[...] -> [..., bins]: weights on the two nearest bins, whose weighted mean is `x`."""
     gaps = np.diff(bins)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
+from paceline.algos.settings import SIGNALS
 from paceline.compat.mlagents.request import Request
 from paceline.data.tally import SUM_SUFFIX, Tally
 from paceline.runs import console, tensorboard
@@ -14,7 +15,6 @@ from paceline.training.callbacks import RunHandle
 from paceline.training.control import Report
 from paceline.training.episodes import Episode
 
-_SIGNALS = "gail", "curiosity", "rnd"
 _TAGS = {
     "entropy": "Policy/Entropy",
     "lr": "Policy/Learning Rate",
@@ -57,7 +57,7 @@ class Summary:
         episodes, self.episodes = self.episodes, []
         parts = [self._name, f"Step: {self._shown}"]
         parts.append(f"Time Elapsed: {time.monotonic() - self._began:.3f} s")
-        for name in (name for name in _SIGNALS if f"{name}_reward" in tags):
+        for name in (name for name in SIGNALS if f"{name}_reward" in tags):
             each_step = tags.pop(f"{name}_reward")
             if episodes:
                 length = statistics.fmean(episode.length for episode in episodes)
@@ -118,7 +118,8 @@ class Display:
             if due := summary.take(steps, own.get("elo"), state):
                 lessons = {k: x - 1 for k, x in report.metrics.items() if k.startswith("lesson/")}
                 tags = due[1] | {
-                    f"Environment/Lesson Number/{k[7:]}": x for k, x in lessons.items()
+                    f"Environment/Lesson Number/{k.removeprefix('lesson/')}": x
+                    for k, x in lessons.items()
                 }
                 self._write(self._files[name], due[0], tags)
 
@@ -136,7 +137,7 @@ def _tagged(
     own: Mapping[str, float], run: Mapping[str, float], trainer_type: str
 ) -> dict[str, float]:
     tags = {tag: own[key] for key, tag in _TAGS.items() if key in own}
-    for name in (name for name in _SIGNALS if f"{name}_reward" in own):
+    for name in (name for name in SIGNALS if f"{name}_reward" in own):
         tags[f"{name}_reward"] = own[f"{name}_reward"] * own[name]  # Per step, until it is shown.
     if trainer_type == "sac" and "value_mean" in own:
         tags["Policy/Extrinsic Value"] = tags.pop(_TAGS["value_mean"])

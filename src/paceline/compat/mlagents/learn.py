@@ -91,7 +91,7 @@ def _overridden(settings: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str
     for key, value in own.items():
         having = [x for x in entries if "algo" in x and key in algos.find(x["algo"]).model_fields]
         if key.startswith("policies.") and (
-            entry := result["policies"].get(key[9:].rpartition(".")[0])
+            entry := result["policies"].get(key.removeprefix("policies.").rpartition(".")[0])
         ):
             having, key = [entry], key.rpartition(".")[2]
         for entry in having or [result]:

@@ -33,19 +33,19 @@ class UnityEnv(Settings):
     path: Annotated[str | None, BeforeValidator(_path)] = None
     """Of the build."""
     args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
-    """For the game's command line."""
+    """For a build's command line."""
     port: Port | None = None
     """Of the first copy; the others count up. By default any free one, or 5004 for the Editor."""
     host: str | None = None
     """The address to listen on, in place of loopback."""
     no_graphics: bool = False
-    """Start it without rendering."""
+    """Start a build without rendering."""
     no_graphics_monitor: bool = False
-    """Only the first copy renders."""
+    """Only the first copy of a build renders."""
     num_areas: Count = 1
     """Training areas, for a game that replicates them."""
     log_folder: Annotated[str | None, BeforeValidator(_path)] = None
-    """For Player-N.log."""
+    """For a build's Player-N.log."""
     width: Count = 84
     """Of the window."""
     height: Count = 84

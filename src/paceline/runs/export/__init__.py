@@ -34,6 +34,8 @@ def export(
     path, agent = Path(out).expanduser(), _agent(run, checkpoint, policy, algo)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give the name of a file, such as policy.onnx.")
+    if path.exists() and path.suffix.lower() != ".onnx":
+        raise InputError(f"{path} exists, and is no .onnx file. Choose another --out.")
     form = form or ("unity" if agent.spec.open_ended else "plain")
     if form not in ("plain", "unity"):
         raise InputError(f"There is no form {form!r}. Choose plain or unity.")

@@ -12,3 +12,5 @@ MountainCar-v0:
 Acrobot-v1:
   steps: 100_000
   updates_per_step: 0.25
+  noise_steps: 4
+  epsilon: {start: 1, end: 0.02, fraction: 0.15}

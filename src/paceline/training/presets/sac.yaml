@@ -9,7 +9,8 @@ MountainCarContinuous-v0:
   noise_steps: 32
   warmup_steps: 10_000
   n_step: 3
-  gamma: 0.999
+  gamma: 0.995
+  target_entropy: -3
   updates_per_step: 0.5
   tau: 0.01
 HalfCheetah-v5:
