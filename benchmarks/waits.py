@@ -19,10 +19,13 @@ COMMON = {"envs": 6, "hidden": [512] * 3, "batch_size": 2048, "eval_episodes": 2
 ALGOS = {
     "ppo": {"rollout_steps": 20_480, "epochs": 3, "steps": 3 * 20_480, "eval_every": 20_480},
     "sac": {"updates_per_step": 0.05, "warmup_steps": 1000, "steps": 2500, "eval_every": 500},
+    "a2c": {"hidden": [64, 64], "rollout_steps": 20_480, "epochs": 100, "steps": 4 * 20_480}
+    | {"eval_every": 20_480},
 }
 PAIRS = {"ppo and ppo": {"steps": 4 * 20_480 + 6000}, "ppo and sac": {"steps": 2 * 20_480 + 3000}}
 CASES = {
     "ppo exact": ("ppo", "exact", 1024, False),
+    "a2c exact, 2x64, acting in the workers": ("a2c", "exact", 1024, False),
     "sac exact, small replay": ("sac", "exact", 1024, False),
     "sac exact, saving 2 GB": ("sac", "exact", 1024, True),
     "two policies, ppo and ppo": ("ppo and ppo", "exact", 1024, False),
