@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import common
+import jax
 import numpy as np
 import psutil
 from gymnasium import spaces
@@ -61,13 +62,12 @@ def large_replay(verdicts: common.Verdicts) -> None:
         options |= {"report_every": 4000, "progress": False, "warn_after": 3600}
         dqn = pl.DQN(warmup_steps=steps, replay_size=steps, update_every=160, updates_per_step=0.1)
         reports = iter(pl.Trainer(common.env("Synthetic"), dqn, **options))
+        next(reports)
+        base = psutil.Process().memory_info().rss  # Of this run, with its replay all but empty.
         next(report for report in reports if report.steps > steps)
-        return reports
+        return reports, psutil.Process().memory_info().rss - base
 
-    small = filled(100_000)
-    base = psutil.Process().memory_info().rss
-    large, seconds = filled(1_000_000), {}
-    grown = psutil.Process().memory_info().rss - base
+    (small, _), (large, grown), seconds = filled(100_000), filled(1_000_000), {}
     for reports in itertools.islice(itertools.cycle([small, large]), 40):
         time.sleep(0.8)  # For the other to finish the report that it is ahead by.
         metrics = next(reports).metrics
@@ -92,13 +92,14 @@ def arithmetic(verdicts: common.Verdicts) -> None:
     # value with its two gradients, and the actor's value with its one. The small layers are free.
     operations = 16 * 2 * (2 * rows * width * width)
     left, right = rng.normal(size=(2, rows, rows)).astype(np.float32)
-    ours, best = [], []
+    on_device, ours, best = jax.device_put((left, right)), [], []
+    products = lambda: jax.numpy.dot(*on_device).block_until_ready(), lambda: left @ right
     for _ in range(7):
         ours.append(4 * operations / _seconds(lambda: agent.learn(buffer, updates=4)))
-        best.append(2 * rows**3 / min(_seconds(lambda: left @ right) for _ in range(4)))
+        best.append(2 * rows**3 / min(_seconds(work) for work in products for _ in range(4)))
         time.sleep(0.3)  # BLAS's threads spin for a while.
     rate, peak = statistics.median(ours) / 1e9, statistics.median(best) / 1e9
-    text = f"SAC at 3x512 does {rate:.0f} GFLOP/s, {rate / peak:.0%} of BLAS's {peak:.0f}"
+    text = f"SAC at 3x512 does {rate:.0f} GFLOP/s, {rate / peak:.0%} of XLA's or BLAS's {peak:.0f}"
     verdicts.add(rate >= 0.75 * peak, f"{text} (goal 75%; at its very best, {max(best) / 1e9:.0f})")
 
 
