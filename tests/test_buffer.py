@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from paceline.data import ring
 from paceline.data.buffer import Buffer
+from paceline.data.links import NO_ROW, Links
 from paceline.data.priorities import SumTree
-from paceline.data.ring import NO_ROW
 from paceline.data.rows import Segment, Status
 from paceline.data.specs import Spec
 from paceline.errors import InputError
@@ -123,3 +123,12 @@ def test_a_snapshot_copies_only_what_is_about_to_be_overwritten(monkeypatch):
         (8, 12),
         (12, 14),
     ]
+
+
+def test_links_reach_across_the_ring_however_many_rows_have_passed():
+    links, first = Links(slots=8), 2**40 + 5
+    ids = first + np.arange(4)
+    links[ids] = np.array([first + 7, NO_ROW, first - 5, 3])
+    *near, far = links[ids]
+    assert near == [first + 7, NO_ROW, first - 5]
+    assert far <= ids[-1] - 8  # Too old to be held, like the row that it stands for.

@@ -14,7 +14,8 @@ from paceline.algos.settings import ValueAlgorithm
 from paceline.algos.valued import ValueAgent
 from paceline.data.agent import Cadence, Progress
 from paceline.data.buffer import Buffer
-from paceline.data.ring import NO_ROW, Transitions
+from paceline.data.links import NO_ROW
+from paceline.data.ring import Transitions
 from paceline.data.rows import Array, Observations
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk

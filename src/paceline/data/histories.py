@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from paceline.data.ring import NO_ROW, Ring
+from paceline.data.links import NO_ROW
+from paceline.data.ring import Ring
 from paceline.data.rows import Array, Observations, Status, observations
 
 

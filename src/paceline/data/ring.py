@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline.data.links import NO_ROW, Links
 from paceline.data.priorities import SumTree
 from paceline.data.rows import Array, Observations, Records, Segment, Status, observations
 from paceline.data.snapshots import Block, Snapshot
 from paceline.errors import InputError
 
-NO_ROW = -1
 BLOCK_BYTES = 4 * 2**20
-LINK_BYTES = 16
+LINK_BYTES = 8
 """What each row costs beyond its own bytes."""
 
 _MAX_REDRAWS = 1000
@@ -85,8 +85,8 @@ class Ring:
         self._lent: list[weakref.ref[Block]] = []
         self._rows: Records = np.zeros(0, np.void)
         self._decisions: Records = np.zeros(0, np.void)
-        self._previous: Array = np.zeros(0, np.int64)  # In the same episode.
-        self._next: Array = np.zeros(0, np.int64)  # In the same seat, whatever the episode.
+        self._previous = Links(1)  # In the same episode.
+        self._next = Links(1)  # In the same seat, whatever the episode.
 
     def __len__(self) -> int:
         return self._held
@@ -105,7 +105,7 @@ class Ring:
         if not len(self._rows):
             self._slots = slots_for(self.capacity, sum(part.itemsize for part in segment))
             self._rows, self._decisions = (np.zeros(self._slots, part.dtype) for part in segment)
-            self._previous, self._next = np.zeros((2, self._slots), np.int64)
+            self._previous, self._next = Links(self._slots), Links(self._slots)
         starts = range(0, max(1, len(segment.rows)), self._slots)
         parts = [self._append(*(part[at : at + self._slots] for part in segment)) for at in starts]
         return np.concatenate(parts)
@@ -123,9 +123,7 @@ class Ring:
     def amend_masks(self, ids: Array, masks: Array) -> None:
         """Set the masks that the steps `ids` began from. Only a hand-filled ring needs this."""
         is_held = (ids >= self._start) & self._is_step(ids)
-        self._rows["mask"][self._previous[ids[is_held] % self._slots] % self._slots] = masks[
-            is_held
-        ]
+        self._rows["mask"][self._previous[ids[is_held]] % self._slots] = masks[is_held]
 
     def take_new(self) -> Array:
         """The ids of the steps added since the last call, as far as they are still held."""
@@ -146,7 +144,7 @@ class Ring:
         """`ids` with each episode's steps adjacent, and whether each leads on to the next."""
         slots = ids % self._slots
         ids = ids[np.lexsort((ids, self._rows["agent"][slots], self._rows["env"][slots]))]
-        return ids, np.append(self._previous[ids[1:] % self._slots] == ids[:-1], False)[: len(ids)]
+        return ids, np.append(self._previous[ids[1:]] == ids[:-1], False)[: len(ids)]
 
     def sample(self, rng: np.random.Generator, count: int, by_priority: bool = False) -> Array:
         """The ids of `count` random steps, drawn with replacement."""
@@ -177,14 +175,14 @@ class Ring:
         ids = np.empty((count, length), np.int64)
         ids[:, 0] = self.sample(rng, count)
         for at in range(1, length):
-            later = self._next[ids[:, at - 1] % self._slots]
+            later = self._next[ids[:, at - 1]]
             while (passed := (later != NO_ROW) & ~self._is_step(later)).any():
-                later[passed] = self._next[later[passed] % self._slots]
+                later[passed] = self._next[later[passed]]
             if (has_run_out := later == NO_ROW).any():
                 later[has_run_out] = self.sample(rng, int(has_run_out.sum()))
             ids[:, at] = later
         restarts = np.ones(ids.shape, np.bool_)
-        restarts[:, 1:] = self._previous[ids[:, 1:] % self._slots] != ids[:, :-1]
+        restarts[:, 1:] = self._previous[ids[:, 1:]] != ids[:, :-1]
         return ids, restarts
 
     def follow(self, ids: Array, length: int) -> Array:
@@ -192,17 +190,15 @@ class Ring:
         chains = np.empty((len(ids), length), np.int64)
         chains[:, 0] = ids
         for at in range(1, length):
-            later = self._next[ids % self._slots]
-            goes_on = (np.minimum(ids, later) != NO_ROW) & (
-                self._previous[later % self._slots] == ids
-            )
+            later = self._next[ids]
+            goes_on = (np.minimum(ids, later) != NO_ROW) & (self._previous[later] == ids)
             ids = chains[:, at] = np.where(goes_on, later, NO_ROW)
         return chains
 
     def transitions(self, ids: Array, last_ids: Array | None = None) -> Transitions:
         """The steps `ids`. With `last_ids`, each ends where that later step of its episode does."""
         slots = ids % self._slots
-        before_slots = self._previous[slots] % self._slots
+        before_slots = self._previous[ids] % self._slots
         before, decisions = self._rows.take(before_slots), self._decisions.take(slots)
         after = self._rows.take(slots if last_ids is None else last_ids % self._slots)
         return Transitions(
@@ -236,16 +232,16 @@ class Ring:
 
     def next_rows(self, ids: Array) -> Array:
         """The row after each in its seat, whatever its episode, or NO_ROW."""
-        return np.asarray(self._next[ids % self._slots])
+        return self._next[ids]
 
     def steps_during(self, ids: Array) -> Array:
         """The steps older than all of `ids` that ended after one of those had begun."""
-        earlier = np.arange(self._previous[ids % self._slots].min() + 1, ids.min())
+        earlier = np.arange(self._previous[ids].min() + 1, ids.min())
         return earlier[self._is_step(earlier)]
 
     def whereabouts(self, ids: Array) -> Whereabouts:
         slots = ids % self._slots
-        before, rounds = self._previous[slots] % self._slots, self._decisions["round"]
+        before, rounds = self._previous[ids] % self._slots, self._decisions["round"]
         env, agent, status = (self._rows[key][slots] for key in ("env", "agent", "status"))
         return Whereabouts(
             env,
@@ -255,7 +251,7 @@ class Ring:
             last_round=rounds[slots],
             is_first=self._rows["status"][before] == Status.FIRST,
             status=status,
-            is_open=(status == Status.MIDDLE) & (self._next[slots] == NO_ROW),
+            is_open=(status == Status.MIDDLE) & (self._next[ids] == NO_ROW),
         )
 
     def group_rewards(self, ids: Array) -> Array:
@@ -306,7 +302,7 @@ class Ring:
             )
 
     def _is_step(self, ids: Array) -> Array:
-        return np.asarray(self._previous[ids % self._slots] >= self._start)
+        return np.asarray(self._previous[ids] >= self._start)
 
     def _append(self, rows: Records, decisions: Records) -> Array:
         ids = np.arange(self._end, self._end + len(rows))
@@ -315,9 +311,9 @@ class Ring:
         self._end += len(rows)
         self._rows.put(slots, rows)
         self._decisions.put(slots, decisions)
-        self._previous[slots], self._next[slots] = np.where(is_step, earlier, NO_ROW), NO_ROW
+        self._previous[ids], self._next[ids] = np.where(is_step, earlier, NO_ROW), NO_ROW
         is_linked = earlier >= self._start
-        self._next[earlier[is_linked] % self._slots] = ids[is_linked]
+        self._next[earlier[is_linked]] = ids[is_linked]
         self.steps += int(np.count_nonzero(is_step))
         self._held += int(np.count_nonzero(is_step & is_linked))
         if self._priorities is not None:
