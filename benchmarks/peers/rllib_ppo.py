@@ -12,7 +12,7 @@ algo = (
     .training(
         train_batch_size_per_learner=given["rollout_steps"],
         minibatch_size=given["batch_size"],
-        num_epochs=given["epochs"],
+        num_epochs=given["epochs"] - 1,  # Its rollouts are padded, which adds a gradient step.
         gamma=given["gamma"],
         lambda_=given["gae_lambda"],
         lr=[[0, given["lr"]["start"]], [given["steps"], 0.0]],
