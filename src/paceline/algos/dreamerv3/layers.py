@@ -9,7 +9,7 @@ import numpy as np
 
 from paceline.data.rows import Array
 
-_DENSE_WIDTH = 128
+_DENSE_WIDTH = 256
 
 
 def initial(rng: np.random.Generator, shape: tuple[int, ...], gain: float = 1.0) -> Array:
