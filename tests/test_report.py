@@ -197,6 +197,15 @@ def test_a_damaged_run_is_named_and_the_rest_are_drawn(tmp_path, capfd):
     assert "Training return" in page
 
 
+def test_a_damaged_line_is_named_but_one_still_being_written_is_not(tmp_path):
+    metrics = made_up(tmp_path / "run", [1, 2]) / "metrics.jsonl"
+    first, second = metrics.read_text().splitlines()
+    metrics.write_text(f'{first}\n\n{{"steps": 150,}}\n[]\n{second}\n{{"steps": 3')
+    found = histories.find([tmp_path])
+    assert found.problems == [f"{metrics}:3 is no JSON record, and is left out, with 1 more."]
+    assert [record["return_mean"] for record in found.histories[0].records] == [1, 2]
+
+
 @pytest.mark.parametrize(
     ("runs", "options", "message"),
     [

@@ -32,10 +32,10 @@ class History:
     marks: list[Mark]
 
     @classmethod
-    def read(cls, folder: RunFolder) -> "History":
-        config, lines = folder.read_config(), read_lines(folder.metrics)
+    def read(cls, folder: RunFolder, problems: list[str]) -> "History":
+        config, lines = folder.read_config(), _sound_lines(folder.metrics, problems)
         records = [{key: x for key, x in line.items() if is_number(x)} for line in lines]
-        state, marks = status(folder.root), list(_marks(folder))
+        state, marks = status(folder.root), list(_marks(_sound_lines(folder.events, problems)))
         return cls(folder.path, config, state["status"], str(state["reason"] or ""), records, marks)
 
     @property
@@ -74,7 +74,7 @@ def find(paths: Sequence[StrPath]) -> Found:
         raise InputError(f"That is {len(folders):,} runs. Give at most {MOST_RUNS:,} at once.")
     for folder in folders.values():
         try:
-            found.histories.append(History.read(folder))
+            found.histories.append(History.read(folder, found.problems))
         except (InputError, OSError) as error:
             found.problems.append(f"{folder.path} is left out. {error}")
     if not found.histories:
@@ -111,7 +111,16 @@ def _as_people_sort(path: Path) -> str:
     return re.sub(r"\d+", lambda digits: digits[0].zfill(20), path.name)
 
 
-def _marks(folder: RunFolder) -> Iterator[Mark]:
-    for event in read_lines(folder.events):
+def _sound_lines(path: Path, problems: list[str]) -> list[dict[str, Any]]:
+    damaged: list[int] = []
+    records = read_lines(path, on_damage=damaged.append)
+    if damaged:
+        others = f", with {len(damaged) - 1:,} more" * (len(damaged) > 1)
+        problems.append(f"{path}:{damaged[0]} is no JSON record, and is left out{others}.")
+    return records
+
+
+def _marks(events: list[dict[str, Any]]) -> Iterator[Mark]:
+    for event in events:
         if (kind := _MARKED.get(str(event.get("event")))) and is_number(event.get("steps")):
             yield Mark(event["steps"], kind, str(event.get("message")))

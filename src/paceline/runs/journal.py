@@ -161,8 +161,10 @@ def append(path: Path, data: bytes) -> None:
             raise
 
 
-def read_lines(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
-    """The whole records of a .jsonl file, or of its end."""
+def read_lines(
+    path: Path, last_bytes: int | None = None, on_damage: Callable[[int], None] | None = None
+) -> list[dict[str, Any]]:
+    """The whole records of a .jsonl file, or of its end. `on_damage` gets other lines' numbers."""
     records = []
     try:
         with path.open("rb") as file:
@@ -170,13 +172,15 @@ def read_lines(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]
             lines = file.readlines()
     except FileNotFoundError:
         return []
-    for line in lines:
+    for number, line in enumerate(lines, 1):
         try:
             record = json.loads(line)
         except ValueError:
-            continue
+            record = None
         if isinstance(record, dict):
             records.append(record)
+        elif on_damage and line.strip() and line.endswith(b"\n"):  # The last may be on its way.
+            on_damage(number)
     return records
 
 
