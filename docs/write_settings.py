@@ -44,7 +44,7 @@ def default(key: str, kinds: list[type]) -> str:
     """The commonest, and then the exceptions."""
     names: dict[str, list[str]] = {}
     for kind in kinds:
-        value = kind.model_fields[key].get_default(call_default_factory=True)
+        value = kind.model_fields[key].get_default(call_default_factory=True, validated_data={})
         names.setdefault(shown(value), []).append(kind.__name__)
     usual, *others = sorted(names, key=lambda text: -len(names[text]))
     return "; ".join([usual, *(f"{', '.join(names[text])}: {text}" for text in others)])

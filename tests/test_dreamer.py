@@ -88,7 +88,9 @@ def test_a_block_reads_its_own_inputs_and_the_shared_ones(size):
     own = np.arange(2 * size, dtype=np.float32)[None] / size
     blocks = [own[0, :size] @ layer.weight[0], own[0, size:] @ layer.weight[1]]
     expected = np.concatenate(blocks) + 5 * layer.shared_weight[0]
-    assert_allclose(layer(own, np.float32([[5]]))[0], expected, 1e-4)
+    for rows in 1, 8:  # Which take different routes.
+        answers = layer(own.repeat(rows, 0), np.full((rows, 1), 5, np.float32))
+        assert_allclose(answers, [expected] * rows, 1e-4)
 
 
 def test_histories_cross_episodes_but_never_a_fault_or_another_env():

@@ -69,7 +69,9 @@ def test_training_survives_a_hang_and_records_it(tmp_path, out, capfd):
     result = train(toys.Faulty, env_kwargs=kwargs, envs=4, workers=2, out=out, **HASTY)
     assert (result.summary["status"], result.summary["restarts"]) == ("finished", 1)
     assert result.summary["return_mean"] == 10  # The cut episodes are not counted.
-    (slow,), (fault,) = events(out, "slow")[-1:], events(out, "fault")
+    (fault,) = events(out, "fault")
+    # On a busy machine, starting a worker is slow enough to be reported too.
+    (slow,) = [x for x in events(out, "slow") if x["call"] == "step" and x["env"] == fault["env"]]
     assert "time.sleep(self.seconds)" in slow["stack"]
     assert (fault["call"], fault["line"]) == ("step", toys.line_of("sleep"))
     assert f"Env {fault['env']}, in step at {toys.__file__}" in capfd.readouterr().err

@@ -10,6 +10,7 @@ import numpy as np
 from paceline.data.rows import Array
 
 _DENSE_WIDTH = 256
+_DENSE_ROWS = 8
 
 
 def initial(rng: np.random.Generator, shape: tuple[int, ...], gain: float = 1.0) -> Array:
@@ -56,7 +57,8 @@ class BlockLinear(eqx.Module):
     def __call__(self, own: jax.Array, shared: Any = None) -> jax.Array:
         """[N, blocks * inputs] -> [N, blocks * outputs]. Every block reads all of `shared` too."""
         blocks, inputs, outputs = self.weight.shape
-        if own.shape[1] <= _DENSE_WIDTH:  # One product, zeros and all, beats many tiny ones.
+        # One product, zeros and all, beats many tiny ones, if enough rows share its making.
+        if own.shape[1] <= _DENSE_WIDTH and len(own) >= _DENSE_ROWS:
             dense = np.eye(blocks, dtype=np.float32)[:, None, :, None] * self.weight[:, :, None]
             y = own @ dense.reshape(blocks * inputs, blocks * outputs)
         else:
