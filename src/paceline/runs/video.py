@@ -91,7 +91,7 @@ class _Movie:
         self._stream = self._container.add_stream(
             _CODECS[suffix],
             Fraction(rate).limit_denominator(1000),
-            {"preset": "veryfast"} if suffix == ".mp4" else {"deadline": "realtime"},
+            options={"preset": "veryfast"} if suffix == ".mp4" else {"deadline": "realtime"},
         )
         self._stream.width, self._stream.height = size
         self._stream.pix_fmt = "yuv420p"
