@@ -139,9 +139,10 @@ class Remote:
 
         self._ray, self.node, self._patience = cluster.ray, node, patience
         place = NodeAffinitySchedulingStrategy(node, soft=False)
-        self._actor = (
-            self._ray.remote(kind).options(num_cpus=cpus, scheduling_strategy=place).remote()
-        )
+        # Ray routes a request for nothing through any node, even one that has just died, and a
+        # request for something through ours. So this asks for a byte.
+        needs = {"num_cpus": cpus, "memory": 1}
+        self._actor = self._ray.remote(kind).options(scheduling_strategy=place, **needs).remote()
         self.call: Any = None
         self._allowance, self._checked_at = max(patience, _START_SECONDS), time.monotonic()
 
