@@ -39,7 +39,7 @@ def on_nodes(count: int, kills: bool = False) -> dict:
             for report in trainer:
                 marks.append((report.steps, time.perf_counter()))
                 if kills and len(marks) == 2:
-                    nodes.kill_node(count - 1)
+                    nodes.kill_a_node()
     (first, began), (last, ended) = marks[0], marks[-2]
     return trainer.summary | {"rate": (last - first) / (ended - began)}
 

@@ -27,7 +27,7 @@ import json, sys
 from ray.cluster_utils import Cluster
 cluster, options = Cluster(), {"object_store_memory": 80_000_000, "include_dashboard": False}
 nodes = [cluster.add_node(num_cpus=int(cpus), **options) for cpus in sys.argv[1:]]
-raylets = [node.all_processes["raylet"][0].process.pid for node in nodes]
+raylets = {node.node_id: node.all_processes["raylet"][0].process.pid for node in nodes}
 print(json.dumps([cluster.address, raylets]), flush=True)
 sys.stdin.read()
 """
@@ -39,9 +39,13 @@ class LocalCluster:
         """Whoever joins needs these variables too."""
         self.address, self._raylets = json.loads(keeper.stdout.readline())
 
-    def kill_node(self, index):
-        """With all that runs on it, as a power cut would."""
-        kill_family(self._raylets[index])
+    def kill_a_node(self):
+        """With all that runs on it, as a power cut would. Not the head, and not this process's."""
+        import ray
+
+        # With all nodes on one machine, Ray may attach us to any of them.
+        own = ray.get_runtime_context().get_node_id()
+        kill_family([pid for node, pid in self._raylets.items() if node != own][-1])
 
 
 def kill_family(pid):

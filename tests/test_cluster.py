@@ -74,6 +74,6 @@ def test_a_lost_nodes_envs_move_elsewhere(nodes, out):
     with helpers.trainer(toys.Match, cluster=nodes.address, **options) as trainer:
         for report in trainer:
             if 128 <= report.steps < 256:
-                nodes.kill_node(2)
+                nodes.kill_a_node()
     assert (trainer.summary["status"], trainer.summary["restarts"]) == ("finished", 1)
     assert [event["fault"] for event in helpers.events(out, "fault")] == ["node"]

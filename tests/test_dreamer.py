@@ -177,7 +177,7 @@ def played_by_hand(agent, steps):
 class TestATrainedAgent:
     def test_its_predictions_come_true(self, trained):
         agent, rng = trained.agent, np.random.default_rng(0)
-        shape = 1, forecasts.EXAMPLES, forecasts.LENGTH
+        shape = 1, 64, forecasts.LENGTH
         history = jax.tree.map(
             lambda x: x[0], agent._sample(played_by_hand(agent, 400), rng, *shape)[1]
         )

@@ -7,6 +7,7 @@ import sys
 import types
 from typing import Any
 
+from paceline.envs.creators import EnvContext
 from paceline.rllib import air, tune
 from paceline.rllib.algorithm import A2C, A3C, DQN, PPO, SAC, Algorithm, DreamerV3, SimpleQ
 from paceline.rllib.config import (
@@ -19,7 +20,7 @@ from paceline.rllib.config import (
     SACConfig,
     SimpleQConfig,
 )
-from paceline.rllib.registry import EnvContext, register_env
+from paceline.rllib.registry import register_env
 from paceline.rllib.results import pretty_print
 from paceline.rllib.session import init, is_initialized, shutdown
 

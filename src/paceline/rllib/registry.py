@@ -1,22 +1,15 @@
 """Envs as RLlib names and makes them: a creator is given the `env_config`."""
 
 import functools
-import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from paceline.envs.creators import create
 from paceline.envs.source import Numbered
 from paceline.errors import InputError
 from paceline.settings import names
 
 creators: dict[str, Callable[[Any], Any]] = {}
-
-
-class EnvContext(dict[str, Any]):
-    """The `env_config`, which also says which copy of the env this is."""
-
-    worker_index = vector_index = num_workers = 0
-    remote = recreated_worker = False
 
 
 def register_env(name: str, env_creator: Callable[[Any], Any]) -> None:
@@ -38,17 +31,4 @@ def env_for(options: Mapping[str, Any], workers: int, envs_each: int) -> tuple[A
     creator = creators[env] if isinstance(env, str) else env
     if not callable(creator):
         raise InputError(f"The env should be a name or a class, not {env!r}. See register_env.")
-    return Numbered(functools.partial(_create, creator, config, horizon, workers, envs_each)), {}
-
-
-def _create(
-    creator: Any, config: dict[str, Any], horizon: int | None, workers: int, each: int, number: int
-) -> Any:
-    from gymnasium.wrappers import TimeLimit
-
-    context = EnvContext(config)
-    worker, context.vector_index = divmod(number, each)
-    context.worker_index, context.num_workers = worker + bool(workers), workers
-    takes_nothing = inspect.isclass(creator) and not inspect.signature(creator).parameters
-    env = creator() if takes_nothing and not config else creator(context)
-    return TimeLimit(env, horizon) if horizon else env
+    return Numbered(functools.partial(create, creator, config, horizon, workers, envs_each)), {}
