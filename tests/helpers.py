@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import psutil
+import pytest
 
 import paceline as pl
 from paceline.envs.source import Source
@@ -29,6 +30,11 @@ SMALL = {
 """Settings under which a run takes a moment. Sharing them shares the compiled code."""
 
 SMALL_FLAGS = [word for key, value in SMALL["ppo"].items() for word in ("--set", f"{key}={value}")]
+
+
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 def train(env, algo="ppo", **options):

@@ -64,7 +64,7 @@ def test_resume_refuses_other_changes_by_name(out, change):
     )
 
 
-@pytest.mark.parametrize("algo", list(helpers.SMALL))
+@pytest.mark.parametrize("algo", ["ppo", "dqn", helpers.slow("sac")])
 def test_nine_stops_leave_the_schedule_and_the_updates_as_they_were(out, algo):
     options = {
         "env_kwargs": {"actions": "box" if algo == "sac" else "discrete"},

@@ -83,13 +83,13 @@ def test_nothing_on_disk_is_a_pickle(finished):
     ("arguments", "message"),
     [
         ("train CartPol-v1", "no Gymnasium env 'CartPol-v1'. Did you mean 'CartPole-v1'"),
-        ("train toys:Mtach", "Did you mean 'Match'"),
-        ("train nowhere:Env", "no module 'nowhere'"),
-        ("train missing.py:Env", "There is no file"),
-        ("train CartPole-v1 --env-arg colour=red", "takes no argument 'colour'"),
-        ("train Pendulum-v1 --algo dqn", "Use sac or ppo"),
+        helpers.slow("train toys:Mtach", "Did you mean 'Match'"),
+        helpers.slow("train nowhere:Env", "no module 'nowhere'"),
+        helpers.slow("train missing.py:Env", "There is no file"),
+        helpers.slow("train CartPole-v1 --env-arg colour=red", "takes no argument 'colour'"),
+        helpers.slow("train Pendulum-v1 --algo dqn", "Use sac or ppo"),
         ("train CartPole-v1 --set gama=0.9", "Did you mean 'gamma'"),
-        ("train CartPole-v1 --steps 10.5", "whole number"),
+        helpers.slow("train CartPole-v1 --steps 10.5", "whole number"),
         ("train CartPole-v1 --set lr", "KEY=VALUE"),
         ("train CartPole-v1 --resume", "needs --out"),
         ("evaluate nowhere", "does not exist"),
@@ -121,7 +121,7 @@ def test_a_terminal_gets_a_bar_and_a_preset_is_announced(out):
     assert b"preset for CartPole-v1" in shown
 
 
-@pytest.mark.parametrize("pipe", ["full", "closed"])
+@pytest.mark.parametrize("pipe", ["full", helpers.slow("closed")])
 def test_training_ends_although_nobody_reads_its_output(out, pipe):
     arguments = "train", "toys:Chatty", "--steps", 512, *SMALL_FLAGS, "--out", out
     with helpers.started(*arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:

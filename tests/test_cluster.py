@@ -45,7 +45,7 @@ def test_a_request_that_cannot_be_met_fails_with_both_figures(nodes):
         helpers.train(toys.Match, workers=7, cluster=nodes.address)
 
 
-@pytest.mark.parametrize("env", [toys.Recall, pytest.param(games.Visitors, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("env", [toys.Recall, helpers.slow(games.Visitors)])
 def test_three_nodes_give_the_same_weights_as_none(nodes, out, env):
     options = {"envs": 5, "memory": 4, "sequence_length": 4}
     far = helpers.train(env, cluster=nodes.address, out=out, **options).summary

@@ -33,7 +33,7 @@ def signature(path):
     }
 
 
-@pytest.mark.parametrize("algo", ["ppo", "sac"])
+@pytest.mark.parametrize("algo", [helpers.slow("ppo"), "sac"])
 def test_a_run_is_exported_with_its_normaliser_and_bounds(algo, out, tmp_path):
     kwargs = {"actions": "box", "scale": 1000, "shift": 5e4}
     agent = helpers.train(toys.Match, algo, env_kwargs=kwargs, lr=0.01, out=out).agent

@@ -30,7 +30,7 @@ def play(pool, rounds):
     return np.concatenate(seen)
 
 
-@pytest.mark.parametrize("call", ["constructor", "reset", "step"])
+@pytest.mark.parametrize("call", [helpers.slow("constructor"), "reset", "step"])
 @pytest.mark.parametrize(
     ("how", "kind", "words"),
     [
@@ -105,7 +105,7 @@ def test_a_close_that_hangs_is_named_and_the_run_still_finishes(tmp_path, out, h
     assert not any(map(helpers.is_running, helpers.noted_pids(tmp_path)))
 
 
-@pytest.mark.parametrize(("call", "at"), [("constructor", 1), ("step", 3)])
+@pytest.mark.parametrize(("call", "at"), [helpers.slow("constructor", 1), ("step", 3)])
 def test_an_env_that_always_fails_stops_the_run_with_its_traceback_last(out, call, at):
     arguments = helpers.env_args(call=call, how="raise", at=at)
     done = helpers.run("train", "toys:Faulty", *arguments, "--set", "retry_time=1", "--out", out)
@@ -153,6 +153,7 @@ def test_the_limit_is_for_each_call_not_for_a_workers_whole_round():
     assert not pool.events
 
 
+@pytest.mark.slow
 def test_a_sleeping_laptop_kills_nothing(out):
     arguments = [*helpers.env_args(sleep=0.02), "--steps", 100, "--envs", 1, "--step-timeout", 2]
     with helpers.started("train", "toys:Timed", *arguments, "--out", out) as process:

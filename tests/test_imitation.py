@@ -100,8 +100,8 @@ def test_prefilled_steps_are_replayed_but_not_counted(files):
     [
         ("ppo", {"cloning": 1}),
         ("ppo", {"gail": 1, "gail_bottleneck": True}),
-        ("sac", {"cloning": 10}),
-        ("sac", {"gail": 1, "n_step": 2, "signal_updates": 0.5}),
+        helpers.slow("sac", {"cloning": 10}),
+        helpers.slow("sac", {"gail": 1, "n_step": 2, "signal_updates": 0.5}),
     ],
     ids=["ppo cloning", "ppo gail", "sac cloning", "sac gail"],
 )

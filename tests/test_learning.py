@@ -1,5 +1,6 @@
 """Tiny tasks that each algorithm must learn, and probes whose right value is known."""
 
+import helpers
 import pytest
 import toys
 
@@ -62,12 +63,12 @@ def probe(algo, env, obs, **env_kwargs):
     ("algo", "actions"),
     [
         ("ppo", "discrete"),
-        ("ppo", "box"),
-        ("ppo", "unbounded"),
+        helpers.slow("ppo", "box"),
+        helpers.slow("ppo", "unbounded"),
         ("ppo", "mixed"),
         ("dqn", "discrete"),
         ("sac", "box"),
-        ("sac", "discrete"),
+        helpers.slow("sac", "discrete"),
         ("sac", "mixed"),
         ("a2c", "mixed"),
         ("impala", "mixed"),
@@ -94,7 +95,7 @@ def test_dqn_variants_learn(settings):
     assert score(learn("dqn", toys.Match, {}, gamma=0.5, **settings), toys.Match, {}) > 9
 
 
-@pytest.mark.parametrize("pace", ["serial", "realtime"])
+@pytest.mark.parametrize("pace", [helpers.slow("serial"), "realtime"])
 def test_learns_at_the_other_paces(pace):
     kwargs = {"jitter": 1e-4}
     assert (
@@ -140,7 +141,7 @@ def test_the_bootstrap_uses_the_final_observation_not_the_next_episodes_first(al
     assert probe(algo, toys.Corridor, [0, 1, 2], cut=True) == pytest.approx([8.1, 9, 10], rel=0.04)
 
 
-@pytest.mark.parametrize("algo", list(QUICK))
+@pytest.mark.parametrize("algo", [*ALGOS, *map(helpers.slow, ["simpleq", "a2c", "impala"])])
 def test_values_are_discounted_and_end_at_termination(algo):
     assert probe(algo, toys.Corridor, [0, 1, 2]) == pytest.approx([0.81, 0.9, 1], abs=0.02)
 

@@ -82,8 +82,15 @@ def test_what_cannot_be_pickled_is_named():
     assert helpers.train(make, workers=0).summary["status"] == "finished"
 
 
-@pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])
-@pytest.mark.parametrize("target", ["trainer", "everyone"])
+@pytest.mark.parametrize(
+    ("number", "code", "target"),
+    [
+        (signal.SIGINT, 130, "everyone"),
+        (signal.SIGTERM, 143, "trainer"),
+        helpers.slow(signal.SIGINT, 130, "trainer"),
+        helpers.slow(signal.SIGTERM, 143, "everyone"),
+    ],
+)
 def test_a_signal_saves_and_exits(tmp_path, out, number, code, target):
     with long_run(tmp_path, out) as (process, family):
         wait_until(lambda: steps_of(out))
@@ -96,7 +103,7 @@ def test_a_signal_saves_and_exits(tmp_path, out, number, code, target):
     assert not any(map(helpers.is_running, family))
 
 
-@pytest.mark.parametrize("call", ["constructor", "step"])
+@pytest.mark.parametrize("call", [helpers.slow("constructor"), "step"])
 def test_ctrl_c_works_while_an_env_is_stuck(tmp_path, out, call):
     at = 1 if call == "constructor" else 100
     with long_run(tmp_path, out, call=call, how="hold_gil", at=at) as (process, family):
@@ -129,7 +136,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_envs_to_close(tmp_path, out):
     wait_until(lambda: not any(map(helpers.is_running, family)), 10)
 
 
-@pytest.mark.parametrize("how", ["nothing", "hold_gil"])
+@pytest.mark.parametrize("how", [helpers.slow("nothing"), "hold_gil"])
 def test_nothing_outlives_a_killed_trainer(tmp_path, out, how):
     with long_run(tmp_path, out, how=how, at=100) as (process, family):
         wait_until(lambda: steps_of(out))

@@ -83,6 +83,7 @@ def test_a_long_update_is_spread_between_another_policys_short_ones():
     assert counts[-1] == 1024
 
 
+@pytest.mark.slow
 def test_edits_reach_the_right_policies_and_survive_a_resume(out):
     options = {"steps": 600, "envs": 4, "out": out, "progress": False}
     with pl.Trainer(games.Signs, SMALL_MIX, **options) as trainer:
@@ -188,7 +189,7 @@ def test_check_and_plan_take_many_agents():
     assert pl.plan(games.Signs, SMALL_MIX).steps_per_second > 0
 
 
-@pytest.mark.parametrize(("credit", "leaves"), [(True, True), (False, False)])
+@pytest.mark.parametrize(("credit", "leaves"), [(True, True), helpers.slow(False, False)])
 def test_poca_credits_an_agent_with_what_its_group_earns_after_it_has_left(credit, leaves):
     settings = quick("ppo") | {"gamma": 0.95, "posthumous_credit": credit}
     agent = train(games.Sacrifice, "poca", steps=8000, **settings).agent

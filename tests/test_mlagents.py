@@ -161,6 +161,7 @@ def test_a_mistake_is_named_with_its_line(tmp_path, text, message):
         read(tmp_path, text)
 
 
+@pytest.mark.slow
 def test_a_whole_life_of_training_resuming_and_playing(tmp_path, build):
     def learn(steps, *words):
         (tmp_path / "a.yaml").write_text(SMALL % steps)

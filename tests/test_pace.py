@@ -109,6 +109,7 @@ def test_the_forecast():
     assert forecast.seconds_between(40, 110, cadence, 1, 3.5) == 60 * 1 + 10 * 3.5
 
 
+@pytest.mark.slow
 def test_plan_finds_the_slow_side(slow_learner):
     slow_env = pl.plan(toys.Timed, env_kwargs={"sleep": 0.005}, workers=2, **helpers.SMALL["ppo"])
     assert (slow_env.bottleneck, slow_env.workers) == ("env", 8)

@@ -15,7 +15,7 @@ from test_manual import no_compiling
 import paceline as pl
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
+@pytest.mark.parametrize("algo", ["ppo", helpers.slow("dqn"), helpers.slow("sac")])
 def test_an_encoder_is_trained_with_the_rest(algo):
     agent = learn(algo, toys.Match, {}, gamma=0.5, encoder=parts.Encoder)
     assert score(agent, toys.Match, {}) > 9

@@ -20,7 +20,7 @@ def weights(algo, env_kwargs=None, **options):
 
 
 @pytest.mark.parametrize("algo", list(helpers.SMALL))
-@pytest.mark.parametrize("pace", ["exact", "serial"])
+@pytest.mark.parametrize("pace", ["exact", helpers.slow("serial")])
 def test_workers_and_timing_do_not_matter(algo, pace):
     found = {weights(algo, {"jitter": 0.001}, workers=n, pace=pace) for n in (0, 1, 2, 5)}
     assert len(found) == 1

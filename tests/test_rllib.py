@@ -2,6 +2,7 @@
 
 import gc
 import math
+import sys
 
 import helpers
 import numpy as np
@@ -13,7 +14,7 @@ from paceline.rllib.tune.registry import register_env
 
 import paceline as pl
 from paceline import rllib
-from paceline.rllib import air, experiments, options, translation, tune
+from paceline.rllib import air, experiments, options, registry, translation, tune
 from paceline.rllib.session import session
 from paceline.runs import console
 from paceline.training.resolving import resolve
@@ -145,6 +146,17 @@ def small(**settings):
         train_batch_size=256, sgd_minibatch_size=64, num_sgd_iter=10, lr=5e-3, gamma=0.5
     )
     return config.training(model={"fcnet_hiddens": [16]}, **settings)
+
+
+def test_the_workers_of_a_registered_env_need_no_jax():
+    def make(config):
+        assert "jax" not in sys.modules
+        return toys.Match()
+
+    env, _ = registry.env_for({"env": make, "env_config": {}, "horizon": None}, 1, 1)
+    with helpers.pool_of(env, retry_time=0.01) as pool:
+        pool.wait()
+    assert pool.events == []
 
 
 def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):

@@ -81,6 +81,7 @@ def test_self_play_repeats_and_survives_a_resume(out):
         list(second)
 
 
+@pytest.mark.slow
 def test_lessons_follow_reward_and_progress_and_survive_crashes_and_a_resume(out):
     params = {"level": {"lessons": LESSONS}, "wind": {"uniform": [4, 6]}, "name": "calm"}
     options = {"env_params": params, "out": out, "report_every": 64, "envs": 4}

@@ -66,7 +66,8 @@ def test_teams_and_behaviours_that_show_up_late_are_waited_for(build):
 
 
 @pytest.mark.parametrize(
-    ("how", "fault"), [("crash", "crash"), ("1000", "hang"), ("quit", "crash")]
+    ("how", "fault"),
+    [("crash", "crash"), helpers.slow("1000", "hang"), helpers.slow("quit", "crash")],
 )
 def test_a_build_that_fails_is_started_again_on_its_port(build, out, how, fault):
     game = pl.UnityEnv(build, args=["--fault", how, 50], port=free_port())
@@ -75,6 +76,7 @@ def test_a_build_that_fails_is_started_again_on_its_port(build, out, how, fault)
     assert [event["fault"] for event in helpers.events(out, "fault")] == [fault]
 
 
+@pytest.mark.slow
 def test_the_editor_may_pause_and_play_again_and_ends_the_run_by_stopping(out):
     port = free_port()
     sessions = "; ".join(
