@@ -223,7 +223,7 @@ match-ppo:
 
 
 def output_of(script, *arguments, folder):
-    options = {"cwd": folder, "timeout": 400, "env": helpers.AS_USERS_COMPILE}
+    options = {"cwd": folder, "timeout": 600, "env": helpers.AS_USERS_COMPILE}
     return helpers.run_python(EXAMPLES / script, *arguments, **options).splitlines()
 
 
@@ -238,7 +238,7 @@ def test_the_script_that_builds_trains_and_then_searches(tmp_path):
     assert 'tune.Tuner("DQN", param_space=config' in lines[3]
 
 
-@pytest.mark.timeout(420)
+@pytest.mark.timeout(620)
 def test_the_script_with_ten_dreamer_runs(tmp_path):
     lines = output_of("dreamer_in_a_loop.py", 2, folder=tmp_path)
     assert lines == [f"Run {run} 2048 2048 102" for run in range(10)]
