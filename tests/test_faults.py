@@ -1,5 +1,6 @@
 """An env that hangs, crashes or lies is named and replaced, and training goes on."""
 
+import re
 import signal
 import time
 
@@ -73,6 +74,7 @@ def test_training_survives_a_hang_and_records_it(tmp_path, out, capfd):
     # On a busy machine, starting a worker is slow enough to be reported too.
     (slow,) = [x for x in events(out, "slow") if x["call"] == "step" and x["env"] == fault["env"]]
     assert "time.sleep(self.seconds)" in slow["stack"]
+    assert re.search(r"running for \d\.\d s", slow["message"])  # Not rounded up to the limit.
     assert (fault["call"], fault["line"]) == ("step", toys.line_of("sleep"))
     assert f"Env {fault['env']}, in step at {toys.__file__}" in capfd.readouterr().err
 

@@ -41,7 +41,7 @@ class Watchdog:
                 self._give_up(thread)
             elif doing.is_timed and is_newly_slow:
                 message = (
-                    f"The {thread.name} thread has been {doing.label} for {waited:.0f} s with no "
+                    f"The {thread.name} thread has been {doing.label} for {waited:.1f} s with no "
                     f"sign of life. The limit is {self._settings.stall_timeout:g} s "
                     "(stall_timeout)."
                 )
@@ -61,7 +61,7 @@ class Watchdog:
         if self._control.owner is not None:
             self._owners_allowance *= 4
             message = (
-                f"Training has been paused for {waited:.0f} s, until your loop asks for the next "
+                f"Training has been paused for {waited:.1f} s, until your loop asks for the next "
                 "report. Call close() if you are done with this trainer."
             )
             stack = stacks.render(stacks.of_thread(self._control.owner))

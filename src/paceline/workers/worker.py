@@ -235,7 +235,7 @@ class Worker:
             detail = f"no answer after {limit:g} s ({name})"
             return Fault("hang", pulse.env, pulse.call, detail, stack)
         else:
-            slow = Fault("slow", pulse.env, pulse.call, f"running for {self._waited:.0f} s", stack)
+            slow = Fault("slow", pulse.env, pulse.call, f"running for {self._waited:.1f} s", stack)
             self._notify(slow.event(f"The limit is {limit:g} s ({name})."))
         return None
 
