@@ -1,6 +1,8 @@
 """Sweeps, and the stop conditions that they share with single runs."""
 
+import contextlib
 import csv
+import dataclasses
 import json
 import os
 import signal
@@ -12,7 +14,9 @@ import pytest
 import toys
 
 import paceline as pl
+from paceline.runs.folder import RunFolder
 from paceline.sweeps import space, table
+from paceline.sweeps.folder import SweepFolder
 
 QUICK = {"steps": 128, "progress": False, **helpers.SMALL["ppo"]}
 
@@ -53,6 +57,66 @@ def test_the_table_ranks_whole_trials_first_and_keeps_text_as_text(tmp_path):
     assert results.trials[0].interval == pytest.approx((4 - 4.303 * 2 / 3**0.5, 8.968), abs=1e-3)
     assert results.to_csv().splitlines()[1].startswith("1,good,'=good(),-1,4.0,-0.968")
     assert table.Results.ranked(tmp_path, "steps", "min", trials).trials[0].name == "poor"
+
+
+def test_a_run_that_was_cut_off_does_not_win_a_race(tmp_path):
+    def run(steps, met=""):
+        return table.Run(tmp_path / str(steps), 0, "finished", steps, "", met)
+
+    trials = [table.Trial("out of time", {}, [run(1), run(2)])]
+    trials += [table.Trial("half", {}, [run(3), run(900, "return_mean >= 9.0")])]
+    results = table.Results.ranked(tmp_path, "steps", "min", trials)
+    assert (results.trials[0].name, results.best) == ("half", tmp_path / "900")
+    assert "Met a condition" in str(table.Results.ranked(tmp_path, "steps", "min", trials[:1]))
+
+
+@dataclasses.dataclass
+class Reward:
+    scale: int
+
+
+def begun(out, fixed, trials=({},)):
+    out.mkdir(exist_ok=True)
+    (folder := SweepFolder(out)).require_resumable(True, fixed)
+    return folder.begin(fixed, trials, [0], "return_mean", "max")
+
+
+def test_trials_that_search_over_objects_keep_their_own_runs(out):
+    def names(*values):
+        return begun(out, {"env_kwargs": {"walls": {(0, 1): 2}}}, [{"x": x} for x in values])
+
+    assert names(Reward(1), Reward(2), lambda: 1, lambda: 2) == [f"trial-{n}" for n in (1, 2, 3, 4)]
+    assert names(Reward(2), lambda: 1, lambda: 2) == ["trial-2", "trial-3", "trial-4"]
+    with pytest.raises(pl.InputError, match="there were 2, and now there are 1"):
+        names(lambda: 2)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "refusal"),
+    [
+        ({"steps": 500}, {"steps": "1k"}, None),
+        ({}, {"steps": 600}, None),
+        ({"stop": {"loss": "< 2", "episodes": 3}}, {"stop": {"loss": "< 1"}}, None),
+        ({"steps": 500}, {"steps": 400}, "steps of 500 or more"),
+        ({"steps": 500}, {}, "steps of 500 or more"),
+        ({}, {"steps": 400}, "steps of 500 or more"),
+        ({}, {"stop": {"return_mean": 9}}, "sooner, at return_mean >= 9"),
+        ({"stop": {"return_mean": 10}}, {"stop": {"return_mean": 9}}, "sooner"),
+        ({"stop": {"loss": "< 2"}}, {"stop": {"loss": "> 1"}}, "sooner"),
+    ],
+)
+def test_a_resumed_sweep_may_go_further_but_never_less_far(before, after, refusal, out):
+    begun(out, before)
+    (run := RunFolder(out / "trial-1" / "seed-0")).root.mkdir(parents=True)
+    run.write_config({"steps": 500})
+    with pytest.raises(pl.InputError, match=refusal) if refusal else contextlib.nullcontext():
+        assert begun(out, after) == ["trial-1"]
+
+
+def test_a_stop_condition_that_is_left_out_on_resume_is_lifted(out):
+    options = QUICK | {"report_every": 64, "metric": "steps", "out": out, "resume": True}
+    assert pl.sweep(toys.Match, stop={"steps": 64}, **options).trials[0].mean == 64
+    assert pl.sweep(toys.Match, **options).trials[0].mean == 128
 
 
 def test_a_stop_condition_ends_a_run_at_the_same_place_every_time(out):
@@ -113,7 +177,8 @@ def test_an_interrupted_sweep_resumes_and_can_be_widened(out, tmp_path):
     with helpers.started("sweep", file, "--out", out, stderr=subprocess.PIPE) as process:
         helpers.wait_until(lambda: (out / "trial-2/seed-0/metrics.jsonl").exists())
         process.send_signal(signal.SIGINT)
-        assert process.wait(60) == 130
+        assert "Continue it with --resume" in str(process.communicate(timeout=60)[1])
+        assert process.returncode == 130
     assert helpers.summary(out / "trial-2/seed-0")["status"] == "interrupted"
     done = helpers.summary(out / "trial-1/seed-0")
 
@@ -138,6 +203,9 @@ def test_an_interrupted_sweep_resumes_and_can_be_widened(out, tmp_path):
         ("lr: 1\nsearch: {lr: [1]}", "both given a value and searched"),
         ("samples: 3", "no effect without a random range"),
         ("seeds: 1e9", "the limit is 10,000"),
+        ("seeds: []", "seeds should be a count such as 3, or a list"),
+        ("seeds: [[1]]", "seeds should be a count"),
+        ("search: {epochs: {randint: [1, 1e30]}}", "whole numbers, of at most"),
         ("paralel: 2", "Did you mean 'parallel'"),
     ],
 )

@@ -1,5 +1,7 @@
 """A sweep's folder: `sweep.json`, `results.csv`, and a run folder for each trial and seed."""
 
+import collections
+import dataclasses
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -11,9 +13,11 @@ from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_versi
 from paceline.runs.journal import read_lines
 from paceline.settings import names
 from paceline.sweeps.table import Results, Run, Trial
+from paceline.training import conditions
 from paceline.training.config import CHANGEABLE_ON_RESUME, RunSettings
 
 _LENGTHS = "steps", "policy_steps", "max_time", "stop"
+_KEYS = {"settings", "metric", "mode", "seeds", "trials", "listed", "runs"}
 _TAIL_BYTES = 2**20
 
 
@@ -25,9 +29,10 @@ class SweepFolder(RunFolder):
         self._finished: dict[str, Run] = {}
 
     def load(self) -> None:
-        if (state := self.read_json(self.index)) is None:
+        if state := self.read_json(self.index):
+            check_version(state.get("version"), self.index)
+        if not state or not state.keys() >= _KEYS:
             raise InputError(f"{self.path} holds no sweep that can be read. Choose another folder.")
-        check_version(state.get("version"), self.index)
         self._state = state
 
     def require_resumable(self, resume: bool, fixed: Mapping[str, Any]) -> None:
@@ -41,12 +46,7 @@ class SweepFolder(RunFolder):
                     f"--resume cannot change {key}: the sweep has {before.get(key)}, and you gave "
                     f"{now.get(key)}. Put it back, or choose another --out."
                 )
-        lengths = [RunSettings(steps=x.get("steps")).steps for x in (before, now)]
-        if lengths[0] and lengths[1] and lengths[1] < lengths[0]:
-            raise InputError(
-                f"--resume cannot lower steps from {lengths[0]:,}, since the runs that have ended "
-                "would not compare with the rest. Choose another --out."
-            )
+        self._require_no_shorter(before, now)
         if any(before.get(key) != now.get(key) for key in _LENGTHS):
             self._state["runs"] = {}  # Each run decides anew whether it has more to do.
 
@@ -60,10 +60,22 @@ class SweepFolder(RunFolder):
     ) -> list[str]:
         """Returns the trials' names. One that was here before keeps its name, and its runs."""
         known: dict[str, Any] = self._state.get("trials", {})
-        by_values = {json.dumps(values, sort_keys=True): name for name, values in known.items()}
+        earlier = collections.defaultdict[str, list[str]](list)
+        for name, values in known.items():
+            earlier[json.dumps(values, sort_keys=True)].append(name)
+        # Objects that are stored alike, such as lambdas, are told apart only by their order.
+        plain = [_plain(values) for values in trials]
+        keys = [json.dumps(values, sort_keys=True) for values in plain]
+        for key, count in collections.Counter(keys).items():
+            if names.UNSTORED in key and len(earlier[key]) not in (0, count):
+                raise InputError(
+                    f"--resume cannot tell which trials it has run with {key}: there were "
+                    f"{len(earlier[key])}, and now there are {count}. Search the same list, or "
+                    "choose another --out."
+                )
         listed = []
-        for values in map(_plain, trials):
-            name = by_values.pop(json.dumps(values, sort_keys=True), f"trial-{len(known) + 1}")
+        for key, values in zip(keys, plain, strict=True):
+            name = earlier[key].pop(0) if earlier[key] else f"trial-{len(known) + 1}"
             known[name] = values
             listed.append(name)
         self._state = {
@@ -100,6 +112,20 @@ class SweepFolder(RunFolder):
         ]
         return Results.ranked(self.path, state["metric"], state["mode"], trials)
 
+    def _require_no_shorter(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """The runs that have gone further would not compare with the rest."""
+        old, new = (RunSettings(**{k: x[k] for k in _LENGTHS if k in x}) for x in (before, now))
+        why = "since its runs would no longer compare. Put it back, or choose another --out."
+        for key in "steps", "policy_steps":
+            length, wanted = getattr(old, key), getattr(new, key)
+            if wanted and not length:  # Each run has worked out its own.
+                runs = (RunFolder(x.parent) for x in self.root.glob("trial-*/*/config.yaml"))
+                length = max((run.read_config().get(key) or 0 for run in runs), default=0)
+            if length and (wanted or 0) < length:
+                raise InputError(f"--resume needs the sweep's {key} of {length:,} or more, {why}")
+        if met_sooner := conditions.first_easier(new.stop, old.stop):
+            raise InputError(f"--resume cannot have the sweep stop sooner, at {met_sooner}, {why}")
+
     def _run(self, trial: str, seed: int) -> Run:
         error = self._state["runs"].get(name := f"{trial}/seed-{seed}")
         if error is None:
@@ -119,16 +145,23 @@ class SweepFolder(RunFolder):
         write_atomically(self.table, self.results().to_csv().encode(), durable=False)
 
 
-def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON gives them back. The user's own code leaves its name."""
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, Algorithm):
-            return {"algo": value.name, **value.model_dump(mode="json", exclude_unset=True)}
-        if hasattr(value, "model_dump"):
-            return value.model_dump(mode="json", exclude_none=True)
-        if hasattr(value, "tolist") and not isinstance(value, type):
-            return value.tolist()
-        return str(value) if hasattr(value, "__fspath__") else names.name_of(value)
-
-    return dict(json.loads(to_json(json.loads(json.dumps(values, default=describe)))))
+def _plain(value: Any) -> Any:
+    """As JSON gives it back. The user's own code leaves its name."""
+    if isinstance(value, Algorithm):
+        value = {"algo": value.name, **value.model_dump(mode="json", exclude_unset=True)}
+    elif isinstance(value, type):
+        return names.name_of(value)
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump(mode="json", exclude_none=True)
+    elif dataclasses.is_dataclass(value):
+        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value) if x.init}
+        value = {type(value).__name__: fields}
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, str | int | float | None):
+        return json.loads(to_json(value))
+    return str(value) if hasattr(value, "__fspath__") else names.name_of(value)

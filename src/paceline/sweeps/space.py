@@ -53,8 +53,8 @@ def _between(kind: str, bounds: Any) -> Draw:
     if low >= high or (kind == "loguniform" and low <= 0):
         raise ValueError(f"needs {'0 < ' * (kind == 'loguniform')}low < high.")
     if kind == "randint":
-        if low % 1 or high % 1:
-            raise ValueError("needs whole numbers.")
+        if low % 1 or high % 1 or max(-low, high) > 2**53:
+            raise ValueError("needs whole numbers, of at most 2^53.")
         return Draw(lambda rng: int(rng.integers(int(low), int(high))))
     if kind == "uniform":
         return Draw(lambda rng: float(rng.uniform(low, high)))

@@ -1,11 +1,12 @@
 """`sweep`: train with many settings and seeds, and rank the results."""
 
+import contextlib
 import functools
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator
 
 from paceline.data.algorithm import Algorithm
 from paceline.errors import InputError, RunError
@@ -27,13 +28,17 @@ _LEAST_PATIENCE = 10.0
 
 
 def _seeds(value: Any) -> Any:
-    if isinstance(value, list | tuple | range):
-        return list(dict.fromkeys(value[: space.MAX_RUNS + 1]))
-    return list(range(min(_Count(seeds=value).seeds, space.MAX_RUNS + 1)))
+    with contextlib.suppress(SettingError):
+        is_list = isinstance(value, list | tuple | range)
+        seeds = value if is_list else range(_Seeds(count=value).count)
+        if checked := _Seeds(each=tuple(seeds[: space.MAX_RUNS + 1])).each:
+            return tuple(dict.fromkeys(checked))
+    raise ValueError("should be a count such as 3, or a list such as [0, 1, 2]")
 
 
-class _Count(Settings):
-    seeds: Count
+class _Seeds(Settings):
+    count: Count = 1
+    each: tuple[Whole, ...] = ()
 
 
 class SweepSettings(Settings):
@@ -41,7 +46,7 @@ class SweepSettings(Settings):
 
     samples: Count = 1
     """How many times the ranges are drawn from, at each point of the grid."""
-    seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds), Field(min_length=1)] = (0,)
+    seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)
     """How many runs each trial has, or a list of their seeds."""
     search_seed: Whole = 0
     metric: str = "return_mean"
@@ -95,7 +100,11 @@ def sweep(
                 on_end(job, Outcome(error=str(error), is_bad_input=True))
         work = f"{len(jobs):,} runs to do, {turns.size} at a time"
         say(f"{len(names):,} trials x {len(own.seeds)} seeds: {work}, into {folder.path}")
-        turns.run(jobs, on_end)
+        try:
+            turns.run(jobs, on_end)
+        except (KeyboardInterrupt, SystemExit):
+            console.warn(f"The sweep in {folder.path} was stopped. Continue it with --resume.")
+            raise
         say(str(results := folder.results()))
     if results.best is not None:
         return results
@@ -161,7 +170,8 @@ class _Plan:
         return jobs
 
     def _arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        arguments = {"workers": 1, **self.fixed, **values}
+        # A resumed run would keep a stop condition that is merely left out.
+        arguments = {"workers": 1, "stop": {}, **self.fixed, **values}
         if isinstance(algo := arguments.get("algo"), Algorithm):
             arguments = algo.chosen() | arguments | {"algo": type(algo)}
         return arguments

@@ -13,6 +13,7 @@ from typing import Any
 from paceline.runs import units
 
 _FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"
+_COSTS = "steps", "episodes", "updates", "seconds"
 
 
 @dataclass(frozen=True)
@@ -80,9 +81,10 @@ class Results:
 
     @classmethod
     def ranked(cls, out: Path, metric: str, mode: str, trials: Sequence[Trial]) -> "Results":
-        def rank(trial: Trial) -> tuple[int, float]:
+        def rank(trial: Trial) -> tuple[bool, int, float]:
             score = -math.inf if trial.mean is None else trial.mean * (1 if mode == "max" else -1)
-            return len(trial.scores) < len(trial.runs), -score
+            fell_short = len(trial.runs) - trial.stopped if _is_a_race(metric, mode) else 0
+            return len(trial.scores) < len(trial.runs), fell_short, -score
 
         return cls(out, metric, mode, sorted(trials, key=rank))
 
@@ -90,6 +92,8 @@ class Results:
     def best(self) -> Path | None:
         """The folder of the best run of the best trial, for `load` and `evaluate`."""
         runs = [x for x in self.trials[0].runs if x.status == "finished" and x.score is not None]
+        if _is_a_race(self.metric, self.mode):
+            runs = [run for run in runs if run.stopped_by] or runs
         choose = max if self.mode == "max" else min
         return choose(runs, key=lambda run: run.score or 0).out if runs else None
 
@@ -113,7 +117,8 @@ class Results:
     def __str__(self) -> str:
         keys = list(self.trials[0].settings)
         rows = [["Trial", *keys, self.metric, "95% interval", "Seeds"]]
-        rows[0] += ["Met a condition"] if any(trial.stopped for trial in self.trials) else []
+        if _is_a_race(self.metric, self.mode) or any(trial.stopped for trial in self.trials):
+            rows[0].append("Met a condition")
         for trial in self.trials:
             span = " to ".join(map(units.number, trial.interval or ())) or "-"
             figures = units.number(trial.mean), span, f"{len(trial.scores)} of {len(trial.runs)}"
@@ -122,6 +127,11 @@ class Results:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join(lines + [f"The best run is {self.best}"] * (self.best is not None))
+
+
+def _is_a_race(metric: str, mode: str) -> bool:
+    """Then a run that was cut off short of its stop condition has a score that flatters it."""
+    return mode == "min" and metric.rpartition("/")[2] in _COSTS
 
 
 def shown(value: Any) -> str:

@@ -41,6 +41,16 @@ def first_met(conditions: Mapping[str, str], metrics: Mapping[str, float]) -> st
     return ""
 
 
+def first_easier(conditions: Mapping[str, str], earlier: Mapping[str, str]) -> str:
+    """One that might hold where none of `earlier` does, as text, or else nothing."""
+    for metric, condition in conditions.items():
+        (sign, number), before = condition.split(), earlier.get(metric, "")
+        is_harder = before[:1] == sign[0] and first_met(earlier, {metric: float(number)})
+        if condition != before and not is_harder:
+            return f"{metric} {condition}"
+    return ""
+
+
 def require_known(metric: str, recipe: "Recipe", key: str, with_evaluations: bool = False) -> None:
     """What an env puts in its info cannot be known beforehand, nor a user's own algorithm's."""
     algorithms = [recipe.algorithm, *(x.algorithm for x in recipe.policies.values())]
