@@ -1,8 +1,10 @@
 """RLlib's names: what each option becomes, and scripts as their users wrote them."""
 
 import gc
+import importlib
 import math
 import sys
+from datetime import timedelta
 
 import helpers
 import numpy as np
@@ -14,7 +16,16 @@ from paceline.rllib.tune.registry import register_env
 
 import paceline as pl
 from paceline import rllib
-from paceline.rllib import air, experiments, options, registry, translation, tune
+from paceline.rllib import (
+    air,
+    checkpoints,
+    experiments,
+    options,
+    registry,
+    results,
+    translation,
+    tune,
+)
 from paceline.rllib.session import session
 from paceline.runs import console
 from paceline.training.resolving import resolve
@@ -86,8 +97,13 @@ def test_updates_per_step_are_those_of_one_worker(workers):
             "No result will have",
         ),
         (lambda c: tune.TuneConfig(scheduler="asha"), "scheduler is not supported"),
+        (lambda c: air.CheckpointConfig(num_to_keep=-1), "num_to_keep should be"),
+        (lambda c: tune.quniform(0, 1, 0), "should be above 0"),
+        (lambda c: c.training(model={"use_lstm": True, "max_seq_len": 0}), "max_seq_len should"),
+        (lambda c: c.evaluation(evaluation_config={"horizon": 0}), "horizon should"),
+        (lambda c: rllib.Algorithm.from_checkpoint("nowhere"), "no checkpoint at nowhere"),
     ],
-    ids=range(14),
+    ids=range(19),
 )
 def test_what_is_not_supported_is_refused_by_name(change, message):
     with pytest.raises(pl.InputError, match=message):
@@ -100,6 +116,29 @@ def test_the_oldest_spellings_of_the_sac_examples():
     sac = recipe_of(rllib.SACConfig.from_dict(old)).algorithm
     assert (sac.tau, sac.replay_size, sac.activation) == (1 / 32, 900, "relu")
     assert not recipe_of(rllib.DQNConfig().training(prioritized_replay=False)).algorithm.prioritized
+
+
+def test_idioms_of_real_scripts():
+    config = rllib.DQNConfig().environment("CartPole-v1", env_config=None)
+    config.training(replay_buffer_config=config.replay_buffer_config.update({"capacity": 5000}))
+    assert (recipe_of(config).algorithm.replay_size, config.env_config) == (5000, {})
+    assert (config.algo_class, config.evaluation_config) == (rllib.DQN, {"explore": False})
+    assert tune.TuneConfig(time_budget_s=timedelta(minutes=2)).time_budget_s == 120
+    assert importlib.import_module("paceline.rllib.train").RunConfig is air.RunConfig
+    metrics = importlib.import_module("paceline.rllib.utils.metrics")
+    key = f"{metrics.EVALUATION_RESULTS}/{metrics.ENV_RUNNER_RESULTS}/{metrics.EPISODE_RETURN_MEAN}"
+    known = results.metric_names([], evaluates=True)
+    assert key in known
+    assert {*results.CONSTANTS.values()} <= {part for name in known for part in name.split("/")}
+
+
+def test_sac_says_when_an_option_reaches_further_or_is_overruled(capsys):
+    session._told.clear()
+    own = {"policy_model_config": {"fcnet_hiddens": [4]}, "lr": 0.1, "critic_lr": 0.2}
+    recipe_of(rllib.SACConfig.from_dict(own))
+    console.flush()
+    layers, rate = capsys.readouterr().err.splitlines()
+    assert ("apply to both" in layers, "critic_lr has no effect" in rate) == (True, True)
 
 
 def test_idle_options_are_reported_once_and_ignored_keys_get_their_spelling(capsys):
@@ -163,10 +202,12 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
     algo = small(
         evaluation_interval=6, evaluation_duration=35, evaluation_duration_unit="timesteps"
     ).build()
-    results = [algo.train() for _ in range(6)]
-    last = results[-1]
-    assert (last["timesteps_total"], last["num_env_steps_trained"]) == (1536, 15_360)
-    assert last["episodes_total"] == sum(x["episodes_this_iter"] for x in results) == 152
+    history = [algo.train() for _ in range(6)]
+    last = history[-1]
+    assert (last["timesteps_total"], last["num_env_steps_trained"]) == (1536, 1536)
+    assert last["learners"]["__all_modules__"]["num_env_steps_trained_lifetime"] == 15_360
+    assert last["config"]["num_epochs"] == last["config"].get("num_sgd_iter") == 10
+    assert last["episodes_total"] == sum(x["episodes_this_iter"] for x in history) == 152
     assert last["episode_reward_mean"] == last["env_runners"]["episode_return_mean"] > 8
     assert (last["paceline"]["info/index"], last["evaluation"]["episodes_this_iter"]) == (10.5, 4)
     assert math.isfinite(last["info"]["learner"]["default_policy"]["learner_stats"]["vf_loss"])
@@ -184,6 +225,42 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
     rllib.shutdown()
     with pytest.raises(pl.InputError, match="has been stopped"):
         algo.train()
+
+
+def test_saving_into_one_folder_loses_nothing_and_keeps_the_envs_arguments(tmp_path):
+    own = {"pay": 2, "goal": (1, 2), "walls": {(0, 1): True, 3: [tmp_path]}, "odd": {"!path": 1}}
+    config = small().environment(env_config=own).evaluation(evaluation_config={"horizon": 3})
+    algo, saved = config.build(), {}
+    for _ in range(2):
+        algo.train()
+        saved[algo.agent.weights_sha256()] = algo.save(tmp_path)
+    for weights, path in saved.items():
+        assert pl.load(checkpoints.read(path).weights).weights_sha256() == weights
+    assert (len(saved), checkpoints.read(tmp_path).config().env_config) == (2, own)
+    assert algo.evaluate()["episode_len_mean"] == 3
+    algo.stop()
+
+    earlier = results.Totals(iterations=1)  # As when the script is run again, for less long.
+    checkpoints.write(tmp_path, algo.agent, config.environment(env_config={"f": len}), earlier)
+    assert checkpoints.read(tmp_path).totals == earlier
+    with pytest.raises(pl.InputError, match="could not store its env_config"):
+        rllib.Algorithm.from_checkpoint(tmp_path)
+
+
+def test_a_trial_that_fails_keeps_its_last_iteration(tmp_path):
+    def stop(trial, result):
+        if result["training_iteration"] == 3:
+            raise ZeroDivisionError
+
+    saving = air.CheckpointConfig(num_to_keep=2, checkpoint_frequency=1)
+    run = air.RunConfig(stop=stop, storage_path=tmp_path, checkpoint_config=saving, verbose=0)
+    (result,) = grid = tune.Tuner("PPO", param_space=small(), run_config=run).fit()
+    assert "ZeroDivisionError" in str(result.error)
+    copy = result.checkpoint.to_directory(tmp_path / "copy")
+    assert checkpoints.read(copy).totals.iterations == 3
+    (_, second), _ = result.best_checkpoints
+    assert (second["training_iteration"], result.metrics["config"]["num_epochs"]) == (2, 10)
+    assert [*grid.get_dataframe("timesteps_total", "min")["training_iteration"]] == [1]
 
 
 @pytest.mark.slow

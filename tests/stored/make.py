@@ -38,7 +38,7 @@ def main():
     config = PPOConfig().environment("CartPole-v1")
     config.training(train_batch_size=32, minibatch_size=16, model={"fcnet_hiddens": [4]})
     (algo := config.build()).train()
-    algo.save("rllib")
+    algo.save_to_path("rllib")
     algo.stop()
 
     expected = {}

@@ -8,7 +8,7 @@ import types
 from typing import Any
 
 from paceline.envs.creators import EnvContext
-from paceline.rllib import air, tune
+from paceline.rllib import air, results, tune
 from paceline.rllib.algorithm import A2C, A3C, DQN, PPO, SAC, Algorithm, DreamerV3, SimpleQ
 from paceline.rllib.config import (
     A2CConfig,
@@ -54,7 +54,7 @@ __all__ = [
     "tune",
 ]
 
-train = air
+train = sys.modules[f"{__name__}.train"] = air
 DefaultModelConfig = dict
 
 
@@ -66,7 +66,9 @@ class DefaultCallbacks:
 _MODULES = {
     "algorithms": "Algorithm AlgorithmConfig",
     "algorithms.a2c": "A2C A2CConfig",
+    "algorithms.a2c.a2c": "A2C A2CConfig",
     "algorithms.a3c": "A3C A3CConfig",
+    "algorithms.a3c.a3c": "A3C A3CConfig",
     "algorithms.algorithm": "Algorithm",
     "algorithms.algorithm_config": "AlgorithmConfig",
     "algorithms.dqn": "DQN DQNConfig",
@@ -78,7 +80,12 @@ _MODULES = {
     "algorithms.sac": "SAC SACConfig",
     "algorithms.sac.sac": "SAC SACConfig",
     "algorithms.simple_q": "SimpleQ SimpleQConfig",
+    "algorithms.simple_q.simple_q": "SimpleQ SimpleQConfig",
     "algorithms.callbacks": "DefaultCallbacks",
+    "air.config": "CheckpointConfig FailureConfig RunConfig",
+    "air.constants": "TRAINING_ITERATION",
+    "callbacks": "",
+    "callbacks.callbacks": "RLlibCallback",
     "core": "",
     "core.rl_module": "",
     "core.rl_module.default_model_config": "DefaultModelConfig",
@@ -86,7 +93,13 @@ _MODULES = {
     "env.env_context": "EnvContext",
     "tune.logger": "pretty_print",
     "tune.registry": "register_env",
+    "tune.result": "TRAINING_ITERATION",
+    "tune.tuner": "Tuner",
+    "utils": "",
+    "utils.metrics": " ".join(results.CONSTANTS),
 }
+_KNOWN = {**vars(tune), **globals(), **results.CONSTANTS}
+_KNOWN |= {"RLlibCallback": DefaultCallbacks, "TRAINING_ITERATION": "training_iteration"}
 
 
 def _add_module(path: str, contents: dict[str, Any]) -> None:
@@ -97,4 +110,4 @@ def _add_module(path: str, contents: dict[str, Any]) -> None:
 
 
 for _path, _names in _MODULES.items():
-    _add_module(f"{__name__}.{_path}", {name: globals()[name] for name in _names.split()})
+    _add_module(f"{__name__}.{_path}", {name: _KNOWN[name] for name in _names.split()})

@@ -1,18 +1,27 @@
 """The settings of a `Tuner`, which old scripts take from `air` and current ones from `tune`."""
 
+from datetime import timedelta
 from typing import Any
 
 from paceline.errors import InputError
 from paceline.rllib.session import session
 from paceline.runs.folder import StrPath
 from paceline.settings.base import Settings
-from paceline.settings.values import Count
+from paceline.settings.values import Count, Seconds, Whole
 
 __all__ = ["CheckpointConfig", "FailureConfig", "RunConfig", "TuneConfig"]
 
 
+class _Numbers(Settings):
+    num_to_keep: Count | None = None
+    checkpoint_frequency: Whole = 0
+    num_samples: Count = 1
+    max_concurrent_trials: Count | None = None
+    time_budget_s: Seconds | None = None
+
+
 class CheckpointConfig:
-    """Every trial is also saved at its end. The latest checkpoints are the ones kept."""
+    """Every trial is also saved when it ends or fails. The latest checkpoints are the ones kept."""
 
     def __init__(
         self,
@@ -25,7 +34,8 @@ class CheckpointConfig:
         refuse("CheckpointConfig", others)
         if checkpoint_at_end is False:
             session.idle("checkpoint_at_end=False", "every trial is saved at its end")
-        self.num_to_keep, self.checkpoint_frequency = num_to_keep, checkpoint_frequency
+        given = _Numbers(num_to_keep=num_to_keep, checkpoint_frequency=checkpoint_frequency or 0)
+        self.num_to_keep, self.checkpoint_frequency = given.num_to_keep, given.checkpoint_frequency
 
 
 class FailureConfig:
@@ -54,11 +64,6 @@ class RunConfig:
         self.checkpoint_config = checkpoint_config or CheckpointConfig()
 
 
-class _Counts(Settings):
-    num_samples: Count
-    max_concurrent_trials: Count | None
-
-
 class TuneConfig:
     def __init__(
         self,
@@ -67,15 +72,22 @@ class TuneConfig:
         mode: str | None = None,
         num_samples: int = 1,
         max_concurrent_trials: int | None = None,
-        time_budget_s: float | None = None,
+        time_budget_s: float | timedelta | None = None,
         **others: Any,
     ) -> None:
         refuse("TuneConfig", others, idle=("reuse_actors",))
         if mode not in ("min", "max", None):
             raise InputError(f"mode should be 'min' or 'max', not {mode!r}.")
-        _Counts(num_samples=num_samples, max_concurrent_trials=max_concurrent_trials or None)
-        self.metric, self.mode, self.num_samples = metric, mode, num_samples
-        self.max_concurrent_trials, self.time_budget_s = max_concurrent_trials, time_budget_s
+        if isinstance(time_budget_s, timedelta):
+            time_budget_s = time_budget_s.total_seconds()
+        given = _Numbers(
+            num_samples=num_samples,
+            max_concurrent_trials=max_concurrent_trials or None,
+            time_budget_s=time_budget_s or None,
+        )
+        self.metric, self.mode, self.num_samples = metric, mode, given.num_samples
+        self.max_concurrent_trials = given.max_concurrent_trials
+        self.time_budget_s = given.time_budget_s
 
 
 def refuse(owner: str, given: dict[str, Any], idle: tuple[str, ...] = ()) -> None:

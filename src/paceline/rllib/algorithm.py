@@ -1,46 +1,28 @@
 """What `build` returns: a `Trainer` that is asked for one iteration at a time."""
 
 import collections
-import json
-import os
 import secrets
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 
 from paceline.data.agent import Agent
-from paceline.data.archive import write_atomically
 from paceline.errors import InputError
-from paceline.rllib import ranges, registry, results, translation
+from paceline.rllib import checkpoints, ranges, registry, results, translation
+from paceline.rllib.checkpoints import Checkpoint
 from paceline.rllib.config import AlgorithmConfig
 from paceline.rllib.results import Totals
 from paceline.rllib.session import session
-from paceline.runs.folder import FORMAT_VERSION, StrPath, check_version
-from paceline.settings import names
+from paceline.runs.folder import StrPath
 from paceline.training.control import Report
 from paceline.training.episodes import Episode
 from paceline.training.evaluate import Request, Stage
 from paceline.training.trainer import Trainer
 
-_AGENT, _STATE = "agent.safetensors", "algorithm.json"
 _ENDLESS = 2**60
-
-
-class Checkpoint(str):
-    """A folder's path. It also has the attributes of what RLlib's current `save` returns."""
-
-    __slots__ = ()
-
-    @property
-    def checkpoint(self) -> Self:
-        return self
-
-    @property
-    def path(self) -> str:
-        return str(self)
 
 
 class _Episodes:
@@ -121,8 +103,9 @@ class Algorithm:
         returns, lengths = [x.total_reward for x in self._recent], [x.length for x in self._recent]
         figures = results.episode_figures(returns, lengths, new)
         result = results.training_result(
-            before, self._totals, self._plan.rows_per_update, figures, report.metrics
+            before, self._totals, self._plan.training, figures, report.metrics
         )
+        result["config"] = self.config.to_dict()
         if (interval := self._options["evaluation_interval"]) and not self.iteration % interval:
             result["evaluation"] = self._evaluate()
         return result
@@ -176,21 +159,20 @@ class Algorithm:
         return self._agent
 
     def save(self, checkpoint_dir: StrPath | None = None) -> Checkpoint:
-        name = f"{self.config.name}-{secrets.token_hex(4)}/checkpoint_{self.iteration:06}"
-        folder = Path(checkpoint_dir or Path("runs", name)).expanduser().absolute()
-        self.agent.save(folder / _AGENT)
-        state = {"version": FORMAT_VERSION, "algorithm": self.config.name}
-        state |= {"totals": self._totals._asdict(), "config": self.config.to_dict()}
-        write_atomically(folder / _STATE, json.dumps(state, default=_describe, indent=1).encode())
-        return Checkpoint(folder)
+        """Into a folder of this iteration's own, so that no earlier one is lost."""
+        parent = checkpoint_dir or Path("runs", f"{self.config.name}-{secrets.token_hex(4)}")
+        return self.save_to_path(Path(parent, checkpoints.name_at(self.iteration)))
 
-    save_to_path = save
+    def save_to_path(self, path: StrPath | None = None) -> Checkpoint:
+        if path is None:
+            return self.save()
+        return checkpoints.write(path, self.agent, self.config, self._totals)
 
     def restore(self, checkpoint_path: StrPath) -> None:
         """As in RLlib, the replay begins empty."""
-        totals, running = Totals(**_read_state(checkpoint_path)["totals"]), self._trainer
+        stored, running = checkpoints.read(checkpoint_path), self._trainer
         try:
-            self._start(Path(checkpoint_path, _AGENT), totals)
+            self._start(stored.weights, stored.totals)
         except InputError as error:
             raise InputError(str(error).replace("--initialize-from", "The checkpoint")) from None
         running.close()
@@ -200,14 +182,8 @@ class Algorithm:
 
     @classmethod
     def from_checkpoint(cls, checkpoint: StrPath) -> "Algorithm":
-        """An env from `register_env` must have been registered again."""
-        state = _read_state(checkpoint)
-        if names.UNSTORED in json.dumps(state["config"]):
-            raise InputError(
-                f"{checkpoint} could not store its env's class or arguments. Build the config "
-                "again, and call restore."
-            )
-        algorithm = AlgorithmConfig.named(state["algorithm"]).from_dict(state["config"]).build()
+        """It imports the env that is named there. One from `register_env` is registered again."""
+        algorithm = checkpoints.read(checkpoint).config().build()
         algorithm.restore(checkpoint)
         return algorithm
 
@@ -242,19 +218,20 @@ class Algorithm:
         self._reports, self._agent = iter(self._trainer), None
 
     def _evaluate(self) -> dict[str, Any]:
-        own = self._options["evaluation_config"] or {}
-        options = (
-            self._options
-            | own
-            | {"env_config": self._options["env_config"] | own.get("env_config", {})}
-        )
+        own = self._options["evaluation_config"]
+        env_config = self._options["env_config"] | (own.get("env_config") or {})
+        options = self._options | own | {"env_config": env_config}
         count, in_steps = (
             options["evaluation_duration"],
             options["evaluation_duration_unit"] == "timesteps",
         )
         length = {"episodes": 1, "least_steps": count} if in_steps else {"episodes": count}
         request = Request(
-            **length, seed=self._totals.steps % 2**30, max_steps=None, sample=options["explore"]
+            **length,
+            seed=self._totals.steps % 2**30,
+            max_steps=options["horizon"],
+            sample=options["explore"],
+            cap_setting="evaluation_config's horizon",
         )
         env, kwargs = registry.env_for(options, self._plan.workers, self._plan.envs_each)
         workers, timeout = (self._plan.settings.get(key) for key in ("workers", "step_timeout"))
@@ -270,22 +247,3 @@ def _class_for(kind: str) -> type[Algorithm]:
 
 PPO, A2C, A3C, DQN = map(_class_for, ("PPO", "A2C", "A3C", "DQN"))
 SimpleQ, SAC, DreamerV3 = map(_class_for, ("SimpleQ", "SAC", "DreamerV3"))
-
-
-def _describe(value: Any) -> Any:
-    if isinstance(value, np.generic | os.PathLike):
-        return value.item() if isinstance(value, np.generic) else os.fspath(value)
-    name = names.name_of(value)
-    return name if name.startswith(names.UNSTORED) else name.replace(":", ".")
-
-
-def _read_state(folder: StrPath) -> dict[str, Any]:
-    try:
-        state = dict(json.loads((path := Path(folder, _STATE).expanduser()).read_bytes()))
-    except (OSError, ValueError, TypeError):
-        raise InputError(
-            f"{folder} is not a checkpoint from this save(). RLlib's own are pickles, which "
-            "are not read."
-        ) from None
-    check_version(state.get("version"), path)
-    return state

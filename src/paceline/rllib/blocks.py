@@ -7,12 +7,18 @@ from typing import Any
 from paceline.errors import InputError
 from paceline.rllib import options
 from paceline.rllib.session import session
+from paceline.settings.base import Settings
+from paceline.settings.values import Count
 
 _ACTIVATIONS = {"swish": "silu"}
 _MODEL_KEYS = "fcnet_hiddens", "fcnet_activation", "post_fcnet_hiddens", "head_fcnet_hiddens"
 _MEMORY_KEYS = "use_lstm", "lstm_cell_size", "max_seq_len"
 
 Options = Mapping[str, Any]
+
+
+class _Memory(Settings):
+    max_seq_len: Count
 
 
 def only(given: Any, owner: str, *keys: str, idle: tuple[str, ...] = ()) -> None:
@@ -66,8 +72,11 @@ def network(c: Options, model: Options) -> dict[str, Any]:
             c.get("sgd_minibatch_size") or c.get("train_batch_size"),
             model.get("max_seq_len", 20),
         )
+        longest = _Memory(max_seq_len=longest).max_seq_len
         rows = rows or (c["rollout_fragment_length"] or 10) * c["num_envs_per_worker"]
-        settings["sequence_length"] = max(n for n in range(1, longest + 1) if not rows % n)
+        settings["sequence_length"] = max(
+            n for n in range(1, min(longest, rows) + 1) if not rows % n
+        )
     return settings
 
 

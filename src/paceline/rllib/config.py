@@ -12,6 +12,18 @@ if TYPE_CHECKING:
     from paceline.rllib.algorithm import Algorithm
 
 
+class Options(dict[str, Any]):
+    """Each is held under its older name, and is found by any."""
+
+    def __missing__(self, key: str) -> Any:
+        if key not in options.ALIASES:
+            raise KeyError(key)
+        return self[options.ALIASES[key]]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key if key in self else options.ALIASES.get(key, key), default)
+
+
 class AlgorithmConfig:
     name: ClassVar[str]
 
@@ -35,7 +47,7 @@ class AlgorithmConfig:
         return known[name]
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
-        """As in RLlib, a dict is merged into the one that is there."""
+        """As in RLlib, a dict is merged into the one that is there, which None leaves as it is."""
         if self._is_frozen:
             raise InputError("This algorithm has been built. Change config.copy(), and build that.")
         known = options.DEFAULTS[self.name]
@@ -43,6 +55,8 @@ class AlgorithmConfig:
             key = options.ALIASES.get(spelling, spelling)
             if key in options.IN_REPLAY_CONFIG and "replay_buffer_config" in known:
                 key, value = "replay_buffer_config", {options.IN_REPLAY_CONFIG[key]: value}
+            if key in known and value is None and isinstance(known[key], Mapping):
+                continue
             if key in known:
                 are_dicts = isinstance(value, Mapping) and isinstance(self[key], Mapping)
                 merges = are_dicts and "grid_search" not in {*value, *self[key]}
@@ -78,13 +92,20 @@ class AlgorithmConfig:
 
     build_algo = build
 
+    @property
+    def algo_class(self) -> type["Algorithm"]:
+        from paceline.rllib import algorithm
+
+        kind: type[Algorithm] = getattr(algorithm, self.name)
+        return kind
+
     def copy(self, copy_frozen: bool | None = None) -> Self:
         twin = type(self)()
         twin._given.update(_copied(self._given))
         return twin
 
     def to_dict(self) -> dict[str, Any]:
-        return dict(_copied(options.DEFAULTS[self.name] | self._given))
+        return Options(_copied(options.DEFAULTS[self.name] | self._given))
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any]) -> Self:

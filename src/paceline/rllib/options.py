@@ -56,6 +56,7 @@ _SIMPLE_Q: dict[str, Any] = _REPLAY | {
     "grad_clip": 40.0,
     "exploration_config": {},
     "epsilon": None,
+    "evaluation_config": {"explore": False},
     "min_sample_timesteps_per_iteration": 1000,
 }
 DEFAULTS: dict[str, dict[str, Any]] = {

@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline.errors import InputError
-from paceline.rllib import results
+from paceline.rllib import checkpoints, results
 from paceline.rllib.air import TuneConfig
-from paceline.rllib.algorithm import Checkpoint
+from paceline.rllib.checkpoints import Checkpoint
 from paceline.runs.journal import read_lines
 
 HISTORY = "result.json"
@@ -23,7 +23,14 @@ class Result:
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        return max(map(Checkpoint, Path(self.path).glob("checkpoint_*")), default=None)
+        return next(reversed(checkpoints.inside(self.path)), None)
+
+    @property
+    def best_checkpoints(self) -> list[tuple[Checkpoint, dict[str, Any]]]:
+        """Those that were kept, each with its iteration's result."""
+        lines = read_lines(Path(self.path, HISTORY))
+        by_name = {checkpoints.name_at(line["training_iteration"]): line for line in lines}
+        return [(x, by_name.get(Path(x).name, {})) for x in checkpoints.inside(self.path)]
 
     @property
     def metrics_dataframe(self) -> Any:
@@ -61,8 +68,26 @@ class ResultGrid(list[Result]):
             raise InputError(f"No trial has a value for {metric!r}. Check its name.")
         return max(scores, key=lambda pair: pair[0])[1]
 
-    def get_dataframe(self) -> Any:
-        rows = ({**x.metrics, "config": x.config, "logdir": x.path} for x in self)
+    def get_dataframe(
+        self, filter_metric: str | None = None, filter_mode: str | None = None
+    ) -> Any:
+        """A row for each trial: its last result, or its best by `filter_metric`."""
+        if (filter_metric or filter_mode) and not (filter_metric and filter_mode in ("min", "max")):
+            raise InputError("Give filter_metric together with filter_mode='max' or 'min'.")
+
+        def chosen(result: Result) -> dict[str, Any]:
+            if filter_metric is None:
+                return result.metrics
+            lines = [x for x in result._history() if x.get(filter_metric) is not None]
+            best = max if filter_mode == "max" else min
+            return best(lines, key=lambda line: line[filter_metric], default={})
+
+        found = [chosen(result) for result in self]
+        if filter_metric and not any(found):
+            raise InputError(f"No trial has a value for {filter_metric!r}. Check its name.")
+        rows = (
+            own | {"config": x.config, "logdir": x.path} for own, x in zip(found, self, strict=True)
+        )
         return _dataframe([dict(results.flattened(row)) for row in rows])
 
 

@@ -8,6 +8,25 @@ from typing import Any, NamedTuple
 from paceline.settings.text import to_yaml
 
 POLICY = "default_policy"
+CONSTANTS = {
+    "ALL_MODULES": "__all_modules__",
+    "ENV_RUNNER_RESULTS": "env_runners",
+    "EVALUATION_RESULTS": "evaluation",
+    "LEARNER_RESULTS": "learners",
+    **{
+        key.upper(): key
+        for key in (
+            *(f"episode_return_{summary}" for summary in ("mean", "min", "max")),
+            *(
+                f"num_{count}{span}"
+                for count in ("env_steps_sampled", "env_steps_trained", "episodes")
+                for span in ("", "_lifetime")
+            ),
+            "episode_len_mean",
+        )
+    },
+}
+"""The names that current scripts import for the keys."""
 _LOSSES = {
     "loss": "total_loss",
     "policy_loss": "policy_loss",
@@ -26,6 +45,15 @@ class Totals(NamedTuple):
     updates: int = 0
     episodes: int = 0
     seconds: float = 0.0
+
+
+class Training(NamedTuple):
+    rows_per_update: int = 1
+    is_on_policy: bool = False
+
+    def steps_trained(self, totals: Totals) -> int:
+        """By the old keys, which count a rollout once however many epochs it gets."""
+        return totals.steps if self.is_on_policy else totals.updates * self.rows_per_update
 
 
 def episode_figures(returns: Sequence[float], lengths: Sequence[int], new: int) -> dict[str, Any]:
@@ -48,11 +76,11 @@ def evaluation_result(figures: Mapping[str, Any]) -> dict[str, Any]:
 def training_result(
     before: Totals,
     now: Totals,
-    rows_per_update: int,
+    training: Training,
     figures: Mapping[str, Any],
     metrics: Mapping[str, float],
 ) -> dict[str, Any]:
-    trained, new_steps = now.updates * rows_per_update, now.steps - before.steps
+    trained, new_steps = training.steps_trained(now), now.steps - before.steps
     counts = {
         **dict.fromkeys(("num_env_steps_sampled", "num_agent_steps_sampled"), now.steps),
         **dict.fromkeys(("num_env_steps_trained", "num_agent_steps_trained"), trained),
@@ -68,7 +96,7 @@ def training_result(
         "agent_timesteps_total": now.steps,
         "episodes_total": now.episodes,
         "num_env_steps_sampled_this_iter": new_steps,
-        "num_env_steps_trained_this_iter": (now.updates - before.updates) * rows_per_update,
+        "num_env_steps_trained_this_iter": trained - training.steps_trained(before),
         "time_total_s": now.seconds,
         "time_this_iter_s": now.seconds - before.seconds,
         "done": False,
@@ -86,7 +114,9 @@ def training_result(
             },
         },
         "learners": {
-            "__all_modules__": {"num_env_steps_trained_lifetime": trained},
+            "__all_modules__": {
+                "num_env_steps_trained_lifetime": now.updates * training.rows_per_update
+            },
             POLICY: dict(losses),
         },
         "paceline": dict(metrics),
@@ -105,14 +135,14 @@ def flattened(result: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 def metric_names(losses: Sequence[str], evaluates: bool) -> set[str]:
     """The numbers that a result can hold. `losses` are Paceline's names."""
     figures = episode_figures([], [], 0)
-    result = training_result(Totals(), Totals(), 1, figures, dict.fromkeys(losses, 0.0))
+    result = training_result(Totals(), Totals(), Training(), figures, dict.fromkeys(losses, 0.0))
     result |= {"evaluation": evaluation_result(figures)} if evaluates else {}
     return {key for key, value in flattened(result) if isinstance(value, int | float)}
 
 
 def brief(result: Mapping[str, Any]) -> dict[str, Any]:
-    """Without the long lists."""
-    kept = {key: x for key, x in result.items() if key != "hist_stats"}
+    """Without the long lists and the config."""
+    kept = {key: x for key, x in result.items() if key not in ("hist_stats", "config")}
     return {key: brief(x) if isinstance(x, Mapping) else x for key, x in kept.items()}
 
 

@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 from paceline.errors import InputError, nearest
 from paceline.rllib import blocks, options
+from paceline.rllib.results import Training
 from paceline.rllib.session import session
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.values import Count, Positive, Seconds, Share, Whole
 
 _NO_CLIPPING = 1e9
 _LONGEST_SEGMENT = 32
+_SAC_RATE = options.DEFAULTS["SAC"]["critic_lr"]
 _THEIR_NAMES = {
     "rollout_steps": "train_batch_size",
     "epochs": "num_sgd_iter",
@@ -35,7 +37,7 @@ class Translated(NamedTuple):
     workers: int
     envs_each: int
     """As RLlib counts them."""
-    rows_per_update: int
+    training: Training
     first_steps: int
     """The first iteration lasts at least this long."""
 
@@ -73,13 +75,15 @@ def checked(given: Options) -> dict[str, Any]:
     if given["evaluation_duration_unit"] not in ("episodes", "timesteps"):
         raise InputError("evaluation_duration_unit should be 'episodes' or 'timesteps'.")
     blocks.only(
-        given["evaluation_config"] or {},
+        given["evaluation_config"],
         "evaluation_config",
         "explore",
         "env",
         "env_config",
+        "horizon",
         idle=("input", "input_"),
     )
+    _Numbers(**numbers | {"horizon": given["evaluation_config"].get("horizon")})
     return dict(given) | _Numbers(**numbers).chosen()
 
 
@@ -112,7 +116,8 @@ def translate(name: str, c: Options, offset: int = 0) -> Translated:
         settings |= {"demos": c["input_"], "offline": True, "warmup_steps": 0, "envs": None}
         settings["eval_every"] = 2**62  # RLlib's own evaluation takes its place.
     first_steps = rows if name == "DreamerV3" else 0
-    return Translated(settings | {"report_every": steps}, workers, each, rows, first_steps)
+    training = Training(rows, "rollout_steps" in settings)
+    return Translated(settings | {"report_every": steps}, workers, each, training, first_steps)
 
 
 @contextlib.contextmanager
@@ -221,6 +226,10 @@ def _sac(c: Options, offset: int) -> dict[str, Any]:
     blocks.only(rates, "optimization_config", "critic_learning_rate", idle=others)
     if c["q_model_config"] and c["policy_model_config"] not in ({}, c["q_model_config"]):
         session.idle("policy_model_config", "the actor has the critics' layers")
+    elif bool(c["q_model_config"]) != bool(c["policy_model_config"]):
+        session.note("SAC's actor and critics have the same layers here, so yours apply to both.")
+    if (c["lr_schedule"] or c["lr"]) and (rates or c["critic_lr"] != _SAC_RATE):
+        session.idle("critic_lr", "lr serves all the networks")
     if (period := c["target_network_update_freq"] * _replay(c)["updates_per_step"]) > 1:
         session.note(f"SAC's target moves at every update here, by tau / {period:g}.")
     if c["target_entropy"] not in ("auto", None):

@@ -55,7 +55,8 @@ def uniform(lower: float, upper: float) -> Draw:
     return _range("uniform", [lower, upper])
 
 
-def loguniform(lower: float, upper: float) -> Draw:
+def loguniform(lower: float, upper: float, base: float = 10) -> Draw:
+    """Every `base` gives the same distribution, here and below."""
     return _range("loguniform", [lower, upper])
 
 
@@ -64,7 +65,7 @@ def randint(lower: int, upper: int) -> Draw:
     return _range("randint", [lower, upper])
 
 
-def lograndint(lower: int, upper: int) -> Draw:
+def lograndint(lower: int, upper: int, base: float = 10) -> Draw:
     inner = loguniform(lower, upper)
     return Draw(lambda rng: math.floor(inner.draw(rng)))
 
@@ -77,7 +78,7 @@ def quniform(lower: float, upper: float, q: float) -> Draw:
     return _rounded(uniform(lower, upper), q, lower, upper)
 
 
-def qloguniform(lower: float, upper: float, q: float) -> Draw:
+def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> Draw:
     return _rounded(loguniform(lower, upper), q, lower, upper)
 
 
@@ -85,7 +86,7 @@ def qrandint(lower: int, upper: int, q: int = 1) -> Draw:
     return _rounded(randint(lower, upper + 1), q, lower, upper)
 
 
-def qlograndint(lower: int, upper: int, q: int) -> Draw:
+def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> Draw:
     return _rounded(loguniform(lower, upper), q, lower, upper)
 
 
@@ -117,5 +118,7 @@ def _range(kind: str, values: Sequence[Any]) -> Draw:
 
 
 def _rounded(inner: Draw, q: float, lower: float, upper: float) -> Draw:
+    if not q > 0:
+        raise InputError(f"q is the step between values, and should be above 0, not {q!r}.")
     least, most = math.ceil(lower / q - 1e-9), math.floor(upper / q + 1e-9)
     return Draw(lambda rng: q * min(max(round(inner.draw(rng) / q), least), most))

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from paceline.errors import InputError, RunError, suggestion
-from paceline.rllib import ranges, registry, results, translation
+from paceline.rllib import checkpoints, ranges, registry, results, translation
 from paceline.rllib.air import RunConfig, TuneConfig
 from paceline.rllib.algorithm import Algorithm
 from paceline.rllib.config import AlgorithmConfig
@@ -70,7 +70,8 @@ class Tuner:
         def on_end(job: Job, outcome: Outcome) -> None:
             result, chosen = found[at := jobs.index(job)], self._chosen[at]
             title = titled(job.name, {ranges.name(place): x for place, x in chosen.items()})
-            result.metrics = last = outcome.result or [{}, *read_lines(job.folder / HISTORY)][-1]
+            last = outcome.result or [{}, *read_lines(job.folder / HISTORY)][-1]
+            result.metrics = last and last | {"config": result.config}
             if outcome.error:
                 result.error = RunError(outcome.error)
                 console.warn(f"Warning: {title} failed. {outcome.error}")
@@ -131,23 +132,28 @@ def _trial(
 ) -> dict[str, Any]:
     """In the trial's own process. Returns the last result."""
     registry.creators.update(creators)
-    stop, saving = run.stop, run.checkpoint_config
+    saving = run.checkpoint_config
     if time.time() >= ends_at:
         return {}
+
+    def save() -> None:
+        if algorithm.iteration:
+            algorithm.save(folder)
+            for old in checkpoints.inside(folder)[: -(saving.num_to_keep or 2**60)]:
+                shutil.rmtree(old)
+
     with contextlib.ExitStack() as stack:
         stack.callback((algorithm := Algorithm(config, logdir=folder)).stop)
+        stack.callback(save)  # After a failure or Ctrl-C too.
         while True:
             result = algorithm.train()
-            result["done"] = time.time() >= ends_at or _is_met(stop, folder.name, result)
+            result["done"] = time.time() >= ends_at or _is_met(run.stop, folder.name, result)
+            del result["config"]  # The owner has it, and an env's arguments may not travel back.
             append(folder / HISTORY, to_json(results.brief(result)).encode())
-            if result["done"] or not algorithm.iteration % (
-                saving.checkpoint_frequency or math.inf
-            ):
-                algorithm.save(folder / f"checkpoint_{algorithm.iteration:06}")
-                for old in sorted(folder.glob("checkpoint_*"))[: -(saving.num_to_keep or 2**60)]:
-                    shutil.rmtree(old)
             if result["done"]:
                 return result
+            if not algorithm.iteration % (saving.checkpoint_frequency or math.inf):
+                save()
 
 
 def _is_met(stop: Any, trial: str, result: dict[str, Any]) -> bool:

@@ -20,7 +20,7 @@ from paceline.settings.values import Count, Whole
 from paceline.training import policies
 from paceline.training.config import RunSettings
 from paceline.training.errand import Errand
-from paceline.training.evaluation import Evaluation, Evaluator, Trial
+from paceline.training.evaluation import CAP_SETTING, Evaluation, Evaluator, Trial
 from paceline.training.recipe import sides_in
 from paceline.training.trainer import Result
 from paceline.workers.faults import Limits
@@ -32,6 +32,7 @@ class Request(Settings):
     max_steps: Count | None
     sample: bool
     least_steps: Whole = 0
+    cap_setting: str = CAP_SETTING
 
 
 def evaluate(
@@ -122,7 +123,14 @@ class Stage:
         errand = Errand(settings := RunSettings(**given))
         evaluator = Evaluator(self._source, settings, errand.thread, errand.supervision)
         cap = request.max_steps or config.get("eval_max_steps")
-        trial = Trial(request.episodes, request.seed, not request.sample, cap, request.least_steps)
+        trial = Trial(
+            request.episodes,
+            request.seed,
+            not request.sample,
+            cap,
+            request.least_steps,
+            request.cap_setting,
+        )
         frozen = [name for name, entry in config.get("policies", {}).items() if entry.get("frozen")]
 
         def job() -> Evaluation:

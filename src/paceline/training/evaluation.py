@@ -25,6 +25,7 @@ from paceline.workers.faults import Halted, Supervision
 from paceline.workers.pool import Pool
 
 DEFAULT_MAX_STEPS = 10_000
+CAP_SETTING = "eval_max_steps (--max-steps)"
 _SPARE_EPISODES = 10
 
 
@@ -65,6 +66,8 @@ class Trial(NamedTuple):
     max_steps: int | None
     least_steps: int = 0
     """More episodes are played until they have this many steps in all."""
+    cap_setting: str = CAP_SETTING
+    """What the user knows `max_steps` as."""
 
 
 class Outcome(NamedTuple):
@@ -143,7 +146,7 @@ class Evaluator:
         if whole.capped:
             message = (
                 f"{whole.capped} of {len(played)} evaluation episodes were capped at "
-                f"{max_steps:,} steps. Raise eval_max_steps (--max-steps) if they need longer."
+                f"{max_steps:,} steps. Raise {trial.cap_setting} if they need longer."
             )
             self._notify(Event("capped", message, facts={"capped": whole.capped}))
         parts = {name: x for name in names if len(names) > 1 and (x := _summarize(played, [name]))}
