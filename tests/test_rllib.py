@@ -214,6 +214,7 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
     assert [algo.compute_single_action([x, 0], explore=False) for x in (-1, 1)] == [-1, 1]
 
     again = rllib.Algorithm.from_checkpoint(algo.save(tmp_path).checkpoint.path)
+    assert isinstance(again, rllib.PPO)
     assert again.agent.weights_sha256() == algo.agent.weights_sha256()
     assert (again.train()["timesteps_total"], again.iteration) == (1792, 7)
     with pytest.raises(pl.InputError, match="has been built"):

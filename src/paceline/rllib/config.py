@@ -86,9 +86,7 @@ class AlgorithmConfig:
     def build(
         self, env: Any = None, logger_creator: Any = None, use_copy: bool = True
     ) -> "Algorithm":
-        from paceline.rllib.algorithm import Algorithm
-
-        return Algorithm(self, env, logger_creator)
+        return self.algo_class(self, env, logger_creator)
 
     build_algo = build
 
