@@ -123,6 +123,7 @@ def test_idioms_of_real_scripts():
     config.training(replay_buffer_config=config.replay_buffer_config.update({"capacity": 5000}))
     assert (recipe_of(config).algorithm.replay_size, config.env_config) == (5000, {})
     assert (config.algo_class, config.evaluation_config) == (rllib.DQN, {"explore": False})
+    assert type(config.to_dict()) is dict  # Or yaml.safe_dump would refuse it.
     assert tune.TuneConfig(time_budget_s=timedelta(minutes=2)).time_budget_s == 120
     assert importlib.import_module("paceline.rllib.train").RunConfig is air.RunConfig
     metrics = importlib.import_module("paceline.rllib.utils.metrics")
@@ -242,7 +243,8 @@ def test_saving_into_one_folder_loses_nothing_and_keeps_the_envs_arguments(tmp_p
     algo.stop()
 
     earlier = results.Totals(iterations=1)  # As when the script is run again, for less long.
-    checkpoints.write(tmp_path, algo.agent, config.environment(env_config={"f": len}), earlier)
+    config.environment(env_config={"f": len})
+    checkpoints.write(tmp_path / checkpoints.name_at(1), algo.agent, config, earlier)
     assert checkpoints.read(tmp_path).totals == earlier
     with pytest.raises(pl.InputError, match="could not store its env_config"):
         rllib.Algorithm.from_checkpoint(tmp_path)

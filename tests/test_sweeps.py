@@ -3,6 +3,7 @@
 import contextlib
 import csv
 import dataclasses
+import enum
 import json
 import os
 import signal
@@ -89,6 +90,11 @@ def test_trials_that_search_over_objects_keep_their_own_runs(out):
     assert names(Reward(2), lambda: 1, lambda: 2) == ["trial-2", "trial-3", "trial-4"]
     with pytest.raises(pl.InputError, match="there were 2, and now there are 1"):
         names(lambda: 2)
+    mode, loop = enum.Enum("Mode", "A B C"), Reward(0)
+    loop.scale = loop
+    assert names(mode.A, mode.B) + names(mode.B, mode.C, loop) == [
+        f"trial-{n}" for n in (5, 6, 6, 7, 8)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +106,7 @@ def test_trials_that_search_over_objects_keep_their_own_runs(out):
         ({"steps": 500}, {"steps": 400}, "steps of 500 or more"),
         ({"steps": 500}, {}, "steps of 500 or more"),
         ({}, {"steps": 400}, "steps of 500 or more"),
+        ({"max_time": 4}, {"steps": 400}, "steps of 500 or more"),
         ({}, {"stop": {"return_mean": 9}}, "sooner, at return_mean >= 9"),
         ({"stop": {"return_mean": 10}}, {"stop": {"return_mean": 9}}, "sooner"),
         ({"stop": {"loss": "< 2"}}, {"stop": {"loss": "> 1"}}, "sooner"),
@@ -108,7 +115,8 @@ def test_trials_that_search_over_objects_keep_their_own_runs(out):
 def test_a_resumed_sweep_may_go_further_but_never_less_far(before, after, refusal, out):
     begun(out, before)
     (run := RunFolder(out / "trial-1" / "seed-0")).root.mkdir(parents=True)
-    run.write_config({"steps": 500})
+    run.write_config({"steps": None if "max_time" in before else 500})
+    run.summary.write_text(json.dumps({"version": 1, "steps": 500 if "max_time" in before else 9}))
     with pytest.raises(pl.InputError, match=refusal) if refusal else contextlib.nullcontext():
         assert begun(out, after) == ["trial-1"]
 

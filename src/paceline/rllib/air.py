@@ -1,5 +1,6 @@
 """The settings of a `Tuner`, which old scripts take from `air` and current ones from `tune`."""
 
+import math
 from datetime import timedelta
 from typing import Any
 
@@ -83,7 +84,7 @@ class TuneConfig:
         given = _Numbers(
             num_samples=num_samples,
             max_concurrent_trials=max_concurrent_trials or None,
-            time_budget_s=time_budget_s or None,
+            time_budget_s=None if time_budget_s in (0, math.inf) else time_budget_s,
         )
         self.metric, self.mode, self.num_samples = metric, mode, given.num_samples
         self.max_concurrent_trials = given.max_concurrent_trials

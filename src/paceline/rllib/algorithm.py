@@ -13,7 +13,7 @@ from paceline.data.agent import Agent
 from paceline.errors import InputError
 from paceline.rllib import checkpoints, ranges, registry, results, translation
 from paceline.rllib.checkpoints import Checkpoint
-from paceline.rllib.config import AlgorithmConfig
+from paceline.rllib.config import AlgorithmConfig, Options
 from paceline.rllib.results import Totals
 from paceline.rllib.session import session
 from paceline.runs.folder import StrPath
@@ -105,7 +105,7 @@ class Algorithm:
         result = results.training_result(
             before, self._totals, self._plan.training, figures, report.metrics
         )
-        result["config"] = self.config.to_dict()
+        result["config"] = Options(self.config.to_dict())
         if (interval := self._options["evaluation_interval"]) and not self.iteration % interval:
             result["evaluation"] = self._evaluate()
         return result
@@ -159,7 +159,7 @@ class Algorithm:
         return self._agent
 
     def save(self, checkpoint_dir: StrPath | None = None) -> Checkpoint:
-        """Into a folder of this iteration's own, so that no earlier one is lost."""
+        """Into a folder of this iteration's own, so that an earlier iteration's stays."""
         parent = checkpoint_dir or Path("runs", f"{self.config.name}-{secrets.token_hex(4)}")
         return self.save_to_path(Path(parent, checkpoints.name_at(self.iteration)))
 

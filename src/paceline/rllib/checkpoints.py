@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import time
+from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -80,7 +81,7 @@ def write(path: StrPath, agent: Agent, config: AlgorithmConfig, totals: Totals) 
         "algorithm": config.name,
         "saved_at": time.time(),
         "totals": totals._asdict(),
-        "config": _encoded(_with_env_named(dict(config.to_dict()))),
+        "config": _encoded(_with_env_named(config.to_dict())),
     }
     agent.save(folder / _AGENT)
     write_atomically(folder / _STATE, json.dumps(state, indent=1).encode())
@@ -88,11 +89,10 @@ def write(path: StrPath, agent: Agent, config: AlgorithmConfig, totals: Totals) 
 
 
 def read(path: StrPath) -> Stored:
-    """Of a folder that was saved into several times, the one that was saved last."""
+    """A checkpoint, or of a folder of them the one that was saved last."""
     if not (folder := Path(path).expanduser()).exists():
         raise InputError(f"There is no checkpoint at {path}. Give the path that save() returned.")
-    found = [x for x in (folder, *map(Path, inside(folder))) if (x / _STATE).exists()]
-    if found:
+    if found := [folder] if (folder / _STATE).exists() else [*map(Path, inside(folder))]:
         return max(map(_read_one, found), key=lambda stored: stored.saved_at)
     if runs := [x for x in (folder, folder.parent) if RunFolder(x).config.exists()]:
         raise InputError(f"{path} has nothing from save(). paceline.load reads {runs[0]}.")
@@ -126,7 +126,7 @@ def _with_env_named(options: dict[str, Any]) -> dict[str, Any]:
 def _encoded(value: Any) -> Any:
     """An env's arguments come back as the types that they were, or are marked as not stored."""
     value = value.item() if isinstance(value, np.generic) else value
-    if type(value) is dict:
+    if type(value) in (dict, OrderedDict):
         if all(type(key) is str and key not in _TAGS for key in value):
             return {key: _encoded(item) for key, item in value.items()}
         return {"!dict": [[_encoded(key), _encoded(item)] for key, item in value.items()]}

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Options(dict[str, Any]):
-    """Each is held under its older name, and is found by any."""
+    """A result's config. Each option is held under its older name, and is found by any."""
 
     def __missing__(self, key: str) -> Any:
         if key not in options.ALIASES:
@@ -103,7 +103,7 @@ class AlgorithmConfig:
         return twin
 
     def to_dict(self) -> dict[str, Any]:
-        return Options(_copied(options.DEFAULTS[self.name] | self._given))
+        return dict(_copied(options.DEFAULTS[self.name] | self._given))
 
     @classmethod
     def from_dict(cls, config_dict: Mapping[str, Any]) -> Self:

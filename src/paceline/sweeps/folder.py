@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import enum
 import json
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -120,7 +121,7 @@ class SweepFolder(RunFolder):
             length, wanted = getattr(old, key), getattr(new, key)
             if wanted and not length:  # Each run has worked out its own.
                 runs = (RunFolder(x.parent) for x in self.root.glob("trial-*/*/config.yaml"))
-                length = max((run.read_config().get(key) or 0 for run in runs), default=0)
+                length = max((_length_of(run, key) for run in runs), default=0)
             if length and (wanted or 0) < length:
                 raise InputError(f"--resume needs the sweep's {key} of {length:,} or more, {why}")
         if met_sooner := conditions.first_easier(new.stop, old.stop):
@@ -145,12 +146,22 @@ class SweepFolder(RunFolder):
         write_atomically(self.table, self.results().to_csv().encode(), durable=False)
 
 
-def _plain(value: Any) -> Any:
+def _length_of(run: RunFolder, key: str) -> int:
+    """One that had only a time limit is as long as it got."""
+    config = run.read_config()
+    is_open = key == "steps" and not config.get("policy_steps")
+    return int(config.get(key) or (is_open and (run.read_json(run.summary) or {}).get(key)) or 0)
+
+
+def _plain(value: Any, holders: tuple[int, ...] = ()) -> Any:
     """As JSON gives it back. The user's own code leaves its name."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, type) or id(value) in holders:
+        return names.name_of(value)
+    holders += (id(value),)
     if isinstance(value, Algorithm):
         value = {"algo": value.name, **value.model_dump(mode="json", exclude_unset=True)}
-    elif isinstance(value, type):
-        return names.name_of(value)
     elif hasattr(value, "model_dump"):
         value = value.model_dump(mode="json", exclude_none=True)
     elif dataclasses.is_dataclass(value):
@@ -159,9 +170,9 @@ def _plain(value: Any) -> Any:
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item) for key, item in value.items()}
+        return {str(key): _plain(item, holders) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [_plain(item, holders) for item in value]
     if isinstance(value, str | int | float | None):
         return json.loads(to_json(value))
     return str(value) if hasattr(value, "__fspath__") else names.name_of(value)
