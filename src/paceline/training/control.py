@@ -1,6 +1,7 @@
 """What passes between a run and its owner: reports one way, edits and "stop" the other."""
 
 import collections
+import contextlib
 import queue
 import threading
 import time
@@ -66,8 +67,9 @@ class Control:
 
     def unapplied_edits(self) -> Edits:
         edits: Edits = {}
-        while not self.go_aheads.empty():
-            edits |= self.go_aheads.get()
+        with contextlib.suppress(queue.Empty):  # Never waits: the loop may take the last one.
+            while True:
+                edits |= self.go_aheads.get_nowait()
         for later in (self.edits, *self._edits_by_report.values()):
             edits |= later
         return edits
