@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 
 HERE = Path(__file__).parent
-LONGEST_SECONDS = 4 * 3600  # The ten Dreamer runs take over two hours on a slow machine.
+LONGEST_SECONDS = 4 * 3600  # The ten Dreamer runs may need over two hours.
 PACELINE = [sys.executable, "-m", "paceline"]
 
 
