@@ -13,7 +13,7 @@ from paceline.data.agent import Agent
 from paceline.errors import InputError
 from paceline.rllib import checkpoints, ranges, registry, results, translation
 from paceline.rllib.checkpoints import Checkpoint
-from paceline.rllib.config import AlgorithmConfig, Options
+from paceline.rllib.config import AlgorithmConfig, ResultConfig
 from paceline.rllib.results import Totals
 from paceline.rllib.session import session
 from paceline.runs.folder import StrPath
@@ -105,7 +105,7 @@ class Algorithm:
         result = results.training_result(
             before, self._totals, self._plan.training, figures, report.metrics
         )
-        result["config"] = Options(self.config.to_dict())
+        result["config"] = ResultConfig(self.config.to_dict())
         if (interval := self._options["evaluation_interval"]) and not self.iteration % interval:
             result["evaluation"] = self._evaluate()
         return result
@@ -183,8 +183,9 @@ class Algorithm:
     @classmethod
     def from_checkpoint(cls, checkpoint: StrPath) -> "Algorithm":
         """It imports the env that is named there. One from `register_env` is registered again."""
-        algorithm = checkpoints.read(checkpoint).config().build()
-        algorithm.restore(checkpoint)
+        stored = checkpoints.read(checkpoint)
+        algorithm = stored.config().build()
+        algorithm.restore(stored.weights.parent)
         return algorithm
 
     def stop(self) -> None:

@@ -17,8 +17,15 @@ _MEMORY_KEYS = "use_lstm", "lstm_cell_size", "max_seq_len"
 Options = Mapping[str, Any]
 
 
-class _Memory(Settings):
-    max_seq_len: Count
+class Lengths(Settings):
+    """Numbers from inside the dicts, so that a mistake is named as the user wrote it."""
+
+    max_seq_len: Count = 1
+    horizon: Count | None = None
+
+
+def largest_divisor(number: int, limit: int) -> int:
+    return max(n for n in range(1, min(limit, number) + 1) if not number % n)
 
 
 def only(given: Any, owner: str, *keys: str, idle: tuple[str, ...] = ()) -> None:
@@ -68,15 +75,10 @@ def network(c: Options, model: Options) -> dict[str, Any]:
     if model.get("use_lstm"):
         session.note("use_lstm gives a GRU of lstm_cell_size, whose sequences divide the batch.")
         settings["memory"] = model.get("lstm_cell_size", 256)
-        rows, longest = (
-            c.get("sgd_minibatch_size") or c.get("train_batch_size"),
-            model.get("max_seq_len", 20),
-        )
-        longest = _Memory(max_seq_len=longest).max_seq_len
+        longest = Lengths(max_seq_len=model.get("max_seq_len", 20)).max_seq_len
+        rows = c.get("sgd_minibatch_size") or c.get("train_batch_size")
         rows = rows or (c["rollout_fragment_length"] or 10) * c["num_envs_per_worker"]
-        settings["sequence_length"] = max(
-            n for n in range(1, min(longest, rows) + 1) if not rows % n
-        )
+        settings["sequence_length"] = largest_divisor(rows, longest)
     return settings
 
 

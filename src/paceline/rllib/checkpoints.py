@@ -92,8 +92,10 @@ def read(path: StrPath) -> Stored:
     """A checkpoint, or of a folder of them the one that was saved last."""
     if not (folder := Path(path).expanduser()).exists():
         raise InputError(f"There is no checkpoint at {path}. Give the path that save() returned.")
-    if found := [folder] if (folder / _STATE).exists() else [*map(Path, inside(folder))]:
-        return max(map(_read_one, found), key=lambda stored: stored.saved_at)
+    if (folder / _STATE).exists():
+        return _read_one(folder)
+    if found := [_read_one(Path(x)) for x in inside(folder)]:
+        return max(found, key=lambda stored: stored.saved_at)
     if runs := [x for x in (folder, folder.parent) if RunFolder(x).config.exists()]:
         raise InputError(f"{path} has nothing from save(). paceline.load reads {runs[0]}.")
     raise InputError(

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from paceline.rllib.algorithm import Algorithm
 
 
-class Options(dict[str, Any]):
-    """A result's config. Each option is held under its older name, and is found by any."""
+class ResultConfig(dict[str, Any]):
+    """Each option is held under its older name, and is found by any."""
 
     def __missing__(self, key: str) -> Any:
         if key not in options.ALIASES:
@@ -55,7 +55,7 @@ class AlgorithmConfig:
             key = options.ALIASES.get(spelling, spelling)
             if key in options.IN_REPLAY_CONFIG and "replay_buffer_config" in known:
                 key, value = "replay_buffer_config", {options.IN_REPLAY_CONFIG[key]: value}
-            if key in known and value is None and isinstance(known[key], Mapping):
+            if value is None and isinstance(known.get(key), Mapping):
                 continue
             if key in known:
                 are_dicts = isinstance(value, Mapping) and isinstance(self[key], Mapping)

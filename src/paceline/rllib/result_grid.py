@@ -39,6 +39,9 @@ class Result:
     def _history(self) -> list[dict[str, Any]]:
         return [dict(results.flattened(x)) for x in read_lines(Path(self.path, HISTORY))]
 
+    def _history_with(self, metric: str) -> list[dict[str, Any]]:
+        return [line for line in self._history() if line.get(metric) is not None]
+
 
 class ResultGrid(list[Result]):
     def __init__(self, found: list[Result], path: Path, tune_config: TuneConfig) -> None:
@@ -62,7 +65,7 @@ class ResultGrid(list[Result]):
             raise InputError("Give a metric, mode='max' or 'min', and scope='last' or 'all'.")
         sign, scores = 1 if mode == "max" else -1, list[tuple[float, Result]]()
         for result in [x for x in self if not x.error] or self:
-            values = [x[metric] for x in result._history() if x.get(metric) is not None]
+            values = [x[metric] for x in result._history_with(metric)]
             scores += [(sign * x, result) for x in (values if scope == "all" else values[-1:])]
         if not scores:
             raise InputError(f"No trial has a value for {metric!r}. Check its name.")
@@ -78,7 +81,7 @@ class ResultGrid(list[Result]):
         def chosen(result: Result) -> dict[str, Any]:
             if filter_metric is None:
                 return result.metrics
-            lines = [x for x in result._history() if x.get(filter_metric) is not None]
+            lines = result._history_with(filter_metric)
             best = max if filter_mode == "max" else min
             return best(lines, key=lambda line: line[filter_metric], default={})
 

@@ -13,18 +13,16 @@ CONSTANTS = {
     "ENV_RUNNER_RESULTS": "env_runners",
     "EVALUATION_RESULTS": "evaluation",
     "LEARNER_RESULTS": "learners",
-    **{
-        key.upper(): key
-        for key in (
-            *(f"episode_return_{summary}" for summary in ("mean", "min", "max")),
-            *(
-                f"num_{count}{span}"
-                for count in ("env_steps_sampled", "env_steps_trained", "episodes")
-                for span in ("", "_lifetime")
-            ),
-            "episode_len_mean",
-        )
-    },
+    "EPISODE_LEN_MEAN": "episode_len_mean",
+    "EPISODE_RETURN_MAX": "episode_return_max",
+    "EPISODE_RETURN_MEAN": "episode_return_mean",
+    "EPISODE_RETURN_MIN": "episode_return_min",
+    "NUM_ENV_STEPS_SAMPLED": "num_env_steps_sampled",
+    "NUM_ENV_STEPS_SAMPLED_LIFETIME": "num_env_steps_sampled_lifetime",
+    "NUM_ENV_STEPS_TRAINED": "num_env_steps_trained",
+    "NUM_ENV_STEPS_TRAINED_LIFETIME": "num_env_steps_trained_lifetime",
+    "NUM_EPISODES": "num_episodes",
+    "NUM_EPISODES_LIFETIME": "num_episodes_lifetime",
 }
 """The names that current scripts import for the keys."""
 _LOSSES = {

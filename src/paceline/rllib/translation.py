@@ -83,7 +83,7 @@ def checked(given: Options) -> dict[str, Any]:
         "horizon",
         idle=("input", "input_"),
     )
-    _Numbers(**numbers | {"horizon": given["evaluation_config"].get("horizon")})
+    blocks.Lengths(horizon=given["evaluation_config"].get("horizon"))
     return dict(given) | _Numbers(**numbers).chosen()
 
 
@@ -109,7 +109,7 @@ def translate(name: str, c: Options, offset: int = 0) -> Translated:
         steps = rollout * math.ceil(least / rollout)
     else:
         steps = max(least, math.ceil(rows / c["training_ratio"]) if name == "DreamerV3" else 1)
-        settings["update_every"] = max(n for n in range(1, _LONGEST_SEGMENT + 1) if not steps % n)
+        settings["update_every"] = blocks.largest_divisor(steps, _LONGEST_SEGMENT)
     if name == "DreamerV3":  # Its first iteration fills a batch, and learns from it.
         settings["warmup_steps"] = max(0, rows - steps)
     if c.get("input_", "sampler") != "sampler":

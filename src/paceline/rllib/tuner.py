@@ -15,7 +15,7 @@ from paceline.errors import InputError, RunError, suggestion
 from paceline.rllib import checkpoints, ranges, registry, results, translation
 from paceline.rllib.air import RunConfig, TuneConfig
 from paceline.rllib.algorithm import Algorithm
-from paceline.rllib.config import AlgorithmConfig, Options
+from paceline.rllib.config import AlgorithmConfig, ResultConfig
 from paceline.rllib.result_grid import HISTORY, Result, ResultGrid
 from paceline.rllib.session import session
 from paceline.runs import console, units
@@ -65,7 +65,7 @@ class Tuner:
             path = folder.root / f"trial-{number}"
             patience = max(10, 2 * (config.sample_timeout_s or Limits.step_timeout))
             jobs.append(Job.of(path.name, path, functools.partial(work, config), patience, None))
-            found.append(Result(Options(config.to_dict()), str(path)))
+            found.append(Result(ResultConfig(config.to_dict()), str(path)))
 
         def on_end(job: Job, outcome: Outcome) -> None:
             result, chosen = found[at := jobs.index(job)], self._chosen[at]

@@ -61,24 +61,7 @@ class SweepFolder(RunFolder):
     ) -> list[str]:
         """Returns the trials' names. One that was here before keeps its name, and its runs."""
         known: dict[str, Any] = self._state.get("trials", {})
-        earlier = collections.defaultdict[str, list[str]](list)
-        for name, values in known.items():
-            earlier[json.dumps(values, sort_keys=True)].append(name)
-        # Objects that are stored alike, such as lambdas, are told apart only by their order.
-        plain = [_plain(values) for values in trials]
-        keys = [json.dumps(values, sort_keys=True) for values in plain]
-        for key, count in collections.Counter(keys).items():
-            if names.UNSTORED in key and len(earlier[key]) not in (0, count):
-                raise InputError(
-                    f"--resume cannot tell which trials it has run with {key}: there were "
-                    f"{len(earlier[key])}, and now there are {count}. Search the same list, or "
-                    "choose another --out."
-                )
-        listed = []
-        for key, values in zip(keys, plain, strict=True):
-            name = earlier[key].pop(0) if earlier[key] else f"trial-{len(known) + 1}"
-            known[name] = values
-            listed.append(name)
+        listed = _enrol(trials, known)
         self._state = {
             "version": FORMAT_VERSION,
             "settings": _plain(fixed),
@@ -146,11 +129,35 @@ class SweepFolder(RunFolder):
         write_atomically(self.table, self.results().to_csv().encode(), durable=False)
 
 
+def _enrol(trials: Sequence[Mapping[str, Any]], known: dict[str, Any]) -> list[str]:
+    """Returns their names, and adds the new ones to `known`."""
+    earlier = collections.defaultdict[str, list[str]](list)
+    for name, values in known.items():
+        earlier[json.dumps(values, sort_keys=True)].append(name)
+    # Objects that are stored alike, such as lambdas, are told apart only by their order.
+    plain = [_plain(values) for values in trials]
+    keys = [json.dumps(values, sort_keys=True) for values in plain]
+    for key, count in collections.Counter(keys).items():
+        if names.UNSTORED in key and len(earlier[key]) not in (0, count):
+            raise InputError(
+                f"--resume cannot tell which trials it has run with {key}: there were "
+                f"{len(earlier[key])}, and now there are {count}. Search the same list, or "
+                "choose another --out."
+            )
+    listed = []
+    for key, values in zip(keys, plain, strict=True):
+        name = earlier[key].pop(0) if earlier[key] else f"trial-{len(known) + 1}"
+        known[name] = values
+        listed.append(name)
+    return listed
+
+
 def _length_of(run: RunFolder, key: str) -> int:
-    """One that had only a time limit is as long as it got."""
     config = run.read_config()
-    is_open = key == "steps" and not config.get("policy_steps")
-    return int(config.get(key) or (is_open and (run.read_json(run.summary) or {}).get(key)) or 0)
+    if key == "steps" and not (config.get("steps") or config.get("policy_steps")):
+        # With only a time limit, it is as long as it got.
+        return int((run.read_json(run.summary) or {}).get("steps") or 0)
+    return int(config.get(key) or 0)
 
 
 def _plain(value: Any, holders: tuple[int, ...] = ()) -> Any:
