@@ -41,6 +41,13 @@ def batch_of(steps, **replaced):
     return {key: value for key, value in batch.items() if value is not None}
 
 
+def step_lines(batch):
+    """One step on each line, with no batch axis."""
+    columns = {key: values for key, values in batch.items() if key != "type"}
+    steps = zip(*columns.values(), strict=True)
+    return json_lines(*(dict(zip(columns, step, strict=True)) for step in steps))
+
+
 def json_lines(*batches):
     return "".join(json.dumps(batch) + "\n" for batch in batches)
 
@@ -55,11 +62,11 @@ def _field(number, value):
         return _varint(number << 3 | 2) + _varint(len(value)) + value
     if isinstance(value, float):
         return _varint(number << 3 | 5) + struct.pack("<f", value)
-    return _varint(number << 3) + _varint(int(value))
+    return _varint(number << 3) + _varint(int(value) % 2**64)
 
 
-def unity_demo(records, branches=(3,), png=None):
-    """`records` are (obs, reward, done, timed_out, continuous, discrete)."""
+def unity_demo(records, branches=(3,), png=None, ids=None, masks=None):
+    """`records` are (obs, reward, done, timed_out, continuous, discrete), the last two or None."""
 
     def framed(message):
         return _varint(len(message)) + message
@@ -67,13 +74,17 @@ def unity_demo(records, branches=(3,), png=None):
     meta = framed(_field(1, 1) + _field(2, b"Driver") + _field(3, len(records)))
     actions = _field(1, 1) + _field(3, b"".join(map(_varint, branches)))
     data = meta.ljust(33, b"\0") + framed(_field(7, b"Car?team=0") + _field(9, actions))
-    for obs, reward, done, timed_out, continuous, discrete in records:
+    for at, (obs, reward, done, timed_out, continuous, discrete) in enumerate(records):
         floats = _field(4, _field(1, np.float32(obs).tobytes()))
         info = _field(13, _field(1, _varint(len(obs))) + floats)
         info += (
             _field(13, _field(1, bytes([2, 2, 3])) + _field(2, 1) + _field(3, png)) if png else b""
         )
         info += _field(7, float(reward)) + _field(8, done) + _field(9, timed_out)
-        action = _field(6, struct.pack("<f", continuous)) + _field(7, _varint(discrete))
+        info += _field(10, ids[at]) if ids else b""
+        info += _field(11, bytes(not allowed for allowed in masks[at])) if masks else b""
+        action = b""
+        if continuous is not None:
+            action = _field(6, struct.pack("<f", continuous)) + _field(7, _varint(discrete))
         data += framed(_field(1, info) + _field(2, action))
     return data + meta[1:]  # Some versions of Unity leave this behind.

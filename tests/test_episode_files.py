@@ -4,6 +4,7 @@ import codecs
 import json
 import pickle
 import tracemalloc
+import warnings
 
 import fake_game
 import gymnasium as gym
@@ -14,7 +15,7 @@ import toys
 from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from recordings import batch_of, json_lines, pack
+from recordings import batch_of, json_lines, pack, step_lines
 
 import paceline as pl
 from paceline.data.rows import Status
@@ -86,6 +87,8 @@ LAYOUTS = {
     "plain": json_lines(batch_of(STEPS)),
     "split within episodes": json_lines(batch_of(STEPS[:7]), batch_of(STEPS[7:])),
     "a step on each line": json_lines(*(batch_of([step]) for step in STEPS)),
+    "no batch axis": step_lines(batch_of(STEPS, eps_id=[f"e{n // 10}" for n in range(25)])),
+    "no batch axis, packed": step_lines(batch_of(STEPS, obs=[pack(step[0]) for step in STEPS])),
     **{f"packed, protocol {n}": json_lines(packed_batch(STEPS, n)) for n in (3, 4, 5)},
     "each row packed": json_lines(batch_of(STEPS, obs=[pack(step[0]) for step in STEPS])),
     "dones": json_lines(
@@ -101,6 +104,73 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_rllib_json_in_any_layout_gives_the_same_episodes(layout, own, tmp_path):
     assert are_same(read(tmp_path, LAYOUTS[layout], *SPACES), pl.read_episodes(own))
+
+
+@pytest.mark.parametrize("steps", [1, 25])
+@pytest.mark.parametrize("action", [1, [0.5], [0.5, -0.25], {"a": 1, "b": [0.5]}])
+def test_one_step_a_line_gives_the_spaces_and_time_limits_of_a_batch(action, steps, tmp_path):
+    batch = batch_of(STEPS[:steps], actions=[action] * steps)
+    batch["infos"] = [{"TimeLimit.truncated": n == 9} for n in range(steps)]
+    lines, whole = (read(tmp_path, write(batch)) for write in (step_lines, json_lines))
+    assert (lines.spec, lines.observation_space.shape) == (whole.spec, (2,))
+    assert are_same(lines, whole)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_rllib_json_is_read_in_each_encoding(encoding, tmp_path):
+    groups = {"café": batch_of(STEPS), "other": batch_of(STEPS[:1])}
+    data = json.dumps({"policy_batches": groups}, ensure_ascii=False).encode(encoding)
+    assert read(tmp_path, data, *SPACES, name="renamed", policy="café").steps == 25
+
+
+TORQUE = SPACES[0], spaces.Box(-2, 2, (1,))
+
+
+def torques(*values, **columns):
+    return json_lines(batch_of(STEPS[: len(values)], actions=[[x] for x in values], **columns))
+
+
+def test_normalised_actions_are_scaled_only_where_rllib_scales_them(tmp_path):
+    space = spaces.Dict(
+        bounded=spaces.Box(100, 200, (1,)),
+        choice=spaces.Discrete(3),
+        half=spaces.Box(5, np.inf, (1,)),
+    )
+    chosen = [{"bounded": [x], "choice": 2, "half": [7.0]} for x in (0.5, -1.0, 9.0) * 4]
+    data = json_lines(batch_of(STEPS[:10], actions=chosen[:10]))
+    actions = read(tmp_path, data, SPACES[0], space, actions_in_input_normalized=True).actions
+    assert actions["continuous"][1:4].tolist() == [[0.5, 1], [-1, 1], [1, 1]]
+    assert actions["discrete"][1:4, 0].tolist() == [2, 2, 2]
+
+
+def test_normalised_actions_with_no_env_have_unit_bounds(tmp_path):
+    episodes = read(tmp_path, torques(0.25, 3), actions_in_input_normalized=True)
+    assert (episodes.action_space.low, episodes.action_space.high) == ((-1,), (1,))
+    assert episodes.actions["continuous"][1:, 0].tolist() == [0.25, 1]
+
+
+UNITS = {  # The file, the spaces, the option, the first action on [-1, 1], and whether it warns.
+    "either would fit": (torques(0.5, -1), TORQUE, None, 0.25, True),
+    "beyond both": (torques(0.5, 2.5), TORQUE, None, 0.25, True),
+    "a policy's samples": (torques(0.5, 1.5, action_logp=[0, 0]), TORQUE, None, 0.25, True),
+    "only the env's fit": (torques(0.5, 1.5), TORQUE, None, 0.25, False),
+    "they agree": (torques(0.5, -1), (SPACES[0], spaces.Box(-1, 1, (1,))), None, 0.5, False),
+    "no env": (torques(0.25, -0.5), (), None, 0.5, False),
+    "said to be the env's": (torques(0.5, -1), TORQUE, False, 0.25, False),
+    "said to be normalised": (torques(0.5, 1.5), TORQUE, True, 0.5, False),
+}
+
+
+@pytest.mark.parametrize("case", UNITS)
+def test_the_units_of_rllib_actions_are_never_guessed_silently(case, tmp_path):
+    data, known, option, first, warns = UNITS[case]
+    (tmp_path / "a.json").write_text(data)
+    (tmp_path / "b.json").write_text(data)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        episodes = pl.read_episodes(tmp_path, *known, actions_in_input_normalized=option)
+    assert episodes.actions["continuous"][1, 0] == first
+    assert [x.filename for x in caught] == [__file__] * warns
+    assert all("a.json (and 1 more): Its actions are read in" in str(x.message) for x in caught)
 
 
 def test_interleaved_rllib_episodes_time_limits_and_flattened_observations(tmp_path):
@@ -140,6 +210,14 @@ def test_guessed_bounds_are_round_and_fit_an_env_of_doubles(tmp_path):
     assert episodes.spec.has_spaces_of(Spec.from_spaces(*doubles))
 
 
+def test_whole_floats_are_not_guessed_to_be_continuous_silently(tmp_path):
+    data = json_lines(batch_of(STEPS[:2], actions=[0.0, 1.0]))
+    with pytest.warns(UserWarning, match="whole numbers written as floats"):
+        read(tmp_path, data)
+    chosen = read(tmp_path, data, SPACES[0], spaces.Discrete(2)).actions["discrete"]
+    assert chosen[1:, 0].tolist() == [0, 1]
+
+
 def test_without_spaces_they_are_guessed_from_all_of_a_folder(tmp_path):
     (tmp_path / "0.json").write_text(json_lines(batch_of(STEPS[:2], actions=[0, 1])))
     (tmp_path / "1.json").write_text(json_lines(batch_of(STEPS[:2], actions=[0, 3])))
@@ -164,6 +242,65 @@ def test_a_unity_step_takes_its_action_from_the_record_after_it(tmp_path):
     )
     assert (steps.reward.ravel().tolist(), steps.terminated.tolist()) == ([1, 2, 4], [0, 1, 0])
     assert steps.obs["obs.1"][0].ravel().tolist() == list(range(12))
+
+
+def steps_of(episodes):
+    """(obs, choices allowed, action, reward, next obs, status) for each step."""
+    rows, actions = episodes.rows, episodes.actions["discrete"][:, 0]
+    obs, allowed = rows["obs"][:, 0], rows["mask"].sum(axis=1)
+    return [
+        (obs[n - 1], allowed[n - 1], actions[n], rows["reward"][n, 0], obs[n], rows["status"][n])
+        for n in np.flatnonzero(rows["status"] != Status.FIRST)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("actions", "agent"),
+    [([1, 2, 3, 4, 5, None], 59), ([0, 1, 2, 3, 4, 5], -59)],
+    ids=["converted", "recorder before 0.14"],
+)
+def test_an_old_unity_done_record_ends_one_episode_and_begins_the_next(actions, agent, tmp_path):
+    infos = [
+        (10, 0, 0, 0),
+        (11, 1, 0, 0),
+        (20, 2, 1, 0),
+        (30, 3, 1, 1),
+        (31, 4, 0, 0),
+        (32, 5, 0, 0),
+    ]
+    records = [([obs], *rest, x, x) for (obs, *rest), x in zip(infos, actions, strict=True)]
+    masks = [np.arange(7) <= n + 1 for n in range(6)]
+    data = recordings.unity_demo(records, branches=(7,), ids=[agent] * 6, masks=masks)
+    assert steps_of(read(tmp_path, data)) == [
+        (10, 2, 1, 1, 11, Status.MIDDLE),
+        (11, 3, 2, 2, 11, Status.TERMINATED),
+        (20, 4, 3, 3, 20, Status.TRUNCATED),
+        (30, 5, 4, 4, 31, Status.MIDDLE),
+        (31, 6, 5, 5, 32, Status.TRUNCATED),
+    ]
+
+
+def test_a_new_unity_id_begins_an_episode_though_no_record_is_done(tmp_path):
+    records = [([n], n, False, False, 0, n % 3) for n in range(4)]
+    episodes = read(tmp_path, recordings.unity_demo(records, ids=[1, 1, 2, 2]))
+    assert episodes.returns == [1, 3]
+
+
+def test_a_unity_file_that_shows_no_layout_is_read_as_the_recorders_with_a_warning(tmp_path):
+    records = [(*record[:4], 0.5, 1) for record in RECORDS]
+    with pytest.warns(UserWarning, match=r"a.json: An episode begins with an action that is not"):
+        assert read(tmp_path, recordings.unity_demo(records)).returns == [3, 4]
+    with warnings.catch_warnings(action="error"):
+        # Recording began within an episode. Then, an action was left over from the last episode.
+        read(tmp_path, recordings.unity_demo([records[0], *RECORDS[1:]]))
+        stale = [*RECORDS[:3], (*RECORDS[3][:4], *RECORDS[2][4:]), RECORDS[4]]
+        read(tmp_path, recordings.unity_demo(stale, ids=[1, 1, 1, 2, 2]))
+
+
+def test_a_unity_sensor_of_size_0_is_left_out(tmp_path):
+    records, png = [([], *record[1:]) for record in RECORDS], fake_game.png(*np.ones((3, 2, 2)))
+    episodes = read(tmp_path, recordings.unity_demo(records, png=png))
+    assert (episodes.observation_space.shape, episodes.returns) == ((3, 2, 2), [3, 4])
 
 
 class Trap:
@@ -197,6 +334,15 @@ REFUSALS = {
     r":1: actions has 1 rows, and rewards 25": json_lines(batch_of(STEPS, actions=[[1]])),
     r":1: rewards is not finite in row 2": json_lines(batch_of(STEPS[:2], rewards=[1, np.nan])),
     r":1: most actions are far outside Box": json_lines(batch_of(STEPS, actions=[[0.5]] * 25)),
+    r":1: most actions are .*set actions_in_input_normalized": step_lines(
+        batch_of(STEPS, actions=[[0.5]] * 25)
+    ),
+    r"a.json holds no observations: every sensor in it has size 0": recordings.unity_demo(
+        [([], *record[1:]) for record in RECORDS]
+    ),
+    r"a.json: record 2 has no action": recordings.unity_demo(
+        [RECORDS[0], ([1, 0], 1, False, False, None, None), *RECORDS[2:]]
+    ),
     r":1: obs is text, but not a sound": json_lines(batch_of(STEPS, obs="hello")),
     r":1: obs is cut short": json_lines(batch_of(STEPS, obs=packed_batch(STEPS)["obs"][:-24])),
     r":1: obs holds objects": json_lines(batch_of(STEPS, obs=pack(np.array(["a"])))),
@@ -264,6 +410,7 @@ def damaged(data, changes):
 
 
 @pytest.mark.parametrize("kind", ["own", "unity", "json", "packed", "pickle"])
+@pytest.mark.filterwarnings("ignore:.*(Its actions are|An episode begins with)")
 @settings(max_examples=150)
 @given(changes=DAMAGE, has_spaces=st.booleans())
 def test_any_damage_gives_sound_episodes_or_a_refusal_by_name(kind, own, changes, has_spaces):

@@ -1,8 +1,10 @@
 """Learning from recordings, offline or beside the env, and from learned rewards."""
 
+import json
 import math
 
 import games
+import gymnasium as gym
 import helpers
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +16,8 @@ from test_learning import QUICK, learn, score
 
 import paceline as pl
 from paceline.algos.signals import gail
+from paceline.training import resuming
+from paceline.training.resolving import resolve
 
 MIXED = {"actions": "mixed"}
 
@@ -70,6 +74,38 @@ def test_dqn_learns_from_random_play_without_a_step_of_the_env_and_resumes(files
         Untouchable, "dqn", demos=files / "random", eval_every=10**6, report_every=32
     ) as trainer:
         assert next(iter(trainer)).updates == 16
+
+
+def pendulum_demos(folder):
+    """Torques of 1, normalised to 0.5."""
+    steps = recordings.played(gym.make("Pendulum-v1"), lambda env: np.float32([1]), 32)
+    batch = recordings.batch_of(steps, actions=[[0.5]] * 32)
+    (folder / "a.json").write_text(recordings.json_lines(batch))
+    return folder / "a.json"
+
+
+def demos_warnings(out):
+    events = map(json.loads, (out / "events.jsonl").read_text().splitlines())
+    return [x["message"] for x in events if "actions_in_input_normalized" in x["message"]]
+
+
+@pytest.mark.parametrize(("option", "torque"), [(True, 1), (None, 0.5)])
+def test_a_run_clones_rllib_actions_in_the_units_it_was_told(option, torque, tmp_path, out):
+    options = {"demos": pendulum_demos(tmp_path), "actions_in_input_normalized": option}
+    options |= {"steps": 300, "lr": 0.01, "hidden": [], "eval_every": 10**6, "eval_episodes": 1}
+    agent = pl.train("Pendulum-v1", "bc", out=out, progress=False, **options).agent
+    obs = gym.make("Pendulum-v1").reset(seed=0)[0]
+    assert agent.act(obs, deterministic=True) == pytest.approx([torque], abs=0.15)
+    assert len(demos_warnings(out)) == (option is None)
+
+
+def test_a_config_without_the_units_of_its_demos_resumes_and_repeats_with_no_warning(tmp_path):
+    config = resolve(None, "dqn", {"demos": tmp_path}).to_config()
+    del config["actions_in_input_normalized"]
+    assert resuming.resumed({}, config).settings.actions_in_input_normalized is None
+    assert resolve(None, None, config).warnings == ()
+    with pytest.raises(pl.InputError, match="describes demos, and there are none"):
+        resolve("Pendulum-v1", "sac", {"actions_in_input_normalized": True})
 
 
 def test_sac_learns_offline_in_a_hand_written_loop(files):

@@ -1,4 +1,4 @@
-"""Against ML-Agents' own files and code, if PACELINE_REFERENCE names the folder that has them."""
+"""Against ML-Agents' and RLlib's files and code, if PACELINE_REFERENCE names their folder."""
 
 import codecs
 import json
@@ -8,6 +8,7 @@ import tempfile
 from pathlib import Path
 
 import fake_game
+import gymnasium as gym
 import helpers
 import numpy as np
 import onnx
@@ -17,6 +18,7 @@ from test_unity import free_port
 
 import paceline as pl
 from paceline.compat.mlagents import request
+from paceline.data.rows import Status
 from paceline.envs.unity import sensors, side_channels
 from paceline.settings.samplers import Sampler
 from paceline.training.resolving import resolve
@@ -88,3 +90,83 @@ def test_the_hybrid_game_trains_and_its_model_has_the_tensors_of_ml_agents_own(t
     for name in (name for name in theirs if not name.endswith("actions")):
         assert np.array_equal(ours[name], theirs[name])
     assert onnx.load(paths[0]).opset_import[0].version <= 15
+
+
+def transitions(episodes):
+    """[steps, ...] of the rows acted from, the actions, and the rows reached."""
+    steps = np.flatnonzero(episodes.rows["status"] != Status.FIRST)
+    return episodes.rows[steps - 1], episodes.actions[steps], episodes.rows[steps]
+
+
+def demo(name):
+    (path,) = REFERENCE.glob(f"mlagents/**/{name}.demo")
+    return pl.read_episodes(path)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "steps", "episodes"),
+    [
+        ("Expert3DBall", 548, 1),
+        ("Expert3DBallHard", 275, 1),
+        ("ExpertBasic", 72, 11),
+        ("ExpertBouncer", 95, 5),
+        ("ExpertTennis", 1205, 3),
+        ("test", 2122, 22),
+        ("testdcvis", 37, 1),
+        ("expert", 1220, 100),
+    ],
+)
+def test_each_demo_file_is_read_whole(name, steps, episodes):
+    found = demo(name)
+    assert (found.steps, len(found.returns)) == (steps, episodes)
+
+
+@pytest.mark.parametrize(
+    ("name", "column"), [("Expert3DBall", 0), ("Expert3DBallHard", -5), ("test", 0), ("expert", 0)]
+)
+def test_a_demos_action_is_the_one_that_moved_the_observation(name, column):
+    before, actions, after = transitions(demo(name))
+    goes_on = after["status"] == Status.MIDDLE
+    change = (after["obs"] - before["obs"])[goes_on, column]
+    assert np.corrcoef(change, actions["continuous"][goes_on, 0])[0, 1] > 0.98
+
+
+def test_a_converted_demo_has_the_episodes_of_its_game():
+    episodes = demo("ExpertBasic")  # Seven moves to the right, from cell 10.
+    before, actions, after = transitions(episodes)
+    assert before["obs"].argmax(axis=1)[:70].tolist() == [*range(10, 17)] * 10
+    assert (actions["discrete"] == 2).all()
+    assert np.flatnonzero(after["status"] == Status.TERMINATED).tolist() == [*range(6, 70, 7)]
+    assert episodes.returns[:10] == pytest.approx([0.93] * 10)
+
+
+def test_demos_with_a_sensor_of_size_0():
+    assert demo("testdcvis").observation_space.shape == (3, 84, 84)
+    with pytest.raises(pl.InputError, match="every sensor in it has size 0"):
+        demo("ExpertGrid")
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("path", sorted(REFERENCE.glob("rllib/cartpole*")), ids=lambda x: x.stem)
+def test_rllibs_cartpole_steps_follow_from_their_actions(path):
+    env = gym.make("CartPole-v1")
+    episodes = pl.read_episodes(path, env.observation_space, env.action_space)
+    assert np.array_equal(pl.read_episodes(path).rows, episodes.rows)
+    before, actions, after = transitions(episodes)
+    speeds_up = after["obs"][:, 1] > before["obs"][:, 1]
+    assert np.array_equal(speeds_up, actions["discrete"][:, 0] == 1)
+    lines = [json.loads(line) for line in path.read_text().splitlines()]
+    assert episodes.steps == sum(np.size(line["rewards"]) for line in lines)
+    assert len(episodes.returns) == len({x for line in lines for x in np.ravel(line["eps_id"])})
+
+
+def test_rllibs_pendulum_steps_follow_from_their_normalised_actions():
+    env, path = gym.make("Pendulum-v1"), REFERENCE / "rllib" / "pendulum_small.json"
+    known = env.observation_space, env.action_space
+    with pytest.warns(UserWarning, match="Set actions_in_input_normalized"):
+        pl.read_episodes(path, *known)
+    episodes = pl.read_episodes(path, *known, actions_in_input_normalized=True)
+    before, actions, after = transitions(episodes)
+    torques = ((after["obs"] - before["obs"])[:, 2] / 0.05 - 15 * before["obs"][:, 1]) / 3
+    np.testing.assert_allclose(2 * actions["continuous"][:, 0], torques, atol=1e-3)

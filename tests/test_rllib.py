@@ -44,6 +44,14 @@ def test_every_algorithms_defaults_translate(name):
     assert recipe_of(rllib.AlgorithmConfig.named(name)()).algorithm.name == expected
 
 
+@pytest.mark.parametrize("option", [True, False])
+def test_actions_in_input_normalized_describes_the_input(option):
+    config = rllib.SACConfig().offline_data(actions_in_input_normalized=option)
+    assert recipe_of(config).settings.actions_in_input_normalized is None
+    config.offline_data(input_="logged")
+    assert recipe_of(config).settings.actions_in_input_normalized is option
+
+
 def test_old_and_current_names_give_the_same_run():
     old = PPOConfig().rollouts(num_rollout_workers=3, num_envs_per_worker=2)
     old.training(num_sgd_iter=6, sgd_minibatch_size=50, model={"fcnet_hiddens": [8]})

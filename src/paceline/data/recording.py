@@ -124,7 +124,11 @@ class Recording:
 def blank(spec: Spec, count: int, source: str) -> tuple[Records, Records]:
     """Room for `count` rows and their actions, if that is within the limit."""
     leaves = [leaf.size for leaf in spec.inputs.values()]
-    is_sane = min(leaves) > 0 and sum(leaves) + sum(spec.branches) < 2**26
+    if min(leaves) <= 0:
+        raise InputError(
+            f"{source} has an array of no values in {spec.observations}. Remove that array."
+        )
+    is_sane = sum(leaves) + sum(spec.branches) < 2**26
     if not is_sane or count * (spec.row_dtype.itemsize + spec.action_dtype.itemsize) > MAX_BYTES:
         raise too_large(source)
     rows = np.zeros(count, spec.row_dtype)

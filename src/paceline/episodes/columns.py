@@ -10,7 +10,6 @@ from paceline.data.spaces import Space
 
 _MOST_GUESSED_CHOICES = 10_000
 _DEEPEST = 8
-_ENOUGH_ROWS = 10
 
 
 class ColumnError(ValueError):
@@ -91,6 +90,22 @@ def guess_space(values: Any, known: Space | None, is_action: bool, depth: int = 
     return Space(kind, box.shape, "int64", (0.0,) * len(low), tuple(max(0.0, x) for x in high))
 
 
+def are_whole(values: Any) -> bool:
+    """False for a tree of columns."""
+    try:
+        array = numeric("", values)
+    except ColumnError:
+        return False
+    return array.dtype.kind != "f" or bool((array == np.floor(array)).all())
+
+
+def with_unit_bounds(space: Space) -> Space:
+    """Each Box in `space` as [-1, 1], which is all that is known of normalised actions."""
+    if space.kind == "Box":
+        return replace(space, low=(-1.0,) * space.size, high=(1.0,) * space.size)
+    return replace(space, children=tuple((k, with_unit_bounds(x)) for k, x in space.children))
+
+
 def _child(name: str, values: Any, key: str | int) -> Any:
     """From a tree of columns, or from a list of rows that are each a tree."""
     try:
@@ -108,10 +123,6 @@ def _own(values: Any) -> Any:
 def _checked(name: str, array: Array, leaf: Space) -> Array:
     floats = as_floats(name, array) if array.dtype != np.uint8 else array
     if leaf.kind in ("Box", "Sequence") and leaf.dtype not in ("uint8", "bool"):
-        if leaf.low and len(array) >= _ENOUGH_ROWS:  # RLlib stores actions before it clips them.
-            flat, slack = floats.reshape(len(array), -1), np.subtract(leaf.high, leaf.low) / 2
-            if ((flat < leaf.low - slack) | (flat > leaf.high + slack)).mean() > 0.5:
-                raise ColumnError(f"most {name} are far outside {leaf}")
         return floats
     low, high = (np.reshape(x, leaf.shape) for x in (leaf.low, leaf.high)) if leaf.low else (0, 255)
     if not (fits := (array >= low) & (array <= high) & (floats == np.floor(floats))).all():

@@ -7,6 +7,7 @@ from paceline.data.archive import Archive, DamagedError
 from paceline.data.recording import Recording
 from paceline.data.rows import Array, Records, Status
 from paceline.data.specs import Spec
+from paceline.episodes.options import ReadOptions
 from paceline.errors import InputError
 
 FORMAT_VERSION = 1
@@ -34,7 +35,7 @@ def begins_like_one(start: bytes) -> bool:
     return start[8:].startswith(b'{"') and not any(start[4:8])
 
 
-def read(path: Path, spec: Spec | None, policy: str | None) -> Recording:
+def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording:
     try:
         header, arrays = archive.read(path)
     except DamagedError as error:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from paceline.data import recording
 from paceline.data.recording import Recording
 from paceline.data.specs import Spec
 from paceline.episodes import own, rllib
+from paceline.episodes.options import ReadOptions
 from paceline.errors import InputError, require_extra
 
 PathLike = str | os.PathLike[str]
@@ -24,6 +26,7 @@ def read_episodes(
     action_space: Any = None,
     *,
     policy: str | None = None,
+    actions_in_input_normalized: bool | None = None,
 ) -> Recording:
     """The episodes in a file, in a folder's files, or in several of either.
 
@@ -31,33 +34,50 @@ def read_episodes(
         observation_space, action_space: The env's. A file that does not fit them is refused.
             RLlib's files state none, so without these theirs are guessed from the values.
         policy: Whose steps to take from an RLlib file that has several.
+        actions_in_input_normalized: Whether an RLlib file's continuous actions are scaled to
+            [-1, 1]. By default they are in the env's units, with a warning if that is in doubt.
     """
     if (observation_space is None) != (action_space is None):
         raise InputError("Give both observation_space and action_space, or neither.")
+    if actions_in_input_normalized not in (True, False, None):
+        raise InputError("actions_in_input_normalized should be True, False or None.")
     spec = None if action_space is None else Spec.from_spaces(observation_space, action_space)
-    return read([path] if isinstance(path, str | os.PathLike) else path, spec, policy)
+    paths = [path] if isinstance(path, str | os.PathLike) else path
+    return read(
+        paths, spec, policy, actions_in_input_normalized, lambda x: warnings.warn(x, stacklevel=4)
+    )
 
 
 def read(
     paths: Iterable[PathLike],
     spec: Spec | None,
-    policy: str | None = None,
+    policy: str | None,
+    actions_normalized: bool | None,
+    warn: Callable[[str], None],
     on_file: Callable[[], None] = lambda: None,
 ) -> Recording:
     paths = [Path(path).expanduser() for path in paths]
     name, parts, size = ", ".join(map(str, paths)), list[Recording](), 0
     files = list({file.resolve(): file for path in paths for file in _files(path)}.values())
+    ambiguous: dict[str, list[str]] = {}  # The files that each warning applies to.
+    options = ReadOptions(
+        policy, actions_normalized, lambda file, text: ambiguous.setdefault(text, []).append(file)
+    )
     if spec is None and files and all(_reader(file) is rllib.read for file in files):
-        spec = rllib.guess_spec(files, policy)
+        # Guessed bounds are in the files' own units, so there is nothing to warn of.
+        options = options._replace(actions_normalized=bool(actions_normalized))
+        spec = rllib.guess_spec(files, options)
     for file in files:
         on_file()
-        if (part := _read_file(file, spec, policy)) is not None:
+        if (part := _read_file(file, spec, options)) is not None:
             parts.append(part)
             spec, size = spec or part.spec, size + part.rows.nbytes
         if size > recording.MAX_BYTES:
             raise recording.too_large(name)
     if not any(part.steps for part in parts):
         raise InputError(f"{name or 'The list of files'} holds no step. {_KINDS}")
+    for text, (first, *others) in ambiguous.items():
+        warn(f"{first} (and {len(others):,} more): {text}" if others else f"{first}: {text}")
     return Recording.join(parts, name)
 
 
@@ -82,9 +102,9 @@ def _files(path: Path) -> Iterator[Path]:
     yield from found
 
 
-def _read_file(path: Path, spec: Spec | None, policy: str | None) -> Recording | None:
+def _read_file(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | None:
     try:
-        found: Recording | None = _reader(path)(path, spec, policy)
+        found: Recording | None = _reader(path)(path, spec, options)
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if found is None:

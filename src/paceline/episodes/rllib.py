@@ -1,8 +1,9 @@
-"""RLlib's JSON: one batch of equally long columns on each line, plain or packed."""
+"""RLlib's JSON: on each line a batch of equally long columns, plain or packed, or one step."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +14,9 @@ from paceline.data.codecs import ActionCodec
 from paceline.data.recording import Recording
 from paceline.data.rows import Array, Records, Status
 from paceline.data.specs import Spec
-from paceline.episodes import columns, unpickling
+from paceline.episodes import columns, units, unpickling
 from paceline.episodes.columns import ColumnError
+from paceline.episodes.options import ReadOptions
 from paceline.errors import InputError
 from paceline.settings import text
 
@@ -22,6 +24,7 @@ MAX_FILE_BYTES = 256 * 2**20
 """RLlib itself starts a new file at 64 MiB."""
 _BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches is read as well.
 _NEEDED = "obs", "new_obs", "actions", "rewards"
+_POLICY_OUTPUTS = {"action_dist_inputs", "action_logp", "action_prob"}
 _ADVICE = "Use a sound recording of the same env."
 
 
@@ -29,12 +32,27 @@ class Batch(NamedTuple):
     place: str
     columns: Mapping[str, Any]
 
+    @property
+    def ends(self) -> str:
+        """The name of the column of terminations."""
+        return "terminateds" if "terminateds" in self.columns else "dones"
+
+    @property
+    def is_one_step(self) -> bool:
+        """Whether the values lack the batch axis, as Ray Data writes them."""
+        return all(isinstance(self.columns[name], int | float) for name in ("rewards", self.ends))
+
+    def plain(self, name: str) -> Any:
+        """[count], not unpacked, for a column that may hold text."""
+        return [self.columns.get(name)] if self.is_one_step else self.columns.get(name)
+
     def column(self, name: str) -> Any:
-        """With whatever is packed in it unpacked."""
+        """[count, ...], with whatever is packed in it unpacked."""
         try:
-            return _unpacked(self.columns[name], depth=4)
+            values = _unpacked(self.columns[name], depth=4)
         except unpickling.PackingError as error:
             raise ColumnError(f"{name} {error}") from None
+        return [values] if self.is_one_step else values
 
     def numbers(self, name: str, count: int) -> Array:
         """[count], zeros if there is no such column."""
@@ -44,24 +62,31 @@ class Batch(NamedTuple):
 
 
 def looks_like_json(start: bytes) -> bool:
-    return text.decode(start).lstrip("\ufeff \t\r\n")[:1] in ("{", "[", "")
+    """JSON's punctuation is ASCII, so the file's encoding need not be known."""
+    return start.decode("ascii", "ignore").lstrip("\0 \t\r\n")[:1] in ("{", "[", "")
 
 
-def read(path: Path, spec: Spec | None, policy: str | None) -> Recording | None:
-    if (spec := spec or guess_spec([path], policy)) is None:
+def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | None:
+    if (spec := spec or guess_spec([path], options)) is None:
         return None
-    parts, size = [], 0
+    parts, size, first_place, is_from_policy = [], 0, "", False
     episodes: dict[tuple[Any, Any], int] = {}
-    for batch in _batches(path, policy):
-        try:
+    for batch in _batches(path, options.policy):
+        with _at(batch.place):
             parts.append(_steps(batch, spec, episodes))
-        except ColumnError as error:
-            raise InputError(f"{batch.place}: {error}. {_ADVICE}") from None
         if (size := size + parts[-1][0].nbytes) > 2 * recording.MAX_BYTES:
             raise recording.too_large(str(path))
+        first_place = first_place or batch.place
+        is_from_policy |= not _POLICY_OUTPUTS.isdisjoint(batch.columns)
     if not parts:
         return None  # A worker that had sampled nothing.
-    rows, actions = (np.concatenate(x) for x in zip(*parts, strict=True))
+    rows, *chosen = (np.concatenate(x) for x in zip(*parts, strict=True))
+    with _at(first_place):  # The units are judged from the whole file, as a line may be one step.
+        actions = _actions(chosen, spec, options.actions_normalized)
+    if options.actions_normalized is None and (
+        warning := units.ambiguity(chosen, spec.actions, is_from_policy)
+    ):
+        options.warn(str(path), warning)
     order = np.argsort(rows["env"][:, 0], kind="stable")
     rows, actions = rows[order], actions[order]
     # A step's first row is dropped where the step before it ended at the same observation.
@@ -76,24 +101,54 @@ def read(path: Path, spec: Spec | None, policy: str | None) -> Recording | None:
     return Recording.of(spec, rows[kept], actions[kept], str(path))
 
 
-def guess_spec(paths: Iterable[Path], policy: str | None) -> Spec | None:
+def guess_spec(paths: Sequence[Path], options: ReadOptions) -> Spec | None:
     """The observations are taken for boxes, and the actions' bounds are the widest seen."""
-    observations, actions = None, None
-    for batch in (batch for path in paths for batch in _batches(path, policy)):
-        try:
+    observations, actions, are_whole = None, None, True
+    for batch in (batch for path in paths for batch in _batches(path, options.policy)):
+        with _at(batch.place):
             observations = observations or columns.guess_space(batch.column("obs"), None, False)
-            actions = columns.guess_space(batch.column("actions"), actions, True)
-        except ColumnError as error:
-            raise InputError(f"{batch.place}: {error}. {_ADVICE}") from None
-    return None if observations is None or actions is None else Spec(observations, actions)
+            actions = columns.guess_space(chosen := batch.column("actions"), actions, True)
+            are_whole = are_whole and columns.are_whole(chosen)
+    if observations is None or actions is None:
+        return None
+    if options.actions_normalized:
+        return Spec(observations, columns.with_unit_bounds(actions))
+    if are_whole and actions.kind == "Box":
+        options.warn(
+            str(paths[0]),
+            "Its actions are whole numbers written as floats, such as 1.0, and are read as "
+            "continuous. If they are discrete, give the env or its spaces.",
+        )
+    return Spec(observations, actions)
 
 
-def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Records, Records]:
-    """[steps, 2] of each: the row that a step begins from, and the one that it leads to."""
+@contextlib.contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ColumnError as error:
+        raise InputError(f"{place}: {error}. {_ADVICE}") from None
+
+
+def _actions(chosen: list[Array], spec: Spec, are_normalized: bool | None) -> Records:
+    """[steps, 2], to match `_steps`: the action belongs to the row that it leads to."""
+    leaves = zip(chosen, spec.actions.leaves(), strict=True)
+    arrays = [units.in_env_units(x, leaf, are_normalized) for x, (_, leaf) in leaves]
+    actions = np.zeros((len(arrays[0]), 2), spec.action_dtype)
+    continuous, discrete = ActionCodec.of(spec).from_leaves(arrays)
+    actions["continuous"][:, 1], actions["discrete"][:, 1] = continuous, discrete
+    return actions
+
+
+def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Array, ...]:
+    """The rows, and then each array of the action as the file has it: [steps, *shape].
+
+    The rows are [steps, 2]: the one that a step begins from, and the one that it leads to.
+    """
     rewards = columns.numeric("rewards", batch.column("rewards")).ravel()
     if not (count := len(rewards)):
         raise ColumnError("rewards is empty")
-    rows, actions = (x.reshape(count, 2) for x in recording.blank(spec, 2 * count, batch.place))
+    rows = recording.blank(spec, 2 * count, batch.place)[0].reshape(count, 2)
     for side, name in enumerate(("obs", "new_obs")):
         arrays = columns.leaves(name, batch.column(name), spec.observations, count)
         for key, x in zip(spec.inputs, arrays, strict=True):
@@ -103,12 +158,8 @@ def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Records,
         ):
             rows["mask"][:, side] = rows["obs.action_mask"][:, side].reshape(count, -1) > 0
     chosen = columns.leaves("actions", batch.column("actions"), spec.actions, count)
-    actions["continuous"][:, 1], actions["discrete"][:, 1] = ActionCodec.of(spec).from_leaves(
-        chosen
-    )
-    ends = "terminateds" if "terminateds" in batch.columns else "dones"
-    timed_out = _timed_out(batch.columns.get("infos"), count)
-    terminated = (batch.numbers(ends, count) != 0) & ~timed_out
+    timed_out = _timed_out(batch.plain("infos"), count)
+    terminated = (batch.numbers(batch.ends, count) != 0) & ~timed_out
     truncated = (batch.numbers("truncateds", count) != 0) | timed_out
     rows["status"][:, 1] = np.select(
         [terminated, truncated], [Status.TERMINATED, Status.TRUNCATED], Status.MIDDLE
@@ -116,11 +167,11 @@ def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Records,
     rows["reward"][:, 1, 0] = columns.as_floats("rewards", rewards)
     ids = zip(*(_labels(batch, name, count) for name in ("eps_id", "agent_index")), strict=True)
     rows["env"] = np.array([episodes.setdefault(key, len(episodes)) for key in ids])[:, None]
-    return rows, actions
+    return rows, *chosen
 
 
 def _labels(batch: Batch, name: str, count: int) -> list[Any]:
-    values = batch.columns.get(name)
+    values = batch.plain(name)
     if isinstance(values, list) and len(values) == count and all(type(x) is str for x in values):
         return values
     return list(batch.numbers(name, count).tolist())

@@ -44,6 +44,7 @@ _REPLAY: dict[str, Any] = _MODEL_FREE | {
     "replay_buffer_config": {"capacity": 10**6},
     "training_intensity": None,
     "input_": "sampler",
+    "actions_in_input_normalized": None,  # As RLlib's False, with a warning if that is in doubt.
 }
 _SIMPLE_Q: dict[str, Any] = _REPLAY | {
     "replay_buffer_config": {"capacity": 50_000},

@@ -115,6 +115,7 @@ def translate(name: str, c: Options, offset: int = 0) -> Translated:
     if c.get("input_", "sampler") != "sampler":
         settings |= {"demos": c["input_"], "offline": True, "warmup_steps": 0, "envs": None}
         settings["eval_every"] = 2**62  # RLlib's own evaluation takes its place.
+        settings["actions_in_input_normalized"] = c["actions_in_input_normalized"]
     first_steps = rows if name == "DreamerV3" else 0
     training = Training(rows, "rollout_steps" in settings)
     return Translated(settings | {"report_every": steps}, workers, each, training, first_steps)

@@ -94,6 +94,8 @@ class RunSettings(Settings):
     """Learn from `demos` alone. That is the default if nothing else would use them."""
     prefill: bool = False
     """Put `demos` in the replay, and then learn from the env as usual."""
+    actions_in_input_normalized: bool | None = None
+    """Whether RLlib's JSON in `demos` has its continuous actions scaled to [-1, 1]."""
 
     teams: tuple[Patterns, ...] = ()
     """For each team, the names of its agents."""

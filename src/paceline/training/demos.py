@@ -1,5 +1,6 @@
 """What a run does with its `demos`: learn from them alone, begin its replay, or imitate them."""
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -26,6 +27,7 @@ _ONLY_ONLINE = (
     "envs",
     "save_replay",
 )
+_NOT_IN_EVERY_CONFIG = {"actions_in_input_normalized"}
 
 
 # Deciding
@@ -54,6 +56,9 @@ def checked(recipe: Recipe, asked: Mapping[str, Any]) -> Recipe:
     cases = [(x.algorithm, recipe.demos(name)) for name, x in learning.items()]
     for algorithm, paths in cases or [(recipe.algorithm, settings.demos)]:
         _check(algorithm, bool(paths), recipe)
+    if settings.actions_in_input_normalized and not (settings.demos or any(x for _, x in cases)):
+        key = "actions_in_input_normalized"
+        raise SettingError(f"{key} describes demos, and there are none. Leave it out.", key)
     if not settings.offline:
         everyone = recipe.algorithm, *(x.algorithm for x in learning.values())
         if settings.demos and not (settings.prefill or any(x.imitating_keys for x in everyone)):
@@ -65,7 +70,8 @@ def checked(recipe: Recipe, asked: Mapping[str, Any]) -> Recipe:
     if not recipe.source.name and settings.eval_every:
         raise SettingError("eval_every needs an env to evaluate in. Name one.", "eval_every")
     own = {name: replace(x, algorithm=_without_warmup(x.algorithm)) for name, x in learning.items()}
-    is_stored_config = {*RUN_KEYS} <= {*asked}  # It names every key, whether chosen or not.
+    # A stored config names every key that its version had, whether chosen or not.
+    is_stored_config = {*RUN_KEYS} - _NOT_IN_EVERY_CONFIG <= {*asked}
     idle = (k for k in _ONLY_ONLINE if asked.get(k))
     return replace(
         recipe,
@@ -97,10 +103,17 @@ def _without_warmup(algorithm: Algorithm) -> Algorithm:
 
 
 def read(
-    recipe: Recipe, name: str, spec: Spec | None, on_file: Callable[[], None] = lambda: None
+    recipe: Recipe,
+    name: str,
+    spec: Spec | None,
+    on_file: Callable[[], None] = lambda: None,
+    warn: Callable[[str], None] = warnings.warn,
 ) -> Recording | None:
-    paths = recipe.demos(name)
-    return reading.read(paths, spec, name, on_file) if paths else None
+    paths, are_normalized = recipe.demos(name), recipe.settings.actions_in_input_normalized
+    if spec is not None and not recipe.source.name:
+        # A resumed run with no env took its bounds from these files, so they are in no doubt.
+        are_normalized = bool(are_normalized)
+    return reading.read(paths, spec, name, are_normalized, warn, on_file) if paths else None
 
 
 def supply(recipe: Recipe, agent: Agent, episodes: Recording | None, buffer: Buffer) -> str:

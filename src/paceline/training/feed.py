@@ -96,7 +96,10 @@ class Feed:
             raise Halted
 
     def _read(self, name: str, spec: Spec | None) -> Recording | None:
-        return demos.read(self._recipe, name, spec, self.sign_of_life)
+        def warn(message: str) -> None:
+            self._supervision.notify(Event("demos", message))
+
+        return demos.read(self._recipe, name, spec, self.sign_of_life, warn)
 
     def _warn_of_workers(self) -> None:
         asked, envs = self._settings.workers or 0, self._recipe.envs
