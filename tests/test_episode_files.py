@@ -390,6 +390,23 @@ def test_the_limits_are_held_before_the_memory_is_spent(tmp_path, monkeypatch):
         read(tmp_path, json_lines(batch_of(STEPS, obs=pack(bytes(2**25)))), *SPACES)
 
 
+COSTLY_PICKLES = {
+    "a large memo index": b"\x80\x04Nr" + (2**25).to_bytes(4, "little") + b".",
+    "a key of shared tuples": b"\x80\x04})" + b"q\0h\0\x86" * 40 + b"Ns.",
+}
+
+
+@pytest.mark.parametrize("kind", COSTLY_PICKLES)
+def test_a_small_pickle_cannot_take_much_memory_or_time(kind):
+    tracemalloc.start()
+    try:
+        with pytest.raises(unpickling.PackingError, match="does not hold plain arrays"):
+            unpickling.unpack(pack(COSTLY_PICKLES[kind]))
+        assert tracemalloc.get_traced_memory()[1] < 2**25
+    finally:
+        tracemalloc.stop()
+
+
 DAMAGE = st.lists(
     st.tuples(
         st.floats(0, 1),

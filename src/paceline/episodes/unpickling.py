@@ -69,6 +69,9 @@ def unpack(text: str) -> Any:
 
 
 def _follow(data: bytes) -> Any:
+    # Not a restricted pickle.Unpickler, as find_class cannot limit what its instructions cost. On
+    # CPython 3.11 it takes 500 MiB for 9 bytes with a large memo index, runs for over 15 s on a
+    # 207-byte dict key of shared tuples, and segfaults on a key nested a million deep.
     stack: list[Any] = []
     marks: list[int] = []
     memo: dict[int, Any] = {}
