@@ -1,9 +1,11 @@
 """Which policy plays each of an env's agents, and on which team."""
 
 import re
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import NamedTuple
 
 from paceline.data.specs import Spec
@@ -28,8 +30,13 @@ class Sides:
     max_agents: int | None = None
 
     def policy_of(self, agent: Hashable) -> str | None:
-        policies = self.policies.items()
-        return next((name for name, patterns in policies if _matches(str(agent), patterns)), None)
+        names, patterns = self._policy_patterns
+        found = patterns.matching(str(agent))
+        return names[min(found)] if found else None
+
+    @cached_property
+    def _policy_patterns(self) -> tuple[list[str], "_Patterns"]:
+        return list(self.policies), _Patterns(list(self.policies.values()))
 
 
 class Seating:
@@ -42,22 +49,32 @@ class Seating:
         self._is_settled = False
         if is_complete:
             _check_patterns(sides, names)
-        for spec in known.values():
-            alike = [str(a) for a, own in known.items() if own == spec and not sides.policy_of(a)]
-            if alike and spec not in self._shared:
-                self._shared[spec] = self._unused_name(alike)
-        self._teams = sides.teams or (self._natural_teams(known) if sides.needs_teams else ())
-        places = [self.place(agent, spec) for agent, spec in known.items()]
+        unnamed: dict[Spec, list[str]] = {spec: [] for spec in known.values()}
+        for agent, spec in known.items():
+            if not sides.policy_of(agent):
+                unnamed[spec].append(str(agent))
+        self._taken = set(sides.policies)
+        for spec, alike in unnamed.items():
+            if alike:
+                self._shared[spec] = self._take_name(alike)
+        teams = sides.teams or (self._natural_teams(known) if sides.needs_teams else ())
+        self._teams = _Patterns(teams)
+        self.places = {agent: self.place(agent, spec) for agent, spec in known.items()}
+        """Of the known agents."""
         self._is_settled = True
+        team_sizes = {behaviour: Counter[int]() for behaviour in self._spaces}
+        for place in self.places.values():
+            team_sizes[place.behaviour][place.team] += 1
 
         self.specs, self.teams = dict[str, Spec](), dict[str, tuple[int, ...]]()
         for behaviour, spaces in self._spaces.items():
-            teams = [place.team for place in places if place.behaviour == behaviour]
-            seats = min(len(teams), _MOST_SEATS) if is_complete else max(len(teams), _USUAL_SEATS)
+            sizes = team_sizes[behaviour]
+            count = sizes.total()
+            seats = min(count, _MOST_SEATS) if is_complete else max(count, _USUAL_SEATS)
             seats = sides.max_agents or seats
-            group = min(seats, max(map(teams.count, set(teams)))) if is_complete else seats
+            group = min(seats, max(sizes.values())) if is_complete else seats
             self.specs[behaviour] = Spec(spaces.observations, spaces.actions, seats, 1, group)
-            self.teams[behaviour] = tuple(sorted(set(teams)))
+            self.teams[behaviour] = tuple(sorted(sizes))
 
     def place(self, agent: Hashable, spaces: Spec) -> Place:
         behaviour = self._sides.policy_of(agent) or self._shared.get(spaces)
@@ -71,16 +88,18 @@ class Seating:
                 f"The policy {behaviour} would play {agent!r}, which has {spaces}, and others with "
                 f"{self._spaces[behaviour]}. Give them separate policies."
             )
-        teams = (n for n, patterns in enumerate(self._teams, 1) if _matches(str(agent), patterns))
-        if not (team := next(teams, 0)) and self._teams:
+        team = min(self._teams.matching(str(agent)), default=-1) + 1
+        if not team and self._teams.count:
             raise InputError(f"The agent {agent!r} is in none of the teams. Add it to one.")
         return Place(behaviour, team)
 
-    def _unused_name(self, agents: list[str]) -> str:
+    def _take_name(self, agents: list[str]) -> str:
         stems = {_stem(agent) for agent in agents}
         wishes = [*(stems if len(stems) == 1 else ["agent"]), re.sub(r"[^\w-]", "_", agents[0])]
-        taken = {*self._sides.policies, *self._shared.values()}
-        return next((name for name in wishes if name not in taken), f"{wishes[-1]}_{len(taken)}")
+        taken = self._taken
+        name = next((name for name in wishes if name not in taken), f"{wishes[-1]}_{len(taken)}")
+        taken.add(name)
+        return name
 
     def _natural_teams(self, known: Iterable[Hashable]) -> list[list[str]]:
         """By name, as in red_0 and blue_0. Failing that, two agents are opponents."""
@@ -102,20 +121,40 @@ def family(name: str) -> list[str]:
 
 
 def _check_patterns(sides: Sides, names: list[str]) -> None:
+    wanted: list[Sequence[str]] = []
     for patterns in (*sides.policies.values(), *sides.teams):
-        wanted = [patterns] if list(patterns) == family(patterns[0]) else [[x] for x in patterns]
-        for own in wanted:
-            if not any(_matches(name, own) for name in names):
-                raise InputError(f"No agent matches {own[0]}. The env has {_listed(names)}.")
+        wanted += [patterns] if list(patterns) == family(patterns[0]) else [[x] for x in patterns]
+    matched = set[int]().union(*map(_Patterns(wanted).matching, names))
+    for index, own in enumerate(wanted):
+        if index not in matched:
+            raise InputError(f"No agent matches {own[0]}. The env has {_listed(names)}.")
     for policy in sides.policies.keys() - set(map(sides.policy_of, names)):
         raise InputError(f"Earlier policies take all the agents of {policy}. List it first.")
+    teams = _Patterns(sides.teams)
     for name in names:
-        if sum(_matches(name, team) for team in sides.teams) > 1:
+        if len(teams.matching(name)) > 1:
             raise InputError(f"The agent {name} is in several teams. Leave it in one.")
 
 
-def _matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+class _Patterns:
+    """Lists of patterns, indexed by the text before any wildcard: each agent may have one."""
+
+    def __init__(self, lists: Sequence[Sequence[str]]) -> None:
+        self.count = len(lists)
+        self._by_prefix: dict[str, list[tuple[int, str]]] = {}
+        for index, patterns in enumerate(lists):
+            for pattern in patterns:
+                prefix = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
+                self._by_prefix.setdefault(prefix, []).append((index, pattern))
+
+    def matching(self, name: str) -> set[int]:
+        """The indices of the lists that have a pattern for `name`."""
+        return {
+            index
+            for length in range(len(name) + 1)
+            for index, pattern in self._by_prefix.get(name[:length], ())
+            if name == pattern or fnmatchcase(name, pattern)
+        }
 
 
 def _stem(name: str) -> str:

@@ -1,5 +1,6 @@
 """PettingZoo envs, parallel and turn-based. Only their interface is needed, not the package."""
 
+import copy
 import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Mapping, Sequence
@@ -47,7 +48,7 @@ class ZooEnv(ABC):
             raise InputError("The env has no agents. List them in possible_agents.")
         spaces = {agent: self._spaces(agent) for agent in agents}
         self._seating = Seating(sides, spaces, is_complete)
-        self._places = {agent: self._seating.place(agent, own) for agent, own in spaces.items()}
+        self._places = self._seating.places
         self.specs, self.teams = self._seating.specs, self._seating.teams
         self._players: dict[Hashable, _Player] = {}
         self._free: dict[str, list[int]] = {}
@@ -179,6 +180,9 @@ class ParallelEnv(ZooEnv):
 class TurnBasedEnv(ZooEnv):
     """One agent decides in each round."""
 
+    _listed: Any = None
+    """The env's agents at the previous turn."""
+
     def _begin(self, result: Any, out: Outbox) -> None:
         self._pass_turn(out)
 
@@ -197,7 +201,11 @@ class TurnBasedEnv(ZooEnv):
                 break
             self._end(agent, Status.after(terminated, truncated), obs, info, out)
             env.step(None)
-        for gone in [other for other in self._players if other not in env.agents]:
-            self._end(gone, Status.TERMINATED, None, None, out)
+        # A turn is one agent's step, so it must not loop over all of them unless some have changed.
+        if env.agents != self._listed:
+            self._listed = copy.copy(env.agents)
+            living = set(self._listed)
+            for gone in [other for other in self._players if other not in living]:
+                self._end(gone, Status.TERMINATED, None, None, out)
         if env.agents:
             self._ask(agent, obs, info, out)
