@@ -151,9 +151,10 @@ class POCAAgent(ppo.PPOAgent):
     def _prepare(
         self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Batch]]:
-        group = company(buffer.whereabouts(ids), continues, self._size)
+        where = buffer.whereabouts(ids)
+        group = company(where, continues, self._size)
         steps = steps._replace(reward=_group_rewards(buffer, ids))
-        steps, restarts = self._take_in(steps, continues)
+        steps, restarts = self._take_in(steps, where, continues)
         members = _member_finder(steps, buffer.memories(ids))
 
         def assess_rows(rows: Array) -> Any:

@@ -25,6 +25,7 @@ from paceline.algos.actor_critic import (
     gradient_step_for,
     recall,
 )
+from paceline.algos.open_episodes import OpenEpisodes
 from paceline.algos.returns import discounted_sums, generalized_advantages
 from paceline.algos.settings import GuidedAlgorithm
 from paceline.algos.valued import ValueAgent
@@ -32,7 +33,7 @@ from paceline.data import seeds
 from paceline.data.agent import Cadence, Progress
 from paceline.data.batching import select
 from paceline.data.buffer import Buffer
-from paceline.data.ring import Transitions
+from paceline.data.ring import Transitions, Whereabouts
 from paceline.data.rows import Array
 from paceline.data.specs import Spec
 from paceline.nets.layers import MLP, Activation
@@ -121,6 +122,7 @@ class RolloutAgent(ValueAgent[Networks]):
         networks = Networks(trunk, Actor(body, log_std, spec), critic)
         super().__init__(algorithm, spec, seed, networks)
         self._figures: dict[str, Array] = {}  # Of the latest rollout.
+        self._open_episodes = OpenEpisodes.none(algorithm.streams(spec))
 
     @abstractmethod
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets: ...
@@ -145,6 +147,19 @@ class RolloutAgent(ValueAgent[Networks]):
             remaining -= len(rows)
             yield self._progress(outputs | self._figures, remaining)
 
+    def arrays(self) -> dict[str, Array]:
+        episodes = self._open_episodes
+        own = {f"open_episodes/{name}": x for name, x in episodes._asdict().items()}
+        return super().arrays() | (own if len(episodes.slots) else {})
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        # Emptied first: their number varies, so they have no part in the check of shapes.
+        self._open_episodes = OpenEpisodes.none(self.algorithm.streams(self.spec))
+        super().restore(arrays)
+        if "open_episodes/slots" in arrays:
+            saved = (arrays[f"open_episodes/{name}"] for name in OpenEpisodes._fields)
+            self._open_episodes = OpenEpisodes(*saved)
+
     def adopt(self, algo: str, arrays: Mapping[str, Array]) -> bool:
         """A cloned policy has the same actor, but no critic, and too little noise to explore."""
         if algo != "bc":
@@ -163,7 +178,7 @@ class RolloutAgent(ValueAgent[Networks]):
         self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Batch]]:
         """Work out what stays fixed during the update. Returns a function from rows to batches."""
-        steps, restarts = self._take_in(steps, continues)
+        steps, restarts = self._take_in(steps, buffer.whereabouts(ids), continues)
         weights, features = self.state.weights, self.normalizer.features
         seen: Assessment = yield from self._assess(
             lambda rows: assess(weights, features, select(steps, rows)), len(ids), pause
@@ -173,19 +188,30 @@ class RolloutAgent(ValueAgent[Networks]):
         whole = Batch.of(steps, restarts, self._targets(rollout, self.live_settings()))
         return lambda rows: select(whole, rows)
 
-    def _take_in(self, steps: Transitions, continues: Array) -> tuple[Transitions, Array]:
+    def _take_in(
+        self, steps: Transitions, where: Whereabouts, continues: Array
+    ) -> tuple[Transitions, Array]:
         """Move the normaliser, and bring rewards and memories up to date. Also gives restarts."""
         self.normalizer.observe(steps.obs)
-        steps, decays = (
-            steps._replace(reward=self._rewards(steps)),
-            self._gammas() * continues[:, None],
-        )
-        self._measure(discounted_sums(steps.reward, decays))
+        steps = steps._replace(reward=self._rewards(steps))
+        if self.algorithm.normalize_rewards:
+            self._measure_returns(steps.reward, where, continues)
         self._figures = self._reward_means(steps.reward)
         restarts = ~np.roll(continues, 1)
         if self.algorithm.memory:
             steps = steps._replace(memory=self._refreshed_memory(steps, restarts))
         return steps, restarts
+
+    def _measure_returns(self, rewards: Array, where: Whereabouts, continues: Array) -> None:
+        """Move the reward scale by these steps' returns, and by what they add to earlier ones."""
+        gammas, normalizer = self._gammas(), self.normalizer
+        returns = discounted_sums(rewards, gammas * continues[:, None])
+        measured = self._measured(returns)
+        usual = np.where(normalizer.is_usual_reward(measured), returns, 0)
+        self._open_episodes, growth = self._open_episodes.extended(where, continues, usual, gammas)
+        # `_measured` is linear, so applying it along both axes turns products into its squares.
+        normalizer.revise_rewards(np.diagonal(self._measured(self._measured(growth).T)))
+        normalizer.observe_rewards(measured)
 
     def _assess(
         self, assess_rows: Callable[[Array], Any], count: int, pause: Progress

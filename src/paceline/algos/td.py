@@ -94,7 +94,7 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
     def _take_in(self, steps: Transitions) -> None:
         super()._take_in(steps)
         rewards = self._rewards(steps)
-        self._measure(rewards)
+        self.normalizer.observe_rewards(self._measured(rewards))
         self._paid = self._reward_means(rewards)
 
     def _progress(self, outputs: dict[str, Array], remaining: int) -> Progress:

@@ -47,8 +47,9 @@ class ValueAgent(NetworkAgent[Weights]):
         self._models: dict[str, State[Any]] = {}
         for name in algorithm.signals:
             rng, inputs = seeds.generator(seed, name), weights.trunk.spec
-            encoder = algorithm.new_encoder(rng, inputs, seeds.derive(seed, name))
-            self._models[name] = new_state(_MODELS[name](rng, algorithm, inputs, encoder))
+            paths = [(name,), *((name, n) for n in range(1, _MODELS[name].encoder_count))]
+            encoders = [algorithm.new_encoder(rng, inputs, seeds.derive(seed, *x)) for x in paths]
+            self._models[name] = new_state(_MODELS[name](rng, algorithm, inputs, *encoders))
         self._rows_per_step *= 1 + len(self._models)
         super().__init__(algorithm, spec, seed, weights, target)
 
@@ -84,11 +85,11 @@ class ValueAgent(NetworkAgent[Weights]):
         )
         return np.concatenate([steps.reward, paid.by_model], axis=1)
 
-    def _measure(self, rewards: Array) -> None:
-        """Move the normaliser by these unscaled rewards or returns, [N, streams]."""
+    def _measured(self, rewards: Array) -> Array:
+        """What each stream's scale is taken from: unscaled rewards or returns, [N, streams]."""
         if self.algorithm.normalize_rewards == "together":
-            rewards = np.broadcast_to((rewards @ self._strengths())[:, None], rewards.shape)
-        self.normalizer.observe_rewards(rewards)
+            return np.broadcast_to((rewards @ self._strengths())[:, None], rewards.shape)
+        return rewards
 
     def _weighted(self, rewards: Array) -> Array:
         """[..., streams], normalised and then multiplied by each stream's strength."""

@@ -18,6 +18,7 @@ CLIP = 10.0
 """Normalised observations stay within this many deviations of the mean."""
 
 _ELEMENTS_AT_ONCE = 2**20
+_REWARD_BLOW_UP = 1e6
 
 
 class Moments(NamedTuple):
@@ -44,6 +45,12 @@ class Moments(NamedTuple):
             variance = (1 - share) * variance + share * part_variance + between
             mean = mean + share * (part_mean - mean)
         return Moments(*map(np.asarray, (count, mean, variance)))
+
+    def with_more_squares(self, growth: Array) -> "Moments":
+        """As if the sum of the squares of the rows so far were larger by `growth`."""
+        square = np.maximum(self.variance + np.square(self.mean) + growth / max(1, self.rows), 0)
+        mean = np.clip(self.mean, -np.sqrt(square), np.sqrt(square))
+        return Moments(self.rows, mean, np.maximum(square - np.square(mean), 0))
 
     def deviation(self) -> Array:
         """The standard deviation. A constant gets its own size instead, or 1 if that is less."""
@@ -135,7 +142,18 @@ class Normalizer:
     def observe_rewards(self, rewards: Array) -> None:
         """`rewards`, [N, streams], is whatever should come out with a root mean square of 1."""
         if self._scales_rewards:
-            self._reward = self._reward.including(without_blow_ups(rewards, self._reward, 1e6))
+            usual = without_blow_ups(rewards, self._reward, _REWARD_BLOW_UP)
+            self._reward = self._reward.including(usual)
+            self._publish_reward_scale()
+
+    def is_usual_reward(self, rewards: Array) -> Array:
+        """[N, streams]: false where `observe_rewards` would leave a value out, as a blow-up."""
+        return np.asarray(without_blow_ups(rewards, self._reward, _REWARD_BLOW_UP) == rewards)
+
+    def revise_rewards(self, growth: Array) -> None:
+        """Values observed earlier have changed: the sum of their squares by `growth`, [streams]."""
+        if self._scales_rewards:
+            self._reward = self._reward.with_more_squares(growth)
             self._publish_reward_scale()
 
     def rewards(self, rewards: Array) -> Array:

@@ -37,6 +37,8 @@ class Lesson(NamedTuple):
 
 
 class Model(Protocol):
+    encoder_count: ClassVar[int]
+    """How many encoders its constructor takes, each with its own initial weights."""
     imitates: ClassVar[bool]
     is_episodic: ClassVar[bool]
     """Otherwise its rewards are reckoned to go on after a termination, so that an agent has no

@@ -30,6 +30,7 @@ class Curiosity(eqx.Module):
     forward: MLP
     inverse: MLP
     branches: tuple[int, ...] = eqx.field(static=True)
+    encoder_count: ClassVar[int] = 1
     imitates: ClassVar[bool] = False
     is_episodic: ClassVar[bool] = False
 

@@ -71,6 +71,7 @@ class GAIL(eqx.Module):
     ending: MLP
     branches: tuple[int, ...] | None = eqx.field(static=True)
     """None if actions are not judged."""
+    encoder_count: ClassVar[int] = 1
     imitates: ClassVar[bool] = True
     is_episodic: ClassVar[bool] = True
 

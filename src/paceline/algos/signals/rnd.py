@@ -25,14 +25,20 @@ class RND(eqx.Module):
     encoders: tuple[Any, Any]
     bodies: tuple[MLP, MLP]
     """The random network's part of each, and the copy's."""
+    encoder_count: ClassVar[int] = 2
     imitates: ClassVar[bool] = False
     is_episodic: ClassVar[bool] = False
 
     def __init__(
-        self, rng: np.random.Generator, settings: GuidedAlgorithm, spec: Spec, encoder: Any
+        self,
+        rng: np.random.Generator,
+        settings: GuidedAlgorithm,
+        spec: Spec,
+        target: Any,
+        predictor: Any,
     ) -> None:
-        widths = output_width(encoder, spec), *settings.rnd_hidden, _OUTPUTS
-        self.encoders = encoder, encoder
+        widths = output_width(target, spec), *settings.rnd_hidden, _OUTPUTS
+        self.encoders = target, predictor
         self.bodies = MLP(rng, widths, "relu"), MLP(rng, widths, "relu")
 
     def reward(self, steps: Steps, context: Context) -> jax.Array:
