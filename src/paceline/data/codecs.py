@@ -42,19 +42,25 @@ class ObservationCodec:
                 raise InputError(f"{name} holds NaN or infinity. Give finite observations.")
         return batch
 
-    def mask(self, obs: Any, given: Any, is_final: bool = False) -> Array:
-        """The `given` mask, else the one inside `obs`, as [sum(branches)] booleans."""
+    def mask(
+        self, obs: Any, given: Any, is_final: bool = False, name: str = "action_mask"
+    ) -> Array:
+        """The `given` mask, else the one inside `obs`, as [sum(branches)] booleans.
+
+        `name` says where it came from, for messages.
+        """
         if given is None and type(obs) is not np.ndarray and isinstance(obs, Mapping):
             given = obs.get("action_mask")
         if given is None or not self._all_allowed.size:
             return self._all_allowed
-        values = _flatten(given, self._actions)
+        values = _mask_values(given, self._actions, name)
         mask = values.astype(np.bool_)
-        if values.dtype.kind in "if" and (values < 0).any():
-            raise InputError("action_mask holds negative numbers. Give 1 for allowed, else 0.")
+        if values.dtype.kind in "if" and not (values >= 0).all():
+            found = "negative numbers" if (values < 0).any() else "NaN"
+            raise InputError(f"{name} holds {found}. Give 1 for allowed, else 0.")
         if mask.shape != self._all_allowed.shape:
             raise InputError(
-                f"action_mask has {mask.size} entries, but the action space has "
+                f"{name} has {mask.size} entries, but the action space has "
                 f"{self._all_allowed.size} choices. Give one 0 or 1 for each choice."
             )
         if np.logical_or.reduceat(mask, self._branch_starts).all():
@@ -62,7 +68,7 @@ class ObservationCodec:
         if is_final:
             return self._all_allowed
         raise InputError(
-            "action_mask forbids every action (1 means allowed). "
+            f"{name} forbids every action (1 means allowed). "
             "Allow at least one, or end the episode."
         )
 
@@ -159,6 +165,20 @@ class ActionCodec:
         if not self._space.children:
             return batches[0]
         return [self._space.assemble(iter(leaves)) for leaves in zip(*batches, strict=True)]
+
+
+def _mask_values(mask: Any, space: Space, name: str) -> Array:
+    try:
+        values = _flatten(mask, space)
+        if values.dtype.kind == "O":
+            values = values.astype(np.float64)
+        if values.dtype.kind in "fiub":
+            return values
+    except InputError:
+        raise
+    except (TypeError, ValueError):  # Ragged, or not numbers.
+        pass
+    raise InputError(f"{name} is {reprlib.repr(mask)}. Give one 0 or 1 for each choice.")
 
 
 def _flatten(mask: Any, space: Space) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 from paceline.data.rows import Status
 from paceline.data.specs import Spec
 from paceline.envs.base import Outbox
+from paceline.envs.masks import MaskMethod
 from paceline.envs.options import Options, call_reset
 from paceline.errors import InputError
 
@@ -28,7 +29,7 @@ class GymEnv:
         self.wrapped = env
         self.specs = {BEHAVIOUR: Spec.from_spaces(env.observation_space, env.action_space)}
         self.teams: dict[str, tuple[int, ...]] = {BEHAVIOUR: (0,)}
-        self._options = Options()
+        self._options, self._masks = Options(), MaskMethod.find(env, self.specs[BEHAVIOUR])
         self.episode_limit: int | None = getattr(
             getattr(env, "spec", None), "max_episode_steps", None
         )
@@ -49,16 +50,20 @@ class GymEnv:
         """As Gymnasium has it, whichever API the env follows. So is `plain_step`."""
         result = self._reset(seed, options)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-        return result if has_info else (result, {})
+        obs, info = result if has_info else (result, {})
+        return obs, self._masks.added_to(info, obs, Status.FIRST) if self._masks else info
 
     def plain_step(self, action: Any) -> tuple[Any, ...]:
-        result = self.wrapped.step(action)
+        result: tuple[Any, ...] = self.wrapped.step(action)
         if type(result) is not tuple or len(result) != 5:
             result = _from_old_api(result)
         if result[1] is None:  # NumPy would make it NaN.
             raise InputError("The reward is None. Return a number.")
-        has_info = type(result[4]) is dict or isinstance(result[4], Mapping)
-        return result if has_info else (*result[:4], {})
+        if type(result[4]) is not dict and not isinstance(result[4], Mapping):
+            result = (*result[:4], {})
+        if self._masks is None:
+            return result
+        return *result[:4], self._masks.added_to(result[4], result[0], Status.after(*result[2:4]))
 
     def receive(self, letter: Any) -> None:
         self._options.samplers = letter
