@@ -12,15 +12,6 @@ class Unseeded(toys.Match):
         return super().reset()
 
 
-class SharesGenerator(toys.Match):
-    def reset(self, *, seed=None, options=None):
-        np.random.seed(seed)
-        return super().reset(seed=seed)
-
-    def score(self, action):
-        return np.random.random()
-
-
 class OutOfBounds(toys.Constant):
     observation_space = gym.spaces.Box(0, 0.5, (1,), np.float32)
 
@@ -37,7 +28,6 @@ class Unsupported(toys.Match):
     ("env", "kwargs", "problem"),
     [
         (Unseeded, {}, "seed is ignored"),
-        (SharesGenerator, {}, "seed is ignored"),
         (toys.Faulty, {"how": "segfault", "call": "close"}, "SIGSEGV"),
         (toys.Faulty, {"how": "raise", "call": "close"}, "in close"),
         (OutOfBounds, {}, "outside its declared bounds [0, 0.5]. Widen"),

@@ -1,6 +1,5 @@
 """An env under examination: the same env, noting in its `info` what training would let pass."""
 
-import random
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -30,9 +29,6 @@ class Inspected:
         self._env.reset(seed, self)
 
     def step(self, actions: Mapping[str, Sequence[Any]], out: Outbox) -> bool:
-        # As the other envs in a worker would, disturb the generators that they all share.
-        random.seed()
-        np.random.seed()
         self._own_seconds, began = 0.0, time.perf_counter()
         has_ended = self._env.step(actions, self)
         out.record({STEP_SECONDS: time.perf_counter() - began - self._own_seconds})

@@ -4,6 +4,7 @@ Observations still travel as rows, so they are checked and shared like any other
 carry what rows cannot: exact actions and rewards, whole infos, and calls by name.
 """
 
+import functools
 import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 from paceline.data.rows import Status
 from paceline.data.spaces import Space
 from paceline.data.specs import Spec
+from paceline.envs import global_random
 from paceline.envs.base import Outbox
 from paceline.envs.gym import BEHAVIOUR, GymEnv
 from paceline.envs.source import Source
@@ -40,7 +42,9 @@ class Answer(NamedTuple):
 
 
 class Relay:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, number: int) -> None:
+        # The caller's seed comes only with `reset`, too late for what the constructor draws.
+        global_random.reseed(number, "constructor")
         env = source.open()
         if not isinstance(env, GymEnv):
             raise InputError(f"{source.name} is not a Gymnasium env, so it cannot be vectorised.")
@@ -67,7 +71,10 @@ class Relay:
             self._obs, reward, terminated, truncated, info = self._env.plain_step(*arguments)
             answer = Answer(None, reward, bool(terminated), bool(truncated), info)
         elif verb == "reset":
-            self._obs, info = self._env.plain_reset(*arguments)
+            seed, options = arguments
+            if seed is not None:
+                global_random.reseed(seed, "reset")
+            self._obs, info = self._env.plain_reset(seed, options)
             answer = Answer(info=info)
         else:
             answer = Answer() if verb == "hold" else self._by_name(verb, *arguments)
@@ -87,7 +94,7 @@ class Relay:
             if verb == "set":
                 getattr(env, "set_wrapper_attr", env.__setattr__)(name, *arguments)
                 return Answer()
-            found = getattr(env, "get_wrapper_attr", env.__getattribute__)(name)
+            found = getattr(env, "get_wrapper_attr", functools.partial(getattr, env))(name)
             return Answer(result=found(*arguments[0], **arguments[1]) if callable(found) else found)
         except Exception as error:
             return Answer(error="".join(traceback.format_exception(error)).rstrip())

@@ -4,14 +4,13 @@ A `Source` is made in the trainer and opened in a worker. Users' modules are imp
 is opened, so an import that hangs or crashes is supervised like any other call.
 """
 
-import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from paceline.envs import zoo
+from paceline.envs import global_random, instances, zoo
 from paceline.envs.base import Env, Start
 from paceline.envs.gym import GymEnv
 from paceline.envs.sides import Sides
@@ -75,7 +74,7 @@ class Source:
             raise InputError(f"{env!r} is not an env. {_FORMS} Python also takes any callable.")
         if kwargs:
             raise InputError("env_kwargs cannot apply to an env that exists. Pass its class.")
-        return cls(functools.partial(copy.deepcopy, env))
+        return cls(instances.copier(env))
 
     @property
     def name(self) -> str:
@@ -100,7 +99,8 @@ class Source:
             from paceline.envs.unity.game import Game
 
             return Game(game, self.sides, start)
-        make = _find(self.target) if isinstance(self.target, str) else self.target
+        with global_random.fixed_state():
+            make = _find(self.target) if isinstance(self.target, str) else self.target
         try:
             made = make(start.number) if isinstance(make, Numbered) else make(**self.kwargs)
         except TypeError as error:
@@ -155,6 +155,10 @@ def _make_registered(env_id: str, /, **kwargs: Any) -> Any:
     import gymnasium  # Only workers pay for this import.
 
     try:
+        entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
+        if isinstance(entry_point, str):
+            with global_random.fixed_state():
+                gymnasium.envs.registration.load_env_creator(entry_point)
         return gymnasium.make(env_id, **{"disable_env_checker": True, **kwargs})
     except (gymnasium.error.DependencyNotInstalled, gymnasium.error.DeprecatedEnv) as error:
         raise InputError(f"Cannot make {env_id}: {error}") from None

@@ -136,7 +136,7 @@ class Examination:
                     "The seed is ignored: two episodes with the same seed and actions differ "
                     f"{where}, "
                     "so runs will not repeat. Call super().reset(seed=seed), draw every random "
-                    "number from self.np_random, and reset all state in reset."
+                    "number from self.np_random, np.random or random, and reset all state in reset."
                 )
                 return
 
@@ -217,5 +217,5 @@ def random_actions(spec: Spec, rows: Records, rng: np.random.Generator) -> Recor
 
 
 def _are_same(first: Records, second: Records) -> bool:
-    fields = ("status", "reward", *observations(first))
+    fields = ("status", "reward", "mask", *observations(first))
     return all(np.array_equal(first[name], second[name]) for name in fields)

@@ -17,7 +17,7 @@ from paceline.data.events import Event
 from paceline.data.rows import Status
 from paceline.envs.gym import BEHAVIOUR
 from paceline.envs.relay import Answer, Command, Relay
-from paceline.envs.source import Source
+from paceline.envs.source import Numbered, Source
 from paceline.errors import InputError, RunError
 from paceline.runs import console
 from paceline.runs.background import Inline
@@ -66,7 +66,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
 
         supervision = Supervision(settings.limits, notify, console.out.write, threading.Event())
         processes = system.usable_cores() if settings.workers is None else settings.workers
-        relayed = Source(functools.partial(Relay, source))
+        relayed = Source(Numbered(functools.partial(Relay, source)))
         self._pool = Pool(relayed, self.num_envs, processes, secrets.randbits(63), supervision)
         self._finalizer = weakref.finalize(self, _close, self._pool)
         self._obs: list[Any] = [None] * self.num_envs

@@ -14,6 +14,7 @@ from paceline.data.codecs import ActionCodec
 from paceline.data.rows import Records
 from paceline.data.specs import Spec
 from paceline.envs.base import Env, Start
+from paceline.envs.global_random import GlobalRandom, fixed_state
 from paceline.envs.gym import GymEnv
 from paceline.envs.source import Source
 from paceline.errors import EnvQuit, InputError
@@ -64,13 +65,16 @@ class Host:
         self._logbook: Logbook
         self._resets = 0
         self._codecs: dict[str, ActionCodec] = {}
+        self._random = GlobalRandom()
 
     def serve(self, channel: Channel) -> bool:
         """Answer requests until the trainer hangs up. Returns whether every env then closed."""
         try:
             try:
                 while True:
-                    reply = self._answer(*channel.receive())
+                    request = channel.receive()
+                    with self._random:
+                        reply = self._answer(*request)
                     self._vitals.begin(Call.IDLE)
                     channel.send(reply)
             finally:
@@ -78,7 +82,8 @@ class Host:
         except (OSError, Stop):
             pass
         finally:
-            closed = [self._close(index) or index in self._broken for index in list(self._open)]
+            with self._random:
+                closed = [self._close(index) or index in self._broken for index in list(self._open)]
         return all(closed)
 
     def _answer(
@@ -137,6 +142,7 @@ class Host:
                 call = Call.RESET if index in self._open else Call.FIRST_RESET
                 env = self._open.get(index) or self._construct(index, seed)
                 self._vitals.begin(call, index)
+                self._random.start(index, seed, "reset")
                 self._out.withdraw(index, only_waiting=True)
                 self._out.env, self._playing[index] = index, 0
                 if index in self._letters:
@@ -162,6 +168,7 @@ class Host:
             env, out.env = self._open[index], index
             try:
                 begin(Call.STEP, index)
+                self._random.use(index)
                 self._playing[index] += 1
                 if index in self._letters:
                     env.receive(pickle.loads(self._letters[index]))
@@ -187,7 +194,10 @@ class Host:
         start = Start(
             index, seed, letter, lambda: self._vitals.begin(self._vitals.pulse().call, index)
         )
-        env = self._open[index] = self._source().open(start)
+        self._random.start(index, seed, "constructor")
+        with fixed_state():  # Unpickling it imports the env's module.
+            source = self._source()
+        env = self._open[index] = source.open(start)
         if self._description is None:
             self._out = SharedOutbox(self._rows_file, env.specs, len(self._envs))
             self._logbook = Logbook(self._rows_file)
@@ -222,6 +232,7 @@ class Host:
 
     def _close(self, index: int) -> bool:
         self._vitals.begin(Call.CLOSE, index)
+        self._random.use(index)
         try:
             self._open.pop(index).close()
         except Exception as error:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
+from paceline.envs import global_random, instances
 from paceline.envs.source import Source
 from paceline.errors import InputError
 
@@ -22,7 +23,9 @@ class Parcel(NamedTuple):
     @classmethod
     def pack(cls, source: Source) -> "Parcel":
         try:
-            pickled = cloudpickle.dumps(source)
+            pickled = instances.dumps(source)
+        except InputError:
+            raise
         except Exception as error:
             raise InputError(_explain(source.name, source.target, source.kwargs, error)) from None
         return cls(pickled, list(_pack_registrations()))
@@ -58,7 +61,9 @@ def _pack_registrations() -> Iterator[bytes]:
 
 
 def _call_pickled(pickled: bytes, /, **kwargs: Any) -> Any:
-    return pickle.loads(pickled)(**kwargs)
+    with global_random.fixed_state():
+        make = pickle.loads(pickled)
+    return make(**kwargs)
 
 
 def _refuse(message: str, /, **kwargs: Any) -> None:
