@@ -81,7 +81,8 @@ class GlobalRandom:
     as training and evaluation do, and then they take turns.
     """
 
-    _changed: ClassVar = threading.Condition(threading.Lock())
+    _lock: ClassVar = threading.Lock()  # Held only while `_holder` changes.
+    _changed: ClassVar = threading.Condition(_lock)
     _holder: ClassVar["GlobalRandom | None"] = None
     _outside: ClassVar = _State()
     _outside_seeders: ClassVar[tuple[Any, Any]] = np.random.seed, random.seed
@@ -94,7 +95,7 @@ class GlobalRandom:
 
     def __enter__(self) -> None:
         cls = GlobalRandom
-        with cls._changed:
+        with cls._lock:
             if (other := cls._holder) is not None:
                 wait = _WAIT_IF_DRAWING if self._draws() or other._draws() else _WAIT_OTHERWISE
                 cls._changed.wait_for(lambda: cls._holder is None, wait)
@@ -108,7 +109,7 @@ class GlobalRandom:
 
     def __exit__(self, *exception: object) -> None:
         cls = GlobalRandom
-        with cls._changed:
+        with cls._lock:
             if cls._holder is self:
                 self._put_away()
                 cls._outside.load()
