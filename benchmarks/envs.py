@@ -71,7 +71,7 @@ class Unreliable(gym.Wrapper):
     def __init__(self, folder, faults, rate):
         super().__init__(gym.make("CartPole-v1"))
         self.folder, self.faults, self.rate = Path(folder), faults, rate
-        self.has_stepped = False
+        self.has_stepped, self.rng = False, random.Random()
 
     def step(self, action):
         if not self.has_stepped:
@@ -79,7 +79,7 @@ class Unreliable(gym.Wrapper):
             with (self.folder / "first-steps").open("a") as log:
                 log.write(f"{time.time()}\n")
         obs, reward, *rest = self.env.step(action)
-        kind = self.take_fault() if random.random() < self.rate else None
+        kind = self.take_fault() if self.rng.random() < self.rate else None
         if kind == "sleep":
             time.sleep(1e6)
         elif kind == "hold_gil":
@@ -97,7 +97,7 @@ class Unreliable(gym.Wrapper):
         )
 
     def take_fault(self):
-        number, kind = len(list(self.folder.glob("fault-*"))), random.choice(self.KINDS)
+        number, kind = len(list(self.folder.glob("fault-*"))), self.rng.choice(self.KINDS)
         if number >= self.faults:
             return None
         try:

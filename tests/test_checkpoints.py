@@ -16,6 +16,7 @@ import paceline as pl
 from paceline.data import archive, ring
 from paceline.runs import lock
 from paceline.runs.checkpoints import Checkpoints
+from paceline.runs.folder import RunFolder
 
 
 def saved(out):
@@ -123,7 +124,7 @@ def test_checkpoints_share_their_replay_blocks_and_old_ones_go(out, monkeypatch)
         checkpoint_every=256,
         keep_checkpoints=3,
     )
-    assert Checkpoints(out / "checkpoints").steps() == [512, 768, 1024]
+    assert Checkpoints(RunFolder(out)).steps() == [512, 768, 1024]
     lists = [archive.read_header(path)["replay"]["agent"]["blocks"] for path in saved(out)]
     assert lists[0][:-1] == lists[2][: len(lists[0]) - 1]
     files = {path.name for path in (out / "checkpoints" / "replay").iterdir()}
@@ -207,7 +208,7 @@ def test_counters_and_schedules_go_on_past_32_bits(out):
     agent = header["policies"]["agent"]
     header["run"]["steps"] = header["run"]["policy_steps"]["agent"] = start
     agent["steps"] = agent["updates"] = start
-    archive.write(Checkpoints(out / "checkpoints").path(start), archive.Archive(header, arrays))
+    archive.write(Checkpoints(RunFolder(out)).path(start), archive.Archive(header, arrays))
 
     summary = train(toys.Match, "dqn", resume=True, steps=start + 128, **options).summary
     assert (summary["steps"], summary["updates"]) == (start + 128, start + 64)
@@ -264,10 +265,10 @@ def test_a_lock_from_another_host_holds_until_its_heartbeat_stops(out):
     assert not list(out.glob(".lock*"))
 
 
-def test_a_trainer_whose_folder_is_taken_away_stops_writing(out):
+def test_a_trainer_whose_folder_is_removed_stops_writing(out):
     with trainer(toys.Match, out=out, steps=10**9, checkpoint_every=10**9) as running:
         helpers.wait_until((out / "status.json").exists)
-        shutil.move(out, out.with_name("elsewhere"))
+        shutil.rmtree(out)
         out.mkdir()
         helpers.wait_until(running._run.has_ended.is_set)
         with pytest.raises(pl.RunError, match="taken over"):

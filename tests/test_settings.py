@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import paceline as pl
 from paceline.settings import text
+from paceline.settings.yaml_format import to_yaml
 from paceline.training.config import RunSettings
 from paceline.training.resolving import resolve
 
@@ -169,7 +170,7 @@ def test_env_arguments_keep_their_types_through_a_config_file(tmp_path):
     kwargs = text.read_pairs(["shape=(3, 3)", "map={a:1,b:2}", "uniform=true"], "--env-arg")
     assert kwargs == {"shape": (3, 3), "map": {"a": 1, "b": 2}, "uniform": True}
     kwargs["file"] = tmp_path
-    stored = text.to_yaml(resolve("X", None, {"env_kwargs": kwargs}).to_config())
+    stored = to_yaml(resolve("X", None, {"env_kwargs": kwargs}).to_config())
     assert from_file(tmp_path, stored).source.kwargs == kwargs
 
 
@@ -196,7 +197,7 @@ def test_a_schedule_that_is_set_in_mid_run_begins_there():
 
 
 def test_a_longer_rerun_is_told_that_its_schedule_is_not(tmp_path):
-    stored = text.to_yaml(resolve("X", None, {"steps": 100}).to_config())
+    stored = to_yaml(resolve("X", None, {"steps": 100}).to_config())
     assert not from_file(tmp_path, stored).warnings
     assert "lr keeps its length of 100" in from_file(tmp_path, stored, steps=900).warnings[0]
 

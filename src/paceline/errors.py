@@ -15,6 +15,10 @@ class RunError(RuntimeError):
     """Work began and cannot go on. Whatever could be saved has been. Exit code 1."""
 
 
+class DivergedError(RunError):
+    """Learning has produced NaN or infinity, so the newest weights are not worth saving."""
+
+
 class EnvQuit(RunError):
     """The user ended the simulator on purpose. A run stops as it does on closing, with no error."""
 

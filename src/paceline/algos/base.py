@@ -15,7 +15,7 @@ from paceline.data.agent import Agent, Progress
 from paceline.data.policy import Decision, Policy
 from paceline.data.rows import Array, Observations
 from paceline.data.specs import Spec
-from paceline.errors import InputError, RunError
+from paceline.errors import DivergedError, InputError
 from paceline.nets import descent
 from paceline.nets.normalizers import Features
 from paceline.nets.policy import CompiledPolicy, Head, Parts, Perception
@@ -153,9 +153,9 @@ class NetworkAgent(Agent, Generic[Weights]):
     ) -> tuple[State[Tree], dict[str, Array]]:
         after, outputs = descent.descend(step, state, batches, context, self.updates_per_call)
         if after is None:
-            raise RunError(
-                f"The loss became NaN or infinite near step {self.steps:,}. The last finite "
-                "weights are kept. Lower lr, and keep normalize and normalize_rewards on."
+            raise DivergedError(
+                f"The loss became NaN or infinite near step {self.steps:,}. "
+                "Lower lr, and keep normalize and normalize_rewards on."
             )
         return after, outputs
 

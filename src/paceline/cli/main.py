@@ -1,31 +1,22 @@
 """The `paceline` command: exit codes, and one message for each way of failing."""
 
-import contextlib
 import gc
-import os
-import sys
-import threading
 import traceback
 from typing import NoReturn
 
 from paceline.errors import InputError, RunError
 from paceline.nets import cache
 from paceline.runs import console
+from paceline.runs.shutdown import exit_code, exit_process
 from paceline.training import signals
 
 
 def main() -> NoReturn:
-    """Exits with 0 when done, 1 on failure, 2 on bad input, 130 on Ctrl-C and 143 on SIGTERM."""
+    """Exits with 0 when done, 1 on failure, 2 on bad input, and 128 plus a signal's number."""
     signals.exit_at_once_outside_runs()
     gc.set_threshold(50_000)  # Importing and tracing make many objects and little garbage.
     cache.want()
-    code = _run()
-    console.flush()
-    # Either can block for good: on a pipe that nobody reads, or on a thread stuck in an env.
-    flusher = threading.Thread(target=_flush_streams, daemon=True)
-    flusher.start()
-    flusher.join(1)
-    os._exit(code)
+    exit_process(_run())
 
 
 def _run() -> int:
@@ -34,7 +25,7 @@ def _run() -> int:
 
         app(prog_name="paceline")
     except SystemExit as exit:
-        return exit.code if isinstance(exit.code, int) else int(exit.code is not None)
+        return exit_code(exit)
     except KeyboardInterrupt:
         return 130
     except (InputError, RunError) as error:
@@ -44,9 +35,3 @@ def _run() -> int:
         console.warn(traceback.format_exc().rstrip())
         return 1
     return 0
-
-
-def _flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()

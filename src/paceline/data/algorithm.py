@@ -1,6 +1,8 @@
 """An algorithm is its settings, and knows how to create the agent that they describe."""
 
 import functools
+import json
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self
@@ -126,6 +128,22 @@ class Algorithm(Settings, ABC):
             value = value.model_copy(update={"after": step}) if value.after is None else value
             values[key] = value.over(planned_steps or 0)
         return type(self)(**values)
+
+    def require_storable(self) -> None:
+        """Refuse a setting that a checkpoint would not give back as it is."""
+        for key, value in self:
+            try:
+                stored = json.loads(json.dumps(self.model_dump(mode="json", include={key})))
+                again = getattr(type(self)(**dict(self) | stored), key, value)
+                is_same = isinstance(value, Part) or again == value or repr(again) == repr(value)
+            except (ValueError, TypeError):
+                is_same = False
+            if not is_same:
+                raise SettingError(
+                    f"{key} would not come back from a checkpoint as {reprlib.repr(value)}. "
+                    f"Declare its exact type in {type(self).__name__}, or give plain data.",
+                    key,
+                )
 
     def parts(self) -> dict[str, Part]:
         """The settings that hold the user's own code."""

@@ -7,7 +7,7 @@ import numpy as np
 from paceline.data.batching import in_blocks
 from paceline.data.rows import Array, Observations, Records
 from paceline.data.specs import Spec
-from paceline.errors import InputError, RunError
+from paceline.errors import DivergedError, InputError
 
 LARGEST_BLOCK = 256
 
@@ -67,7 +67,7 @@ def decide(
             f"The policy's answer has {_shapes(decision)}. Return {_shapes(wanted)}."
         ) from None
     if (continuous := actions["continuous"]).size and not np.isfinite(continuous).all():
-        raise RunError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
+        raise DivergedError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
     if not isinstance(policy, Sound):
         _check(decision, spec, actions["discrete"], mask=inputs[1])
 

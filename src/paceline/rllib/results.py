@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paceline.settings.text import to_yaml
+from paceline.settings.yaml_format import to_yaml
 
 POLICY = "default_policy"
 CONSTANTS = {

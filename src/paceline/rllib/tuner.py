@@ -19,8 +19,8 @@ from paceline.rllib.config import AlgorithmConfig, ResultConfig
 from paceline.rllib.result_grid import HISTORY, Result, ResultGrid
 from paceline.rllib.session import session
 from paceline.runs import console, units
-from paceline.runs.folder import RunFolder, to_json
-from paceline.runs.journal import append, read_lines
+from paceline.runs.folder import RunFolder
+from paceline.runs.journal import append_record, read_lines
 from paceline.sweeps import queue, space
 from paceline.sweeps.job import Job, Outcome
 from paceline.sweeps.table import titled
@@ -149,7 +149,7 @@ def _trial(
             result = algorithm.train()
             result["done"] = time.time() >= ends_at or _is_met(run.stop, folder.name, result)
             del result["config"]  # The owner has it, and an env's arguments may not travel back.
-            append(folder / HISTORY, to_json(results.brief(result)).encode())
+            append_record(folder / HISTORY, results.brief(result))
             if result["done"]:
                 return result
             if not algorithm.iteration % (saving.checkpoint_frequency or math.inf):

@@ -8,6 +8,7 @@ Every file appears whole or not at all, and a checkpoint appears after its block
 """
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -20,6 +21,7 @@ from paceline.data.buffer import Buffer
 from paceline.data.rows import Segment, columns
 from paceline.data.snapshots import Block, Snapshot
 from paceline.errors import InputError
+from paceline.runs.folder import RunFolder
 
 T = TypeVar("T")
 
@@ -27,10 +29,21 @@ _SUFFIX = ".safetensors"
 
 
 class Checkpoints:
-    def __init__(self, folder: Path) -> None:
-        self._folder, self._replay = folder, folder / "replay"
-        self.best = folder / f"best{_SUFFIX}"
+    def __init__(self, run: RunFolder) -> None:
+        self._run = run
         self._written: dict[tuple[str, int, int], str] = {}  # By policy, and range of ids.
+
+    @property
+    def _folder(self) -> Path:
+        return self._run.checkpoints
+
+    @property
+    def _replay(self) -> Path:
+        return self._folder / "replay"
+
+    @property
+    def best(self) -> Path:
+        return self._folder / f"best{_SUFFIX}"
 
     def steps(self) -> list[int]:
         """The steps at which a checkpoint exists, in order."""
@@ -107,11 +120,11 @@ class Checkpoints:
             buffer.restore(replay, blocks, state.arrays.get(f"priorities/{policy}"))
             self._written |= {(policy, *_id_range(name)): name for name in replay["blocks"]}
 
-    def set_aside_after(self, step: float) -> None:
-        """Keep the damaged checkpoints that a resume passed over from displacing new ones."""
+    def set_aside_after(self, step: float, reason: str = "damaged") -> None:
+        """Rename the later checkpoints, so that they are not used and displace no new ones."""
         for later in self.steps():
             if later > step:
-                self.path(later).replace(self.path(later).with_suffix(".damaged"))
+                self.path(later).replace(self.path(later).with_suffix(f".{reason}"))
 
     def _save_block(self, policy: str, block: Block) -> str:
         name = self._written.get((policy, block.start, block.stop))
@@ -132,12 +145,19 @@ class Checkpoints:
             column[...] = arrays[key]
         return block
 
+    def _is_working(self, step: int) -> bool:
+        with contextlib.suppress(DamagedError):
+            return not archive.read_header(self.path(step)).get("diverged")
+        return False
+
     def _prune(self, keep: int) -> None:
+        """The newest one from before any divergence stays too."""
         steps = self.steps()
-        for step in steps[:-keep]:
+        kept = {*steps[-keep:], *itertools.islice(filter(self._is_working, reversed(steps)), 1)}
+        for step in {*steps} - kept:
             self.path(step).unlink(missing_ok=True)
         needed: set[str] = set()
-        for step in steps[-keep:]:
+        for step in kept:
             with contextlib.suppress(DamagedError):
                 replays = archive.read_header(self.path(step)).get("replay", {})
                 needed.update(name for replay in replays.values() for name in replay["blocks"])

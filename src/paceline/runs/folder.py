@@ -1,5 +1,7 @@
 """A run folder: the names in it, and the rules for taking one over."""
 
+import contextlib
+import errno
 import itertools
 import json
 import math
@@ -7,7 +9,7 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from paceline.data.archive import write_atomically
 from paceline.errors import InputError
 from paceline.runs import lock
 from paceline.settings import text
+from paceline.settings.yaml_format import to_yaml
 
 FORMAT_VERSION = 1
 """Of every text file that Paceline stores. It stands in config.yaml and in each .json file."""
@@ -25,16 +28,39 @@ HAND_WRITTEN = "hand_written"
 StrPath = str | os.PathLike[str]
 
 
+def entry(name: str) -> Any:
+    """An attribute for the path of `name` in a `RunFolder`, wherever that is now."""
+    return property(lambda folder: folder.root / name)
+
+
 class RunFolder:
+    config: Path = entry("config.yaml")
+    summary: Path = entry("summary.json")
+    metrics: Path = entry("metrics.jsonl")
+    events: Path = entry("events.jsonl")
+    status: Path = entry("status.json")
+    log: Path = entry("output.log")
+    identity: Path = entry("run.json")
+    checkpoints: Path = entry("checkpoints")
+    edits: Path = entry("edits")
+    pictures: Path = entry("pictures")
+    game_logs: Path = entry("run_logs")
+
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path).expanduser()
-        root = self.path.absolute()  # The user's code may change directory during the run.
-        self.root, self.checkpoints = root, root / "checkpoints"
-        self.config, self.summary = root / "config.yaml", root / "summary.json"
-        self.metrics, self.events = root / "metrics.jsonl", root / "events.jsonl"
-        self.status, self.log = root / "status.json", root / "output.log"
-        self.game_logs, self.pictures = root / "run_logs", root / "pictures"
-        self.identity, self.edits = root / "run.json", root / "edits"
+        self._given = Path(path).expanduser()
+        self._first_root = self._given.absolute()  # The user's code may change directory.
+        self.lock: lock.Lock | None = None
+        """Once it is claimed."""
+
+    @property
+    def root(self) -> Path:
+        """Absolute. A claimed folder is followed if it is renamed."""
+        return self._first_root if self.lock is None else self.lock.folder()
+
+    @property
+    def path(self) -> Path:
+        """As the user knows it."""
+        return self._given if (root := self.root) == self._first_root else root
 
     @classmethod
     def existing(cls, path: StrPath) -> "RunFolder":
@@ -45,23 +71,54 @@ class RunFolder:
         return folder
 
     def read_config(self) -> dict[str, Any]:
-        values = text.read_file(self.config).values
+        values = text.read_file(self.config, is_typed=False).values
         if "version" not in values:
             raise InputError(f"{self.config} was not written by a run. Choose another folder.")
         check_version(values.pop("version"), self.config)
         return values
 
     def write_config(self, values: Mapping[str, Any]) -> None:
-        write_atomically(self.config, text.to_yaml({"version": FORMAT_VERSION, **values}).encode())
+        with self.refusing_if_unwritable():
+            write_atomically(self.config, to_yaml({"version": FORMAT_VERSION, **values}).encode())
+
+    @contextlib.contextmanager
+    def refusing_if_unwritable(self) -> Iterator[None]:
+        """For the writes that come before any work."""
+        try:
+            yield
+        except OSError as error:
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+            fix = "Free some space, or choose" if is_full else "Choose"
+            raise InputError(
+                f"Cannot write to {self.path}: {error.strerror}. {fix} another --out."
+            ) from None
+
+    def is_unstarted(self) -> bool:
+        """Whether it holds a run that ended before its first step, and so has nothing to lose."""
+        summary = self.read_json(self.summary) or {}
+        saved = {path.name for path in self.checkpoints.glob("*")}
+        return (
+            summary.get("steps") == 0
+            and "policies" in summary  # A `RunLog` has none.
+            and saved <= {f"step-{0:012}.safetensors", "replay"}
+        )
+
+    def clear(self) -> None:
+        """Remove what a run has written, and leave any other file."""
+        for made in (self.checkpoints, self.game_logs):
+            shutil.rmtree(made, ignore_errors=True)
+        own = self.config, self.metrics, self.events, self.status, self.log, self.identity
+        for path in (*own, *self.root.glob("events.out.tfevents.*"), self.summary):
+            path.unlink(missing_ok=True)
 
     def run_id(self) -> str:
         """Made on first use, by the holder of the folder's lock."""
         found = (self.read_json(self.identity) or {}).get("id")
         if not isinstance(found, str):
             found = uuid.uuid4().hex
-            write_atomically(
-                self.identity, to_json({"version": FORMAT_VERSION, "id": found}).encode()
-            )
+            with self.refusing_if_unwritable():
+                identity = to_json({"version": FORMAT_VERSION, "id": found})
+                write_atomically(self.identity, identity.encode())
         return found
 
     def read_json(self, path: Path) -> dict[str, Any] | None:
@@ -80,10 +137,11 @@ class Claim:
         self.moved_aside: Path | None = None
         if resume and force:
             raise InputError("--resume continues a run and --force replaces it. Give only one.")
-        try:
+        with folder.refusing_if_unwritable():
             if folder.root.exists() and not folder.root.is_dir():
                 raise InputError(f"{folder.path} is a file. Give a folder as --out.")
-            is_used = folder.root.is_dir() and any(folder.root.iterdir())
+            is_unstarted = folder.is_unstarted()
+            is_used = not is_unstarted and folder.root.is_dir() and any(folder.root.iterdir())
             if is_used and not resume:
                 lock.refuse_if_held(folder.root)
                 if not force:
@@ -94,37 +152,31 @@ class Claim:
                 self.moved_aside = _move_aside(folder.root)
             self._was_empty = not (is_used and resume)
             self._created = [p for p in (folder.root, *folder.root.parents) if not p.exists()]
-            folder.root.resolve().mkdir(parents=True, exist_ok=True)
-            self.lock = lock.Lock(folder.root)
-        except OSError as error:
-            raise InputError(
-                f"Cannot write to {folder.path}: {error.strerror}. Choose another --out."
-            ) from None
+            try:
+                folder.root.resolve().mkdir(parents=True, exist_ok=True)
+                self.lock = folder.lock = lock.Lock(folder.root)
+            except OSError:
+                self._put_back()
+                raise
+            if is_unstarted:
+                folder.clear()
+            if is_unstarted and not resume:
+                shutil.rmtree(folder.edits, ignore_errors=True)
 
     def undo(self) -> None:
         """After bad input: leave the disk as it was, so that the corrected command can run."""
-        if not self._was_empty:
-            return
-        folder = self.folder
-        for made in (folder.checkpoints, folder.game_logs):
-            shutil.rmtree(made, ignore_errors=True)
-        own = (
-            folder.config,
-            folder.summary,
-            folder.metrics,
-            folder.events,
-            folder.status,
-            folder.log,
-            folder.identity,
-        )
-        for path in (*own, *folder.root.glob("events.out.tfevents.*")):
-            path.unlink(missing_ok=True)
-        for path in [folder.root.resolve()] if self.moved_aside else self._created:
+        if self._was_empty:
+            self.folder.clear()
+            self._put_back()
+
+    def _put_back(self) -> None:
+        root = self.folder.root.resolve()
+        for path in filter(Path.exists, [root] if self.moved_aside else self._created):
             if any(path.iterdir()):
                 return
             path.rmdir()
         if self.moved_aside:
-            self.moved_aside.rename(folder.root.resolve())
+            self.moved_aside.rename(root)
 
 
 def unused_path(env_name: str, algo: str) -> Path:

@@ -43,13 +43,13 @@ class Journal:
         self._warned_at: collections.deque[float] = collections.deque(maxlen=_WARNINGS_AT_ONCE)
         self._stacks_shown: collections.deque[str] = collections.deque(maxlen=8)
         self._held_back = 0
-        self._failing: set[Path] = set()
+        self._failing: set[str] = set()
 
     def begin_at(self, step: int) -> None:
         """Drop what an earlier attempt logged after `step`, which is about to happen again."""
         if (folder := self.folder) is not None:
-            self._tensorboard = tensorboard.EventFile(folder.root, step)
-            self._submit(folder.metrics, lambda: self._trim(folder.metrics, step))
+            self._tensorboard = tensorboard.EventFile(step)
+            self._submit(folder.metrics.name, lambda path: self._trim(path, step))
 
     def say(self, text: str) -> None:
         self.log(text)
@@ -65,7 +65,7 @@ class Journal:
             now = datetime.now(UTC).isoformat(timespec="milliseconds")
             record = {"time": now, "steps": self.steps(), "event": event.kind}
             record |= {"message": event.message, **event.facts}
-            self._append(self.folder.events, to_json(record | {"stack": event.stack or None}))
+            self._append_record(self.folder.events, record | {"stack": event.stack or None})
         if event.level == "info":
             self.say(event.message)
         elif event.level == "warning":
@@ -75,9 +75,9 @@ class Journal:
         self.returns.append(notebook.drawn_part({"steps": step, **values}))
         folder, events = self.folder, self._tensorboard
         if folder is not None and events is not None:
-            self._append(folder.metrics, to_json({"steps": step, **values}))
+            self._append_record(folder.metrics, {"steps": step, **values})
             finite = {key: value for key, value in values.items() if math.isfinite(value)}
-            self._submit(events.path, lambda: append(events.path, events.scalars(step, finite)))
+            self._submit(events.name, lambda path: append(path, events.scalars(step, finite)))
 
     def pictures(self, step: int, pictures: Mapping[str, Array]) -> None:
         """Each goes to TensorBoard, and replaces the file of its name in `pictures/`."""
@@ -85,14 +85,14 @@ class Journal:
         if folder is None or events is None or not pictures:
             return
 
-        def write() -> None:
-            folder.pictures.mkdir(exist_ok=True)
+        def write(place: Path) -> None:
+            place.mkdir(exist_ok=True)
             for name, pixels in pictures.items():
-                png, path = _png(pixels), folder.pictures / (re.sub(r"[^\w.-]", "_", name) + ".png")
+                png, path = _png(pixels), place / (re.sub(r"[^\w.-]", "_", name) + ".png")
                 write_atomically(path, png, durable=False)
-                append(events.path, events.picture(step, name, png, pixels.shape))
+                append(folder.root / events.name, events.picture(step, name, png, pixels.shape))
 
-        self._submit(folder.pictures, write)
+        self._submit(folder.pictures.name, write)
 
     def env_output(self, text: str) -> None:
         console.out.write(text)
@@ -104,9 +104,8 @@ class Journal:
             self._append(self.folder.log, text + "\n[No more env output is kept.]\n" * is_last)
 
     def replace(self, path: Path, values: Mapping[str, Any], durable: bool) -> None:
-        self._submit(
-            path, lambda: write_atomically(path, to_json(values, 1).encode(), durable=durable)
-        )
+        data = to_json(values, 1).encode()
+        self._submit(path.name, lambda path: write_atomically(path, data, durable=durable))
 
     def _warn(self, event: Event) -> None:
         """A storm of faults is summed up on the screen. events.jsonl has every one."""
@@ -134,19 +133,33 @@ class Journal:
         write_atomically(path, "".join(map(to_json, kept)).encode())
 
     def _append(self, path: Path, text: str) -> None:
-        self._submit(path, lambda: append(path, text.encode(errors="replace")))
+        self._submit(path.name, lambda path: append(path, text.encode(errors="replace")))
 
-    def _submit(self, path: Path, write: Callable[[], None]) -> None:
+    def _append_record(self, path: Path, record: Mapping[str, Any]) -> None:
+        self._submit(path.name, lambda path: append_record(path, record))
+
+    def _submit(self, name: str, write: Callable[[Path], None]) -> None:
+        """`write` is given the path of `name` in the folder, wherever that is by then."""
+
         def attempt() -> None:
+            if (folder := self.folder) is None:
+                return
             try:
-                if self.folder is not None:
-                    write()
+                write(path := folder.root / name)
             except OSError as error:
-                if path not in self._failing:
-                    self._failing.add(path)
+                if name not in self._failing:
+                    self._failing.add(name)
                     console.warn(f"Warning: Cannot write {path}: {error.strerror}. Going on.")
 
-        self._thread.submit(f"writing {path.name}", attempt)
+        self._thread.submit(f"writing {name}", attempt)
+
+
+def append_record(path: Path, record: Mapping[str, Any]) -> None:
+    """To a .jsonl file, on a line of its own even if a kill has cut the last one short."""
+    with path.open("a+b") as file:
+        file.seek(max(0, file.tell() - 1))
+        is_cut = file.read(1) not in (b"", b"\n")
+    append(path, (b"\n" if is_cut else b"") + to_json(record).encode())
 
 
 def append(path: Path, data: bytes) -> None:

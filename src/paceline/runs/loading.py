@@ -81,12 +81,13 @@ def load_named(
 
 
 def _named_algorithm(state: Archive, config: Mapping[str, Any]) -> Algorithm | None:
-    """With the user's own code, if config.yaml has a name for all of it."""
+    """With the user's own code that the saved agent has, if config.yaml names all of it."""
     saved = state.header["agent"]
     named = {key: config.get(key) for key in saved["parts"]}
-    if not all(x and names.UNSTORED not in x for x in (*named.values(), config.get("algo"))):
+    algo = saved["algo"] if saved["algo"] in algos.CLASS_NAMES else config.get("algo")
+    if not all(x and names.UNSTORED not in x for x in (*named.values(), algo)):
         return None
-    kind = algos.find(config["algo"])
+    kind = algos.find(algo)
     parts = {key: Part.of(name) for key, name in named.items()}
     return kind.model_construct(None, **parts) if kind.name == saved["algo"] else None
 
@@ -116,7 +117,7 @@ def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> A
         if checkpoint != "last":
             raise InputError(f"{path} is a single saved agent, so it has no checkpoints to choose.")
         return archive.read(Path(path).expanduser())
-    store = Checkpoints(RunFolder.existing(path).checkpoints)
+    store = Checkpoints(RunFolder.existing(path))
     if checkpoint == "best" and not store.best.exists() and store.steps():
         warn(f"{path} has too few episodes, and no evaluation, to tell the best. Using the last.")
         checkpoint = "last"

@@ -7,6 +7,7 @@ dead holder means creating the next number, which only one contender can do.
 import contextlib
 import json
 import os
+import secrets
 import socket
 import time
 from pathlib import Path
@@ -30,21 +31,32 @@ class Lock:
         refuse_if_held(folder)
         self._path = folder / f".lock.{_number(stale[-1]) + 1 if stale else 1}"
         me = {"host": _host(), "pid": os.getpid(), "started": _start_time(os.getpid())}
-        self._text = json.dumps(me)
+        self._contents = json.dumps(me | {"token": secrets.token_hex(4)}).encode()
         try:
-            with self._path.open("x") as file:
-                file.write(self._text)
+            self._file = self._path.open("xb", buffering=0)  # Kept open, to find it if it moves.
         except FileExistsError:
             raise InputError(f"Another trainer has just taken {folder}. Choose another.") from None
+        try:
+            self._file.write(self._contents)
+        except OSError:
+            self._file.close()
+            self._path.unlink()
+            raise
         for path in stale:
             path.unlink(missing_ok=True)
 
+    def folder(self) -> Path:
+        """Where the locked folder is now: it may have been renamed."""
+        with contextlib.suppress(OSError, ValueError, psutil.Error):
+            if not self._is_at(self._path):
+                own = self._file.fileno()
+                paths = (Path(x.path) for x in psutil.Process().open_files() if x.fd == own)
+                self._path = next(filter(self._is_at, paths), self._path)
+        return self._path.parent
+
     def is_mine(self) -> bool:
-        """False if another trainer took over while this one was suspended."""
-        try:
-            return self._path.read_text() == self._text
-        except FileNotFoundError:
-            return False
+        """False if the folder is gone, or was taken over while this trainer was suspended."""
+        return not self._file.closed and self._is_at(self.folder() / self._path.name)
 
     def beat(self) -> bool:
         """Returns `is_mine`, giving a disk that fails for a moment the benefit of the doubt."""
@@ -56,8 +68,16 @@ class Lock:
 
     def release(self) -> None:
         with contextlib.suppress(OSError):
-            if self.is_mine():
+            with self._file:  # Windows cannot remove an open file.
+                was_mine = self.is_mine()
+            if was_mine:
                 self._path.unlink()
+
+    def _is_at(self, path: Path) -> bool:
+        try:
+            return path.read_bytes() == self._contents
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
 
 def refuse_if_held(folder: Path) -> None:

@@ -95,20 +95,22 @@ class _Writer:
         if is_resumed:
             _require_own(folder, agent)
         self._folder, self._agent, self._claim = folder, agent, Claim(folder, resume, force)
-        self._journal, self._store = (
-            Journal(folder, True, Inline()),
-            Checkpoints(folder.checkpoints),
-        )
+        self._journal, self._store = Journal(folder, True, Inline()), Checkpoints(folder)
         self._journal.steps = lambda: self._steps
-        self.run_id = folder.run_id()
+        try:
+            self.run_id = folder.run_id()
+            if not is_resumed:
+                folder.write_config(_config(agent, env))
+        except InputError:
+            self._claim.lock.release()
+            self._claim.undo()
+            raise
 
         # What was logged after the agent's own step count is about to happen again.
         earlier = [r for r in read_lines(folder.metrics) if not agent or r["steps"] <= agent.steps]
         self._latest: dict[str, Any] = earlier[-1] if earlier else {}
         self._steps: int = agent.steps if agent else self._latest.get("steps", 0)
         self._began, self._beat_at = time.monotonic() - self._latest.get("seconds", 0), -math.inf
-        if not is_resumed:
-            folder.write_config(_config(agent, env))
         folder.summary.unlink(missing_ok=True)
         self._journal.begin_at(self._steps)
         self._store.set_aside_after(self._steps if agent else math.inf)
@@ -176,7 +178,7 @@ class _Writer:
 
 def _require_own(folder: RunFolder, agent: Agent | None) -> None:
     """A resume drops what came after the agent's step count, so a new agent would cost the run."""
-    config, saved = folder.read_config(), Checkpoints(folder.checkpoints).steps()
+    config, saved = folder.read_config(), Checkpoints(folder).steps()
     if not config.get(HAND_WRITTEN):
         raise InputError(f"{folder.path} holds a run of train. Choose another folder.")
     if agent is None:

@@ -41,7 +41,7 @@ def status(run: StrPath) -> dict[str, Any]:
         **{key: latest.get(key) for key in ("total_steps", "return_mean", "steps_per_second")},
         "seconds_left": beat.get("seconds_left") if holder else None,
         "restarts": latest.get("restarts", 0),
-        "checkpoint_steps": max(Checkpoints(folder.checkpoints).steps(), default=None),
+        "checkpoint_steps": max(Checkpoints(folder).steps(), default=None),
         "processes": [] if summary else beat.get("processes", []),
         "faults": [e for e in events if e.get("event") in ("fault", "stall")][-_RECENT_FAULTS:],
     }

@@ -8,7 +8,6 @@ import secrets
 import struct
 import time
 from collections.abc import Mapping
-from pathlib import Path
 
 import google_crc32c
 
@@ -21,10 +20,10 @@ _LARGEST_FLOAT = 3.4e38
 
 
 class EventFile:
-    """Each method returns the bytes to append to `path`."""
+    """Each method returns the bytes to append to the file called `name`."""
 
-    def __init__(self, folder: Path, first_step: int) -> None:
-        self.path = folder / f"events.out.tfevents.{time.time():.0f}.{secrets.token_hex(4)}"
+    def __init__(self, first_step: int) -> None:
+        self.name = f"events.out.tfevents.{time.time():.0f}.{secrets.token_hex(4)}"
         self._first_step: int | None = first_step
 
     def scalars(self, step: int, values: Mapping[str, float]) -> bytes:

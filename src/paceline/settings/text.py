@@ -3,31 +3,25 @@
 import ast
 import codecs
 import contextlib
-import io
+import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
 from paceline.errors import InputError
+from paceline.settings import pasted
+from paceline.settings.yaml_format import YAML_1_1_BOOLEANS, new_yaml
 
 MAX_FILE_BYTES = 256 * 1024
-MAX_VALUES = 20_000  # After aliases expand, which a few lines can make astronomical.
+"""A run's own config.yaml has no limit, since it holds whatever the run was given."""
+MAX_ALIASED_VALUES = 20_000  # A few lines of aliases can expand to billions.
 
-# UTF-32's marks begin with UTF-16's, so they are tried first.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_ODD_SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
-_INVISIBLE = re.compile("[\u200b\u2060\ufeff\x1a]")
-_CURLY_QUOTED = re.compile("(?<=[ \\[{,])[\u2018\u201c]([^\u2019\u201d'\"\n]*)[\u2019\u201d]")
+_RUN_CONFIG = re.compile(rb"version: \d+\r?\n")
+_PASSED_TO_THE_ENV = {"env_kwargs", "env_params", "env_config"}
 
 
 class Document(NamedTuple):
@@ -37,25 +31,43 @@ class Document(NamedTuple):
     places: dict[str, str]
 
 
-def read_file(path: Path) -> Document:
-    text = _clean(decode(_read_bytes(path)))
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error("cp1252", _as_cp1252)
+
+
+def decode(data: bytes) -> str:
+    """UTF-8, -16 or -32, which YAML and JSON tell apart alike. Other bytes are Windows-1252."""
+    return data.decode(json.detect_encoding(data), errors="cp1252")
+
+
+def read_file(path: Path, is_typed: bool = True) -> Document:
+    """`is_typed` is False for a file that Paceline wrote, where every character is meant."""
+    text = re.sub(r"\r+\n?", "\n", decode(_read_bytes(path)))
     try:
-        root = _yaml().compose(text)
+        root = (yaml := new_yaml()).compose(pasted.repaired(text) if is_typed else text)
         if root is None:
             return Document({}, {})
         if not isinstance(root, MappingNode):
             raise InputError(f"{path}:1: expected lines of the form 'key: value'.")
-        _check_structure(root, path)
-        values = _yaml().load(text)
+        places = {}
+        for count, (name, line, node) in enumerate(_entries(root, path)):
+            if count > MAX_ALIASED_VALUES + len(text):
+                raise InputError(f"{path} has aliases that expand too far: not a settings file.")
+            places[name] = f"{path}:{line}"
+            if is_typed and not _PASSED_TO_THE_ENV.isdisjoint(name.split(".")):
+                _refuse_yes_or_no(node, f"{places[name]}: {name}")
+        values = yaml.constructor.construct_document(root)
     except YAMLError as error:
         raise InputError(_describe_syntax_error(error, text, path)) from None
     except RecursionError:
         raise InputError(f"{path} is nested too deeply to be a settings file.") from None
     except InputError:
         raise
-    except (ValueError, TypeError) as error:
+    except (ValueError, TypeError, OverflowError) as error:
         raise InputError(f"{path} has a value that cannot be read: {error}.") from None
-    places = {key: f"{path}:{line}" for key, line in _lines(root, "")}
     return Document({str(key): value for key, value in values.items()}, places)
 
 
@@ -63,7 +75,7 @@ def read_pairs(pairs: Iterable[str], flag: str) -> dict[str, Any]:
     """Read KEY=VALUE arguments. Values are YAML, so 3e-4, true and [64, 64] have their types."""
     values: dict[str, Any] = {}
     for pair in pairs:
-        key, equals, text = (part.strip() for part in _clean(pair).partition("="))
+        key, equals, text = (pasted.without_invisible(x).strip() for x in pair.partition("="))
         if not key or not equals:
             raise InputError(f"{flag} {pair!r} should have the form KEY=VALUE.")
         if key in values:
@@ -72,56 +84,23 @@ def read_pairs(pairs: Iterable[str], flag: str) -> dict[str, Any]:
     return values
 
 
-def to_yaml(values: Mapping[str, Any]) -> str:
-    yaml = _yaml()
-    yaml.default_flow_style = False
-    yaml.representer.sort_base_mapping_type_on_output = False
-    text = io.StringIO()
-    yaml.dump(dict(values), text)
-    return text.getvalue()
-
-
-def _lines(node: Node, prefix: str) -> Iterator[tuple[str, int]]:
-    if isinstance(node, ScalarNode):
-        return
-    for number, item in enumerate(node.value):
-        key, value = item if isinstance(node, MappingNode) else (item, item)
-        name = f"{prefix}{key.value if isinstance(node, MappingNode) else number}"
-        yield name, key.start_mark.line + 1
-        yield from _lines(value, f"{name}.")
-
-
-def _yaml() -> YAML:
-    yaml = YAML(typ="safe", pure=True)
-    # A date is never a setting's type, and would not survive being stored as JSON.
-    yaml.constructor.yaml_constructors = {
-        **yaml.constructor.yaml_constructors,
-        "tag:yaml.org,2002:timestamp": lambda constructor, node: node.value,
-        # An env's arguments must come back as the types that they were.
-        "!tuple": lambda constructor, node: tuple(constructor.construct_sequence(node, deep=True)),
-        "!path": lambda constructor, node: Path(constructor.construct_scalar(node)),
-    }
-    yaml.representer.yaml_representers = {
-        **yaml.representer.yaml_representers,
-        tuple: lambda representer, value: representer.represent_sequence("!tuple", value),
-        type(Path()): lambda representer, value: representer.represent_scalar("!path", str(value)),
-    }
-    return yaml
-
-
 def _read_value(text: str, place: str) -> Any:
     if text == "None" or text.startswith("("):
         with contextlib.suppress(ValueError, SyntaxError, MemoryError, RecursionError):
             return ast.literal_eval(text)
-    if text.lower() in ("yes", "no", "on", "off"):  # As text, "no" would count as true.
-        raise InputError(f"{place}: write true or false, or \"'{text}'\" if you mean the word.")
     if text.startswith("{"):
         text = re.sub(r"([{,]\s*\w+:)(?=\S)", r"\1 ", text)  # YAML insists on this space.
     is_structured = text.startswith(("[", "{", "'", '"'))
     if not is_structured and not re.fullmatch(r"[\w.+-]+", text):
         return text  # Free text, in which "#" or ": " must not be taken for YAML.
     try:
-        return _yaml().load(text)
+        root = (yaml := new_yaml()).compose(pasted.repaired(text))
+        _refuse_yes_or_no(root, place)
+        for _, _, node in _entries(root, place):
+            _refuse_yes_or_no(node, place)
+        return yaml.constructor.construct_document(root)
+    except InputError:
+        raise
     except (YAMLError, ValueError, TypeError, RecursionError):
         if not is_structured:
             return text
@@ -132,6 +111,8 @@ def _read_bytes(path: Path) -> bytes:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
+            if _RUN_CONFIG.match(data):
+                return data + file.read()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if len(data) > MAX_FILE_BYTES:
@@ -139,48 +120,34 @@ def _read_bytes(path: Path) -> bytes:
     return data
 
 
-def decode(data: bytes) -> str:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if data.startswith(mark):
-            return data.decode(encoding, errors="replace")
-    if b"\0" in data[:2]:
-        return data.decode("utf-16-be" if data[0] == 0 else "utf-16-le", errors="replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        return data.decode("cp1252", errors="replace")
+def _entries(node: Node, source: Path | str, prefix: str = "") -> Iterator[tuple[str, int, Node]]:
+    """The dotted name, line and node of every value inside `node`. A duplicate key is refused."""
+    if isinstance(node, ScalarNode):
+        return
+    lines: dict[tuple[object, str], int] = {}
+    for number, item in enumerate(node.value):
+        key, value = item if isinstance(node, MappingNode) else (item, item)
+        name, line = str(number), key.start_mark.line + 1
+        if isinstance(node, MappingNode) and isinstance(key, ScalarNode):
+            name = key.value
+            if (key.tag, name) in lines:
+                raise InputError(
+                    f"{source}:{line}: duplicate key {name!r}, "
+                    f"first set on line {lines[key.tag, name]}. Keep one."
+                )
+            lines[key.tag, name] = line
+        elif key is not value:  # A key such as a tuple, which may hold aliases too.
+            yield from _entries(key, source, "?")
+        yield prefix + name, line, value
+        yield from _entries(value, source, f"{prefix}{name}.")
 
 
-def _clean(text: str) -> str:
-    """Undo what word processors, web pages and other systems' line ends do to text."""
-    text = _INVISIBLE.sub("", _ODD_SPACES.sub(" ", text))
-    text = re.sub(r"[ \t]+$", "", re.sub(r"\r+\n?", "\n", text), flags=re.MULTILINE)
-    return _CURLY_QUOTED.sub(r"'\1'", text)
-
-
-def _check_structure(root: Node, path: Path) -> None:
-    """Refuse duplicate keys, and aliases that expand without end."""
-    unvisited = [root]
-    for _ in range(MAX_VALUES):
-        if not unvisited:
-            return
-        node = unvisited.pop()
-        if isinstance(node, MappingNode):
-            lines: dict[str, int] = {}
-            for key, value in node.value:
-                line = key.start_mark.line + 1
-                if not isinstance(key, ScalarNode):
-                    raise InputError(f"{path}:{line}: a key should be a plain name.")
-                if key.value in lines:
-                    raise InputError(
-                        f"{path}:{line}: duplicate key {key.value!r}, "
-                        f"first set on line {lines[key.value]}. Keep one."
-                    )
-                lines[key.value] = line
-                unvisited.append(value)
-        elif not isinstance(node, ScalarNode):
-            unvisited.extend(node.value)
-    raise InputError(f"{path} holds over {MAX_VALUES:,} values: not a settings file.")
+def _refuse_yes_or_no(node: Node, place: str) -> None:
+    """YAML 1.1 reads these as booleans and 1.2 as text, and as text "no" would count as true."""
+    if isinstance(node, ScalarNode) and not node.style and node.value.lower() in YAML_1_1_BOOLEANS:
+        raise InputError(
+            f"{place}: write true or false, or put '{node.value}' in quotes if you mean the word."
+        )
 
 
 def _describe_syntax_error(error: YAMLError, text: str, path: Path) -> str:

@@ -5,12 +5,13 @@ import dataclasses
 import enum
 import json
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from paceline.data.algorithm import Algorithm
 from paceline.data.archive import write_atomically
 from paceline.errors import InputError
-from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_version, to_json
+from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_version, entry, to_json
 from paceline.runs.journal import read_lines
 from paceline.settings import names
 from paceline.sweeps.table import Results, Run, Trial
@@ -23,9 +24,11 @@ _TAIL_BYTES = 2**20
 
 
 class SweepFolder(RunFolder):
+    index: Path = entry("sweep.json")
+    table: Path = entry("results.csv")
+
     def __init__(self, path: StrPath) -> None:
         super().__init__(path)
-        self.index, self.table = self.root / "sweep.json", self.root / "results.csv"
         self._state: dict[str, Any] = {}
         self._finished: dict[str, Run] = {}
 
@@ -72,7 +75,8 @@ class SweepFolder(RunFolder):
             "listed": listed,
             "runs": self._state.get("runs", {}),
         }
-        self._save()
+        with self.refusing_if_unwritable():
+            self._save()
         return listed
 
     def is_done(self, run: str) -> bool:

@@ -18,7 +18,8 @@ from typing import IO, Any, NamedTuple
 from paceline.envs.source import Source
 from paceline.errors import InputError, RunError
 from paceline.nets import cache
-from paceline.runs import console, lock
+from paceline.runs import lock
+from paceline.runs.shutdown import exit_code, exit_process
 from paceline.workers import system
 from paceline.workers.channel import Channel
 from paceline.workers.parcel import Parcel
@@ -142,14 +143,15 @@ def main(connection: int, pulse: int) -> None:
         outcome = Outcome(job.work.open().target(job.folder))  # type: ignore[operator]
     except (InputError, RunError) as error:
         outcome = Outcome(error=str(error), is_bad_input=isinstance(error, InputError))
-    except (SystemExit, KeyboardInterrupt):
-        os._exit(128 + signal.SIGTERM)
+    except KeyboardInterrupt:
+        exit_process(128 + signal.SIGINT)
+    except SystemExit as exit:
+        exit_process(exit_code(exit))
     except BaseException:
         outcome = Outcome(error=traceback.format_exc().rstrip())
-    console.flush()
     with contextlib.suppress(OSError):
         channel.send(tuple(outcome))
-    os._exit(0)
+    exit_process(0)
 
 
 def _beat(pulse: int, parent: int) -> None:

@@ -5,7 +5,6 @@ import contextlib
 import secrets
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 from paceline.errors import RunError
 from paceline.runs import console
@@ -45,16 +44,17 @@ def opened(
             turns = sorted((n, node) for node, cpus in free for n in range(cpus // cores_each))
             places = [node for _, node in turns][:most]
         stack.callback((lock := Claim(folder, resume, force).lock).release)
-        marker = folder.root / f".visible-{secrets.token_hex(8)}"
-        stack.callback(marker.unlink, missing_ok=True)
-        marker.touch()
+        marker = f".visible-{secrets.token_hex(8)}"
+        stack.callback(lambda: (folder.root / marker).unlink(missing_ok=True))
+        with folder.refusing_if_unwritable():
+            (folder.root / marker).touch()
         stack.enter_context(signals.stopping(control))
         yield Queue(places, cores_each, cluster, lock, marker)
 
 
 class Queue:
     def __init__(
-        self, places: list[str], cores_each: int, cluster: Cluster | None, lock: Lock, marker: Path
+        self, places: list[str], cores_each: int, cluster: Cluster | None, lock: Lock, marker: str
     ) -> None:
         self._places, self._cores, self._cluster = places, cores_each, cluster
         self._lock, self._marker, self.size = lock, marker, len(places)
@@ -63,7 +63,7 @@ class Queue:
         self._moves = collections.Counter[str]()
 
     def run(self, jobs: Sequence[Job], on_end: Callable[[Job, Outcome], None]) -> None:
-        """On Ctrl-C or SIGTERM, the jobs that are running save before this raises."""
+        """On Ctrl-C, SIGTERM or SIGHUP, the jobs that are running save before this raises."""
         self._waiting.extend(jobs)
         try:
             while self._waiting or self._running:
@@ -79,10 +79,12 @@ class Queue:
             self._stop_all()
 
     def _start(self, job: Job, place: str) -> None:
+        root = self._lock.folder()
+        placed = job._replace(folder=root / job.name)  # The sweep's folder may have been renamed.
         process = (
-            Process(job)
+            Process(placed)
             if self._cluster is None
-            else FarProcess(job, self._cluster, place, self._cores, self._marker)
+            else FarProcess(placed, self._cluster, place, self._cores, root / self._marker)
         )
         self._running.append((job, place, process))
 

@@ -1,14 +1,15 @@
 """What surrounds each update: edits, episode counts, reports, checkpoints and evaluations."""
 
+import contextlib
+import math
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from paceline.data import seeds
 from paceline.data.archive import Archive
 from paceline.data.events import Event
 from paceline.data.tally import MAX_KEYS, Tally
-from paceline.errors import InputError, RunError
-from paceline.runs import units
+from paceline.runs import divergence
 from paceline.runs.background import Background
 from paceline.runs.edits import EditLog
 from paceline.runs.journal import Journal
@@ -18,15 +19,19 @@ from paceline.training.config import RunSettings
 from paceline.training.control import Control, Edits, Report
 from paceline.training.director import Director
 from paceline.training.episodes import RECENT
-from paceline.training.evaluation import Evaluator, Trial
+from paceline.training.evaluation_queue import EvaluationQueue
 from paceline.training.intervals import crosses
 from paceline.training.learner import Job, Learner
 from paceline.training.ledger import Ledger
 from paceline.training.saver import Saver
+from paceline.workers.faults import Halted
+
+_REMEMBERING_SHARE = 0.005  # Of the time, on average over this long:
+_REMEMBERING_CREDIT_SECONDS = 10.0
 
 
 class Bookkeeper:
-    """`before` and `after` run on the learner's thread, with the agent at rest, and never wait."""
+    """`before` and `after` run on the learner's thread, between updates."""
 
     def __init__(
         self,
@@ -38,14 +43,14 @@ class Bookkeeper:
         journal: Journal,
         director: Director,
         saver: Saver | None,
-        evaluator: Evaluator,
-        evaluation_thread: Background,
+        evaluations: EvaluationQueue,
+        thread: Background,
         time_spent: Callable[[], dict[str, float]],
         callbacks: Callbacks,
     ) -> None:
         self._settings, self._learner, self._ledger = settings, learner, ledger
         self._control, self._journal, self._saver = control, journal, saver
-        self._evaluator, self._evaluation_thread = evaluator, evaluation_thread
+        self._evaluations, self._thread = evaluations, thread
         self._time_spent, self._callbacks, self._director = time_spent, callbacks, director
         self._roster = roster = learner.roster
         self._edit_logs = {
@@ -54,12 +59,8 @@ class Bookkeeper:
         }
         self._info, self._has_warned_of_keys = Tally(), False
         self._reported = self._counters()
-        self._last_evaluation: Future[None] | None = None
-
-    @property
-    def owes_evaluation(self) -> bool:
-        last = self._last_evaluation
-        return last is not None and (not last.done() or last.exception() is not None)
+        self._first_state = self._earlier_state = self._state() if saver else Archive({}, {})
+        self._remember_at = -math.inf
 
     def before(self, job: Job) -> None:
         self.apply(job.edits)
@@ -77,13 +78,17 @@ class Bookkeeper:
                 agent.algorithm, self._ledger.steps, routed.get(name, ()), request
             )
 
-    def save(self) -> Future[str | None] | None:
-        if self._saver is None:
-            return None
-        state = self._roster.to_archive().joined(self._director.to_archive())
-        state.header["run"] = self._ledger.to_json()
-        buffers = {name: lane.buffer for name, lane in self._learner.lanes.items()}
-        return self._saver.save(state, buffers, self._ledger.steps)
+    def save(self) -> Future[str | None]:
+        self._earlier_state = self._state()
+        return self._save(self._earlier_state)
+
+    def save_earlier(self) -> Future[str | None]:
+        """From any thread, while the agents are in the middle of an update."""
+        return self._save(self._earlier_state)
+
+    def roll_back(self) -> Future[str | None]:
+        assert self._saver is not None
+        return self._saver.roll_back(self._first_state)
 
     def after(self, job: Job) -> None:
         counts = {name: order.steps.stop for name, order in job.orders.items()}
@@ -107,8 +112,10 @@ class Bookkeeper:
                 self._journal.pictures(
                     job.stop, {self._roster.key(name, k): x for k, x in pictures}
                 )
-        if self._saver is not None and not is_last and self._saver.is_due(interval_ended):
-            self.save()
+        if self._saver is not None and not is_last:
+            if self._saver.is_due(interval_ended):
+                self.save()
+            self._remember_state()
 
     def _report(self) -> None:
         ledger, episodes = self._ledger, self._ledger.episodes
@@ -156,38 +163,38 @@ class Bookkeeper:
             metrics |= {self._roster.key(name, key): value for key, value in own.items()}
         return metrics
 
-    def _judge(
-        self, score: float, judged_by: str, steps: int, state: Archive | None = None
-    ) -> None:
+    def _judge(self, score: float, judged_by: str, steps: int) -> None:
         if self._saver is not None and self._saver.is_best(score):
-            self._saver.save_best(state or self._roster.to_archive(), score, steps, judged_by)
+            state = self._roster.to_archive()
+            if not divergence.has_diverged(state):  # The score was earned by earlier weights.
+                self._saver.save_best(state, score, steps, judged_by)
 
     def _evaluate(self) -> None:
-        """None is ever skipped, so that the best agent does not depend on the machine's speed."""
-        roster, settings, steps = self._roster, self._settings, self._ledger.steps
-        policies = {name: agent.policy() for name, agent in roster.agents.items()}
-        seed, state = seeds.derive(settings.seed, "evaluation") % 2**30, roster.to_archive()
-        trial = Trial(settings.eval_episodes, seed, True, settings.eval_max_steps)
+        if oldest := self._evaluations.add(self._roster, self._ledger.steps):
+            self._thread.begin("waiting for an evaluation", is_timed=False)
+            with contextlib.suppress(Halted):
+                self._control.result(oldest)
+            self._thread.begin("learning")
 
-        def evaluate() -> None:
-            try:
-                result = self._evaluator.play(roster.agents, policies, roster.frozen, trial)
-            except (InputError, RunError) as error:
-                self._evaluator.close()
-                self._journal.event(Event("evaluation_failed", f"Evaluation failed. {error}"))
-                return
-            score = result.return_mean
-            metrics = {
-                roster.key(k, "return_mean"): x.return_mean for k, x in result.policies.items()
-            }
-            metrics |= {"return_mean": score, "return_std": result.return_std}
-            metrics["capped"] = result.capped
-            self._journal.metrics(steps, {f"eval/{key}": x for key, x in metrics.items()})
-            self._journal.say(f"Evaluation at step {steps:,}: return {units.number(score)}")
-            if self._director.league is None:
-                self._judge(score, "evaluation", steps, state)
+    def _state(self) -> Archive:
+        """All of a checkpoint but the replay."""
+        state = self._roster.to_archive().joined(self._director.to_archive())
+        state.header["run"] = self._ledger.to_json()
+        return state.joined(self._evaluations.to_archive(self._ledger.steps))
 
-        self._last_evaluation = self._evaluation_thread.submit("evaluating", evaluate)
+    def _save(self, state: Archive) -> Future[str | None]:
+        assert self._saver is not None
+        return self._saver.save(
+            state, self._learner.replays() if self._settings.save_replay else {}
+        )
+
+    def _remember_state(self) -> None:
+        """For `save_earlier`: after every update, unless that would slow the run."""
+        began = time.monotonic()
+        if began >= self._remember_at:
+            self._earlier_state = self._state()
+            cost = (time.monotonic() - began) / _REMEMBERING_SHARE
+            self._remember_at = max(self._remember_at, began - _REMEMBERING_CREDIT_SECONDS) + cost
 
     def _counters(self) -> dict[str, float]:
         counters = {f"time/{key}_s": seconds for key, seconds in self._time_spent().items()}

@@ -86,7 +86,7 @@ class Callbacks:
     def _call(self, hook: str, *arguments: object) -> None:
         for argument in arguments:
             for name, function in self._hooks[hook]:
-                if self._control.error is None or hook == "on_end":
+                if not (self._control.error or self._control.exit) or hook == "on_end":
                     self._thread.begin(f"in {hook} of {name}")
                     function(argument)
 

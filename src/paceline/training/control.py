@@ -44,6 +44,8 @@ class Control:
         self.signals = 0
         """How many times the user has asked for a stop. The second time, nothing is waited for."""
         self.error: BaseException | None = None
+        self.exit: SystemExit | None = None
+        """From the user's own code, which has asked to end the program with no error."""
         self.reports: queue.SimpleQueue[Report | None] = queue.SimpleQueue()
         """Ends with None."""
         self.reported = 0
@@ -95,6 +97,9 @@ class Control:
     def fail(self, error: BaseException) -> None:
         if isinstance(error, EnvQuit):
             self.stop(str(error))
+        elif isinstance(error, SystemExit) and error.code in (0, None):
+            self.exit = error
+            self.stop("sys.exit")
         elif self.error is None and not isinstance(error, Halted):
             self.error = error
             self.stop("error")

@@ -37,7 +37,9 @@ class Errand:
                 while not futures.wait([done], POLL_SECONDS).done and not self._watchdog.stalled:
                     self._watchdog.check()
             if (
-                error := self.control.error or signals.exception_for(self.control.reason)
+                error := self.control.error
+                or self.control.exit
+                or signals.exception_for(self.control.reason)
             ) is not None:
                 raise error
             return done.result()

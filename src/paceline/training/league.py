@@ -22,7 +22,7 @@ from paceline.training.lineup import Match, Opponent
 
 _ELO_STEP = 4.0
 _ENOUGH_MATCHES = 200
-_ONLY_FOR_LEARNING = "optimizer/", "target/"
+_ONLY_FOR_LEARNING = "open_episodes/", "optimizer/", "target/"
 
 
 class SelfPlay(Settings):

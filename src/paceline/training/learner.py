@@ -1,5 +1,6 @@
 """The learner thread, which alone changes the agents and their buffers, one job at a time."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from paceline.data.policy import Policy
 from paceline.data.rows import Segment
+from paceline.data.snapshots import Snapshot
 from paceline.runs.background import Background
 from paceline.training.config import Pace
 from paceline.training.control import Control, Edits
@@ -71,6 +73,9 @@ class Learner:
         self.seconds, self.was_cut_short = 0.0, False
         self.has_finished = False
         """From then on, jobs are passed over."""
+        self.has_failed = False
+        """Whether an update has raised an exception, and so may have been left half done."""
+        self._filling = threading.Lock()  # Held only while rows are copied into the buffers.
         self._newest: dict[str, Order] = {}  # Each policy's latest that begins an update.
         self.before_each: Callable[[Job], None] = lambda job: None
         self.after_each: Callable[[Job], None] = lambda job: None
@@ -95,6 +100,11 @@ class Learner:
             return max(job.ready_at - now, (now - self._thread.doing.since) / 3)
         return sum(self._estimates(job))
 
+    def replays(self) -> dict[str, Snapshot]:
+        """Each buffer as it is now. Any thread may call."""
+        with self._filling:
+            return {name: lane.buffer.snapshot() for name, lane in self.lanes.items()}
+
     def abandon(self) -> None:
         """Drop the updates that are under way."""
         for lane in self.lanes.values():
@@ -112,17 +122,21 @@ class Learner:
         began = time.monotonic()
         job.ready_at = began + self.seconds_left(job)
         try:
-            for name, lane in self.lanes.items():
-                if name not in job.acted_with.lineup.frozen:
-                    lane.buffer.extend(job.segments[name])
-                    lane.buffer.revisit(job.revisited)
+            with self._filling:
+                for name, lane in self.lanes.items():
+                    if name not in job.acted_with.lineup.frozen:
+                        lane.buffer.extend(job.segments[name])
+                        lane.buffer.revisit(job.revisited)
             self.before_each(job)
             if not (job.is_complete and not self._is_out_of_time() and self._learn(job)):
                 self.was_cut_short = True
                 self.abandon()
+        except BaseException:
+            self.has_finished = self.has_failed = self.was_cut_short = True
+            raise
         finally:
             self.seconds += time.monotonic() - began
-            self.after_each(job)
+        self.after_each(job)
         self.latest = self._version()
         return self.latest
 

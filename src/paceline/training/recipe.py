@@ -3,10 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from paceline import algos
 from paceline.data.algorithm import Algorithm
@@ -14,7 +11,6 @@ from paceline.envs.sides import Sides
 from paceline.envs.source import Source
 from paceline.errors import InputError
 from paceline.settings.base import SettingError, refuse_search_range, unknown_key
-from paceline.settings.names import UNSTORED
 from paceline.training.config import RunSettings
 from paceline.training.curriculum import parameters_to_config
 from paceline.training.policies import PolicyRecipe, Role
@@ -30,6 +26,7 @@ class Recipe:
     algorithm: Algorithm
     """For every policy that `policies` does not name."""
     settings: RunSettings
+    """Its `env_kwargs` are as config.yaml stores them. The env gets those of `source`."""
     policies: Mapping[str, PolicyRecipe] = field(default_factory=dict)
     from_preset: tuple[str, ...] = ()
     """The keys whose values a preset supplied."""
@@ -71,7 +68,7 @@ class Recipe:
 
     def to_config(self) -> dict[str, Any]:
         """The contents of config.yaml."""
-        settings = dict(self.settings) | {"env_kwargs": _plain(self.settings.env_kwargs)}
+        settings = dict(self.settings)
         settings["callbacks"] = [part.name for part in self.settings.callbacks]
         settings["env_params"] = parameters_to_config(self.settings.env_params)
         settings["demos"] = list(self.settings.demos)
@@ -116,15 +113,3 @@ def algorithm_class(algo: Any) -> type[Algorithm]:
         return algos.find(algo)
     except InputError as error:
         raise SettingError(str(error), "algo") from None
-
-
-def _plain(value: Any) -> Any:
-    """As YAML can hold it. Any other object leaves only the name of its type."""
-    if isinstance(value, Mapping):
-        return {key if isinstance(key, int) else str(key): _plain(v) for key, v in value.items()}
-    if isinstance(value, list | tuple):
-        return (list if isinstance(value, list) else tuple)(map(_plain, value))
-    value = value.item() if isinstance(value, np.generic) else value
-    if type(value) in (str, int, float, bool, type(None), type(Path())):
-        return value
-    return f"{UNSTORED}{type(value).__name__}>"

@@ -16,6 +16,7 @@ from paceline.runs.folder import HAND_WRITTEN, StrPath, check_version
 from paceline.settings import text
 from paceline.settings.base import SettingError, refuse_search_range
 from paceline.settings.schedule import Schedule
+from paceline.settings.stored import storable
 from paceline.training import conditions, demos, policies
 from paceline.training.config import RunSettings
 from paceline.training.recipe import RUN_KEYS, Recipe, algorithm_class, sides_in, split_settings
@@ -103,7 +104,7 @@ def _fresh(asked: dict[str, Any]) -> Recipe:
     source = Source.of(asked.get("env") or "", settings.env_kwargs)
     if source.game is not None and settings.teams:
         raise SettingError("A game has its own teams. Remove teams.", "teams")
-    settings = settings.model_copy(update={"env_kwargs": dict(source.kwargs)})
+    settings = settings.model_copy(update={"env_kwargs": storable(dict(source.kwargs))})
     preset = _preset(settings.preset, source.name, kind)
     chosen = {key for key, value in asked.items() if value is not None}
     chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()

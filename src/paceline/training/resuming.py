@@ -1,11 +1,13 @@
 """The recipe of a resumed run: the stored one, changed only where the result cannot be."""
 
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
 from paceline.data.algorithm import Algorithm
 from paceline.envs.source import PREFIX, Source
 from paceline.settings import names
+from paceline.settings import stored as stored_values
 from paceline.settings.base import SettingError
 from paceline.settings.names import UNSTORED
 from paceline.settings.schedule import Schedule
@@ -21,11 +23,15 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     _require_same_algorithm(kind, stored["algo"])
     if isinstance(asked.get("self_play"), Mapping):
         asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
+    is_game = (stored["env"] or "").startswith(PREFIX)
+    if isinstance(asked.get("env_kwargs"), Mapping) and not is_game:
+        asked["env_kwargs"] = stored["env_kwargs"] | dict(asked["env_kwargs"])
     wanted, wanted_algorithm = split_settings({**stored, "workers": None, **asked}, kind)
     source = Source.of(asked.get("env", stored["env"]) or "", wanted.env_kwargs)
-    is_game = source.game is not None and (stored["env"] or "").startswith(PREFIX)
+    is_game = is_game and source.game is not None
     if not is_game:
         _require_same_env(source.name, stored["env"] or "", warnings)
+        _require_same_env_kwargs(wanted.env_kwargs, stored["env_kwargs"], warnings)
     algorithm = _continued(wanted_algorithm, stored, stored["steps"], warnings)
 
     changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
@@ -37,6 +43,11 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
         changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
         changes |= {key: asked[key] for key in ("env_params", "pace") if key in asked}
         wanted, _ = split_settings({**stored, **asked, **changes}, kind)
+    if (
+        stored.get("actions_in_input_normalized") is None
+        and wanted.actions_in_input_normalized is False
+    ):
+        changes["actions_in_input_normalized"] = False  # It reads the files as before.
     if "demos" in asked and len(wanted.demos) == len(stored["demos"]):  # They may have moved.
         changes["demos"] = wanted.demos
     changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
@@ -44,8 +55,9 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> Recipe:
     warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
     settings, _ = split_settings({**stored, **changes}, kind)
     before, after = (Recipe(source, algorithm, x).to_config() for x in (settings, wanted))
-    for key in RUN_KEYS:
-        _require_same(key, before[key], after[key])
+    for key in RUN_KEYS - {"env_kwargs"}:
+        if not stored_values.matches(before[key], after[key]):
+            _require_same(key, before[key], after[key])
 
     entries, own = policies.read_entries(asked.get("policies")), {}
     if entries.keys() - stored["policies"].keys():
@@ -121,11 +133,32 @@ def _require_same_env(name: str, stored: str, warnings: list[str]) -> None:
         warnings.append(f"The env was {stored}, and is now {name}.")
 
 
+def _require_same_env_kwargs(
+    given: Mapping[str, Any], stored: Mapping[str, Any], warnings: list[str]
+) -> None:
+    """Data that the folder could not store may have been updated on purpose, so it only warns."""
+    for key, value in given.items():
+        if key not in stored or not stored_values.matches(stored[key], value):
+            raise _changed("env_kwargs", {key: stored[key]} if key in stored else {}, {key: value})
+        before = stored_values.fingerprints(stored[key])
+        if before and sorted(before) != sorted(
+            stored_values.fingerprints(stored_values.storable(value))
+        ):
+            warnings.append(
+                f"The env's argument {key} differs from the one that the run began with."
+            )
+
+
 def _require_same(key: str, stored: Any, wanted: Any) -> None:
     if key not in CHANGEABLE_ON_RESUME and wanted is not None and wanted != stored:
-        raise SettingError(
-            f"--resume cannot change {key}: the run has {stored}, and you gave {wanted}. Leave it "
-            "out, or start a new run with --initialize-from. Only these may change: "
-            f"{', '.join(CHANGEABLE_ON_RESUME)}.",
-            key,
-        )
+        raise _changed(key, stored, wanted)
+
+
+def _changed(key: str, stored: Any, wanted: Any) -> SettingError:
+    had, gave = (reprlib.repr(x) if len(str(x)) > 200 else x for x in (stored, wanted))
+    return SettingError(
+        f"--resume cannot change {key}: the run has {had}, and you gave {gave}. Leave it "
+        "out, or start a new run with --initialize-from. Only these may change: "
+        f"{', '.join(CHANGEABLE_ON_RESUME)}.",
+        key,
+    )

@@ -83,7 +83,11 @@ class Roster:
         return edits.route(settings, {k: agent.algorithm for k, agent in self.learning.items()})
 
     def to_archive(self) -> Archive:
-        return loading.pack({name: agent.to_archive() for name, agent in self.agents.items()})
+        return self.archive_of(self.agents)
+
+    @staticmethod
+    def archive_of(agents: Mapping[str, Agent]) -> Archive:
+        return loading.pack({name: agent.to_archive() for name, agent in agents.items()})
 
     def copies(self, state: Archive) -> dict[str, Agent]:
         """The agents as `to_archive` once gave them."""

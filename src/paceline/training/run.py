@@ -31,6 +31,7 @@ from paceline.workers import stacks
 OUT_OF_TIME = "max_time"
 
 _PATIENCE = 3.0  # Seconds that a thread gets to wind up, once the run has been told to stop.
+_EVALUATION_GRACE = 5.0  # The same for the evaluations, after a signal, an error or max_time.
 _LAST_WORD = 30.0  # The same for `on_end`, which often has an upload to finish.
 
 
@@ -52,6 +53,7 @@ class Run:
         self._progress: Progress | None = None
         self._beat: futures.Future[None] | None = None
         self._beat_at = 0.0
+        self._root = claim.folder.root if claim else None
         self._earlier_summary: dict[str, Any] = {}
         self._supervisor = threading.Thread(
             target=self._supervise, name="paceline-run", daemon=True
@@ -93,6 +95,7 @@ class Run:
             self.control.fail(error)
         finally:
             self._beat_at = math.inf
+            session.evaluation_halt.set()
             if self._claim is not None:
                 disk = self._disk
                 self._wait(disk, disk.submit("releasing the folder", self._leave_folder), math.inf)
@@ -107,13 +110,20 @@ class Run:
     def _set_up(self) -> None:
         recipe, journal, claim = self._recipe, self._journal, self._claim
         if claim is not None and not claim.folder.config.exists():
+            for algorithm in (recipe.algorithm, *(x.algorithm for x in recipe.policies.values())):
+                if not algorithm.is_built_in():
+                    algorithm.require_storable()
             claim.folder.write_config(recipe.to_config())  # Early, so that `status` works.
         if claim is not None:
             self._earlier_summary = claim.folder.read_json(claim.folder.summary) or {}
         self._session.set_up()
+        steps, roster = self._session.steps, self._session.roster
         if self._session.loop is None:
+            if roster is not None and not self._session.evaluations.is_empty:
+                journal.begin_at(steps)
+                self._session.evaluations.submit_restored(roster)
+                self._earlier_summary = {}  # Its best agent may change.
             return
-        steps = self._session.steps
         if claim is not None:
             claim.folder.write_config(recipe.to_config())
             claim.folder.summary.unlink(missing_ok=True)
@@ -142,21 +152,39 @@ class Run:
     def _wind_up(self) -> None:
         """The checkpoint comes first, in case whoever stopped the run will not wait for more."""
         session, threads = self._session, self._threads
-        self._wait(threads.learner, threads.learner.drained())
+        stopped = threads.learner.submit("stopping", session.stop_learning)
+        self._wait(threads.learner, stopped)
         if self._progress is not None:
             self._progress.close()
             self._progress = None
-        if saved := session.save_last():
+        if saved := session.save_last(stopped.done()):
             self._wait(threads.saver, saved, patience=math.inf)
             if saved.done() and (problem := saved.result()):
                 self.control.fail(RunError(problem))
-        self._wait(threads.evaluator, threads.evaluator.drained())
+        self._finish_evaluations()
         self._wait(threads.saver, threads.saver.drained(), patience=math.inf)
         self._wait(threads.closer, threads.closer.submit("closing", session.close_envs), math.inf)
         self._wait(threads.callbacks, threads.callbacks.drained())
         self.roster = session.roster
         self._conclude()
         self._wait(threads.callbacks, session.callbacks.end(self.summary), _LAST_WORD)
+
+    def _finish_evaluations(self) -> None:
+        """Those that a hurried stop has no time for are in the checkpoint, for a resume to make."""
+        session, control, thread = self._session, self.control, self._threads.evaluator
+
+        def is_hurried() -> bool:
+            return bool(control.signals or control.error) or time.monotonic() >= self._ends_at
+
+        if not session.evaluations.is_empty:
+            made = thread.drained()
+            while not (made.done() or is_hurried() or thread in self._watchdog.stalled):
+                self._wait(thread, made, patience=3 * POLL_SECONDS)
+            self._wait(thread, made, _EVALUATION_GRACE)
+        session.evaluation_halt.set()
+        self._wait(thread, thread.drained())
+        if not session.evaluations.is_empty and self._claim is not None:
+            self._journal.say("Some evaluations were not finished. A resume makes them.")
 
     def _conclude(self) -> None:
         session, journal, claim = self._session, self._journal, self._claim
@@ -253,6 +281,9 @@ class Run:
                 f"{claim.folder.path} was removed, or taken over by another trainer while this "
                 "one was suspended. This one has stopped, and writes nothing more there."
             )
+        if (root := claim.folder.root) != self._root:
+            self._root = root
+            self._journal.event(Event("moved", f"The run folder has moved. It goes on in {root}."))
         if self.is_ready.is_set():
             session.collect_requests()
         now, progress = time.monotonic(), self._progress

@@ -1,16 +1,19 @@
 """Puts the parts of a run together, new or from its last checkpoint."""
 
 import contextlib
+import dataclasses
 import math
+import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import NamedTuple
 
+from paceline.data import archive
 from paceline.data.archive import Archive
 from paceline.data.buffer import Buffer
 from paceline.data.events import Event
 from paceline.data.specs import Spec
-from paceline.errors import InputError
+from paceline.errors import DivergedError, InputError
 from paceline.nets import runtime
 from paceline.runs.background import Background
 from paceline.runs.checkpoints import Checkpoints
@@ -22,6 +25,7 @@ from paceline.training.callbacks import Callbacks, RunHandle
 from paceline.training.control import Control
 from paceline.training.director import Director
 from paceline.training.evaluation import Evaluator
+from paceline.training.evaluation_queue import EvaluationQueue
 from paceline.training.feed import Feed
 from paceline.training.lane import Lane
 from paceline.training.learner import Learner
@@ -52,7 +56,7 @@ class Session:
     ) -> None:
         self.recipe, self._settings = recipe, recipe.settings
         self._control, self._journal, self._threads = control, journal, threads
-        self._store = Checkpoints(journal.folder.checkpoints) if journal.folder else None
+        self._store = Checkpoints(journal.folder) if journal.folder else None
         self.saver = (
             Saver(self._store, self._settings, threads.saver, journal) if self._store else None
         )
@@ -60,8 +64,12 @@ class Session:
         self._supervision = Supervision(
             self._settings.limits, journal.event, journal.env_output, control.halt
         )
-        self.evaluator = Evaluator(
-            recipe.source, self._settings, threads.evaluator, self._supervision
+        self.evaluation_halt = threading.Event()
+        """Evaluation may go on for a while after the run has stopped."""
+        watch = dataclasses.replace(self._supervision, halt=self.evaluation_halt)
+        self.evaluator = Evaluator(recipe.source, self._settings, threads.evaluator, watch)
+        self.evaluations = EvaluationQueue(
+            self._settings, self.evaluator, threads.evaluator, journal, self.saver
         )
         self._director = Director(self._settings, journal.event)
         self.callbacks = Callbacks(threads.callbacks, control)
@@ -85,9 +93,7 @@ class Session:
     @property
     def was_cut_short(self) -> bool:
         """Whether a stop left updates or evaluations undone."""
-        return self.learner is not None and (
-            self.learner.was_cut_short or self._bookkeeper.owes_evaluation
-        )
+        return not self.evaluations.is_empty or bool(self.learner and self.learner.was_cut_short)
 
     @property
     def elo(self) -> dict[str, float]:
@@ -109,6 +115,8 @@ class Session:
         self._on_callback_thread(lambda: self.callbacks.load(self._settings.callbacks))
         description = self._describe()
         roster = self.roster = self._cast(description.specs)
+        for agent in roster.agents.values() if folder else ():
+            archive.checked(agent.arrays())
         self._director.begin(roster, description, self.ledger.policy_steps)
         for name, agent in roster.learning.items():
             buffers[name] = self._feed.furnish(name, agent, buffers.get(name))
@@ -134,14 +142,24 @@ class Session:
         waits = {"waiting": self._pacer.seconds_waited, "learning": self.learner.seconds}
         return self._collector.seconds | waits
 
-    def save_last(self) -> Future[str | None] | None:
-        """Once the learner has stopped."""
-        if self.learner is None or self.loop is None:
-            return None
-        if self._threads.learner.doing.label == "idle":
+    def stop_learning(self) -> None:
+        """On the learner's thread, after its last job."""
+        if self.learner is not None and self.loop is not None:
+            self.learner.has_finished = True
             self.learner.abandon()
-        self._bookkeeper.apply({} if self.is_complete else self._control.unapplied_edits())
-        return self._bookkeeper.save()
+            self._bookkeeper.apply({} if self.is_complete else self._control.unapplied_edits())
+
+    def save_last(self, has_stopped: bool) -> Future[str | None] | None:
+        """`has_stopped` says whether `stop_learning` has returned."""
+        if self.learner is None or self.loop is None or self.saver is None:
+            return None
+        self.learner.has_finished = True
+        if isinstance(self._control.error, DivergedError):
+            return self._bookkeeper.roll_back()
+        if has_stopped and not self.learner.has_failed:
+            return self._bookkeeper.save()
+        self.learner.was_cut_short = True
+        return self._bookkeeper.save_earlier()
 
     def close_envs(self) -> None:
         self._threads.closer.begin("closing the envs", is_timed=False)
@@ -189,6 +207,7 @@ class Session:
         if self.ledger.stopped_by not in map(" ".join, self._settings.stop.items()):
             self.ledger.stopped_by = ""  # The condition has been lifted.
         self._director.restore(state)
+        self.evaluations.restore(state)
         return buffers
 
     def _on_callback_thread(self, job: Callable[[], None]) -> None:
@@ -262,6 +281,7 @@ class Session:
             threads.acting,
         )
         self._pacer = loop.pacer
+        self.evaluations.submit_restored(roster)
         self._bookkeeper = Bookkeeper(
             settings,
             self.learner,
@@ -270,8 +290,8 @@ class Session:
             journal=self._journal,
             director=self._director,
             saver=self.saver,
-            evaluator=self.evaluator,
-            evaluation_thread=threads.evaluator,
+            evaluations=self.evaluations,
+            thread=threads.learner,
             time_spent=self.time_spent,
             callbacks=self.callbacks,
         )

@@ -1,41 +1,47 @@
-"""Ctrl-C and SIGTERM: both save the run first."""
+"""Ctrl-C, SIGTERM and SIGHUP (a closed terminal): each saves the run first."""
 
 import contextlib
-import os
 import signal
 import threading
 from collections.abc import Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from paceline.runs.shutdown import exit_process
+from paceline.workers import system
+
 if TYPE_CHECKING:  # The command sets its handlers before it imports anything slow.
     from paceline.training.control import Control
 
-_REASONS = {signal.SIGINT: "Ctrl-C", signal.SIGTERM: "SIGTERM"}
+_REASONS = {number: number.name for number in system.signals_named("SIGTERM", "SIGHUP")}
+_REASONS[signal.SIGINT] = "Ctrl-C"
 
 
 def exception_for(reason: str) -> BaseException | None:
     """What the program should see, once a run has stopped for `reason`."""
-    return {"Ctrl-C": KeyboardInterrupt(), "SIGTERM": SystemExit(143)}.get(reason)
+    if reason == "Ctrl-C":
+        return KeyboardInterrupt()
+    return next((SystemExit(128 + n) for n, name in _REASONS.items() if name == reason), None)
 
 
 def exit_at_once_outside_runs() -> None:
     """For the command, which has nothing to save then. An exception could be lost in an import."""
-    for number in _REASONS:
-        signal.signal(number, _exit)
+    for number, name in _REASONS.items():
+        if name != "SIGHUP" or signal.getsignal(number) is not signal.SIG_IGN:  # As under nohup.
+            signal.signal(number, _exit)
 
 
 @contextlib.contextmanager
 def stopping(control: "Control") -> Iterator[None]:
-    """Make both signals stop the run, and then raise. A handler of the user's own is left alone.
+    """Make these signals stop the run, and then raise. A handler of the user's own is left alone.
 
     The run is told first, since an exception is lost if it lands in a finaliser.
     """
 
     def handle(number: int, frame: FrameType | None) -> None:
         reason = _REASONS[signal.Signals(number)]
-        if control.signals and number == signal.SIGTERM:
-            return  # Schedulers often send it twice, and mean it once.
+        if control.signals and number != signal.SIGINT:
+            return  # Schedulers and shells often send one twice, and mean it once.
         control.signals += 1
         control.stop(reason)
         raise exception_for(reason) or AssertionError()
@@ -55,4 +61,4 @@ def stopping(control: "Control") -> Iterator[None]:
 
 
 def _exit(number: int, frame: FrameType | None) -> None:
-    os._exit(128 + number)
+    exit_process(128 + number)

@@ -13,6 +13,7 @@ from paceline.data.agent import Agent
 from paceline.errors import InputError, RunError
 from paceline.runs import notebook
 from paceline.runs.folder import Claim, RunFolder, StrPath
+from paceline.settings.base import SettingError
 from paceline.training import interpreter, signals
 from paceline.training.control import POLL_SECONDS, Report
 from paceline.training.recipe import Algo, Recipe
@@ -78,8 +79,13 @@ class Trainer:
         interpreter.collect_earlier_runs()
         folder = None if out is None else RunFolder(out)
         stored = folder.read_config() if folder and resume and folder.config.exists() else None
-        recipe = resolve(env, algo, settings, config, stored)
-        self.out, self._recipe = folder.path if folder else None, recipe
+        try:
+            recipe = resolve(env, algo, settings, config, stored)
+        except SettingError:
+            if not (stored and folder and folder.is_unstarted()):
+                raise
+            recipe = resolve(env, algo, settings, config)  # The user has corrected the command.
+        self._folder, self._recipe = folder, recipe
         self._run = Run(recipe, Claim(folder, resume, force) if folder else None, not progress)
         self._owes_go_ahead, self._is_exhausted = True, False
         self._finalizer = weakref.finalize(self, _abandon, self._run)
@@ -89,6 +95,11 @@ class Trainer:
                 pass
             if self._run.has_ended.is_set():
                 self._raise_outcome()
+
+    @property
+    def out(self) -> Path | None:
+        """The run folder, which is followed if it is renamed."""
+        return self._folder.path if self._folder else None
 
     @property
     def agents(self) -> dict[str, Agent]:
@@ -181,7 +192,9 @@ class Trainer:
 
     def _raise_outcome(self) -> None:
         control = self._run.control
-        if (error := signals.exception_for(control.reason) or control.error) is not None:
+        if (
+            error := signals.exception_for(control.reason) or control.error or control.exit
+        ) is not None:
             raise error
 
     @contextlib.contextmanager

@@ -28,7 +28,8 @@ def main(connection: int, vitals_handle: int, rows_handle: int) -> None:
         socket.socket(fileno=connection), timeout=None
     )  # The janitor is its deadline.
     vitals_file, rows_file = map(system.inherited_file, (vitals_handle, rows_handle))
-    signal.signal(signal.SIGINT, lambda number, frame: None)  # The trainer decides what follows.
+    for number in system.signals_named("SIGINT", "SIGHUP"):  # The trainer decides what follows.
+        signal.signal(number, lambda number, frame: None)
     try:
         parcel, envs, dump_every = channel.receive()
         channel.send(None)

@@ -69,7 +69,7 @@ class Janitor:
 
 
 def main(connection: int) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in system.signals_named("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(number, signal.SIG_IGN)
     mark, parent = os.environ[_JANITOR_VARIABLE], os.getppid()
     lifeline = selectors.DefaultSelector()

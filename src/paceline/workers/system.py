@@ -98,6 +98,11 @@ def inherited_file(handle: int) -> int:
     return handle
 
 
+def signals_named(*names: str) -> list[signal.Signals]:
+    """Those of them that this system has."""
+    return [number for number in signal.Signals if number.name in names]
+
+
 def interrupt(pid: int) -> None:
     """Ask a process from `spawn` to stop. It receives STOP_SIGNAL."""
     with contextlib.suppress(OSError):

@@ -92,14 +92,13 @@ class Display:
         self._files: dict[str, tensorboard.EventFile] = {}
 
     def on_start(self, run: RunHandle) -> None:
+        self._folder = Path(run.out or "").absolute()
         for name, agent in run.agents.items():
             block = self._request.behavior(name).block
             self._summaries[name] = Summary(
                 name, block.summary_freq, block.trainer_type, agent.steps
             )
-            self._files[name] = tensorboard.EventFile(
-                Path(run.out or "", name).absolute(), agent.steps
-            )
+            self._files[name] = tensorboard.EventFile(agent.steps)
 
     def on_episode(self, episode: Episode) -> None:
         self._summaries[episode.policy].episodes.append(episode)
@@ -121,16 +120,16 @@ class Display:
                     f"Environment/Lesson Number/{k.removeprefix('lesson/')}": x
                     for k, x in lessons.items()
                 }
-                self._write(self._files[name], due[0], tags)
+                self._write(name, due[0], tags)
 
-    def _write(self, file: tensorboard.EventFile, step: int, tags: Mapping[str, float]) -> None:
+    def _write(self, behaviour: str, step: int, tags: Mapping[str, float]) -> None:
+        file = self._files[behaviour]
+        path = self._folder / behaviour / file.name
         try:
-            file.path.parent.mkdir(exist_ok=True)
-            append(
-                file.path, file.scalars(step, {k: x for k, x in tags.items() if math.isfinite(x)})
-            )
+            path.parent.mkdir(exist_ok=True)
+            append(path, file.scalars(step, {k: x for k, x in tags.items() if math.isfinite(x)}))
         except OSError as error:
-            console.warn(f"Warning: Cannot write {file.path}: {error.strerror}. Going on.")
+            console.warn(f"Warning: Cannot write {path}: {error.strerror}. Going on.")
 
 
 def _tagged(

@@ -101,7 +101,7 @@ def _overridden(settings: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str
 
 def _resumed(settings: dict[str, Any], folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
     """As with mlagents-learn, the file's rates and schedules apply: they become live edits."""
-    saved = Checkpoints(folder.checkpoints).newest_header().get("policies", {})
+    saved = Checkpoints(folder).newest_header().get("policies", {})
     changes: dict[str, Any] = {}
     for name, agent in saved.items():
         entry = settings["policies"].get(name, settings)
