@@ -17,7 +17,7 @@ import common
 import psutil
 
 import paceline as pl
-from paceline.data import archive
+from paceline.core import archive
 from paceline.runs.divergence import has_diverged
 from paceline.runs.folder import RunFolder
 

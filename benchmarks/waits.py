@@ -41,11 +41,11 @@ CASES = {
 
 def fill_replay(trainer, size: float) -> None:
     """Collecting this much would take hours at this pace, so it is put there directly."""
-    from paceline.training.preparation import blank_segment
+    from paceline.core.rows import blank_segment
 
     segment = blank_segment(trainer.agent.spec, trainer.agent.memory, 100_000)
     segment.rows["obs"] = 1
-    buffer = trainer._run._session.learner.lanes["agent"].buffer
+    buffer = trainer._run.training.parts.learners["agent"].buffer
     for _ in range(int(size / sum(part.nbytes for part in segment)) + 1):
         buffer.extend(segment)
     buffer.skip_new()

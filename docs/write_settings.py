@@ -10,8 +10,8 @@ from pathlib import Path
 
 import paceline as pl
 from paceline import algos
-from paceline.training.config import CHANGEABLE_ON_RESUME, RunSettings
-from paceline.training.league import SelfPlay
+from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
+from paceline.training.scheduling.self_play import SelfPlay
 
 PAGE = Path(__file__).with_name("settings.md")
 MARK = "<!-- write_settings.py writes the rest of this page. -->"

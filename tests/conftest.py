@@ -28,7 +28,7 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 @pytest.fixture(autouse=True, scope="session")
 def _jax_starts_as_in_training():
-    from paceline.nets import runtime  # After the variables above, which JAX reads on import.
+    from paceline.nets import runtime
 
     runtime.start()
 

@@ -71,7 +71,7 @@ class Game:
             if self.frame < int(first or 0):
                 continue
             if self.frame == int(first or 0):
-                self.announce(message.output.about.brains.add(name=key))
+                self.broadcast(message.output.about.brains.add(name=key))
             infos = message.output.step.infos.add(key=key).value.agents
             for agent in range(AGENTS):
                 reward = self.score(key, agent, actions[key][agent]) if key in actions else 0
@@ -85,7 +85,7 @@ class Game:
         self.frame += 1
         return message
 
-    def announce(self, brain):
+    def broadcast(self, brain):
         if self.options.old:
             brain.old_sizes.append(3)
         else:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import socket
 import subprocess
 import sys
 import threading
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 import paceline as pl
-from paceline.envs.source import Source
+from paceline.envs.source import EnvSource
 from paceline.workers.faults import Limits, Supervision
 from paceline.workers.pool import Pool
 
@@ -73,7 +74,7 @@ def pool_of(env, envs=1, workers=1, env_kwargs=None, **limits):
     """A started pool, with the events that it has given so far as `.events`."""
     events = []
     supervision = Supervision(Limits(**limits), events.append, lambda text: None, threading.Event())
-    pool = Pool(Source.of(env, env_kwargs or {}), envs, workers, 0, supervision)
+    pool = Pool(EnvSource.of(env, env_kwargs or {}), envs, workers, 0, supervision)
     pool.events = events
     try:
         pool.start()
@@ -97,6 +98,17 @@ def compilations():
         yield compiled
     finally:
         jax.monitoring.unregister_event_duration_listener(note)
+
+
+@contextlib.contextmanager
+def no_compiling():
+    import jax
+
+    with compilations() as compiled:
+        yield
+        assert compiled == []
+        jax.jit(lambda x: x + 1)(0)  # A new function, which shows that a compilation is noticed.
+        assert compiled
 
 
 def env_args(**values):
@@ -136,3 +148,8 @@ def is_running(pid):
 
 def noted_pids(folder):
     return [int(path.stem) for path in Path(folder).glob("*.pid")]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]

@@ -13,31 +13,24 @@ import typer
 
 import paceline as pl
 import paceline.rllib
-from paceline.algos.exploration import Choice
-from paceline.algos.valued import ValueAgent
+from paceline.actors import episodes, evaluator
+from paceline.algos.shared.exploration import Choice
+from paceline.algos.shared.value_agent import ValueAgent
 from paceline.cli import mlagents_flags
 from paceline.cli.commands import app
-from paceline.data.recording import Recording
-from paceline.sweeps import table
-from paceline.sweeps.sweep import SweepSettings
-from paceline.training import (
-    callbacks,
-    check,
-    config,
-    control,
-    episodes,
-    evaluation,
-    league,
-    plan,
-    policies,
-    trainer,
-)
+from paceline.config import policies, run_settings
+from paceline.replay.recording import Recording
+from paceline.tools import check, plan
+from paceline.tools.sweeps import table
+from paceline.tools.sweeps.sweep import SweepSettings
+from paceline.training import reports, trainer
+from paceline.training.hooks import callbacks
 
 FILE = Path(__file__).with_name("surface.txt")
 RETURNED = [  # Users meet these, or give their fields, though they import none.
     trainer.Result,
-    control.Report,
-    evaluation.Evaluation,
+    reports.Report,
+    evaluator.Evaluation,
     episodes.Episode,
     callbacks.RunHandle,
     check.Findings,
@@ -47,10 +40,10 @@ RETURNED = [  # Users meet these, or give their fields, though they import none.
     plan.Plan,
     Choice,
     Recording,
-    league.SelfPlay,
+    run_settings.SelfPlay,
     policies.Role,
     SweepSettings,
-    config.RunSettings,
+    run_settings.RunSettings,
 ]
 RLLIB_BASES = paceline.rllib.Algorithm, paceline.rllib.AlgorithmConfig
 DOCUMENTED = {  # These have other methods too, which are for Paceline's own use.
@@ -110,9 +103,10 @@ def python_names():
     yield from described("paceline.Agent.value", ValueAgent.value)
     for kind in RETURNED:
         yield from members(kind.__name__, kind)
-    for module in paceline.rllib, paceline.rllib.tune, paceline.rllib.air:
+    for place in "paceline.rllib", "paceline.rllib.tune", "paceline.rllib.air":
+        module = sys.modules[place]
         for name in module.__all__:
-            value, path = getattr(module, name), f"{module.__name__}.{name}"
+            value, path = getattr(module, name), f"{place}.{name}"
             is_variant = inspect.isclass(value) and issubclass(value, RLLIB_BASES)
             yield from [path] if is_variant and value not in RLLIB_BASES else described(path, value)
     for path, module in list(sys.modules.items()):

@@ -15,10 +15,14 @@ import pytest
 import typer
 
 import paceline as pl
+from paceline.actors import evaluator
 from paceline.cli import mlagents_flags
 from paceline.cli.commands import app
-from paceline.sweeps import sweep
-from paceline.training import check, evaluation, plan, preparation, resolving, trainer
+from paceline.config import resolving
+from paceline.tools import check, plan
+from paceline.tools.sweeps import sweep
+from paceline.training import build as building
+from paceline.training import trainer
 
 ROOT = helpers.TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -49,7 +53,7 @@ def scratch(tmp_path, monkeypatch, build):
     (tmp_path / "Build").mkdir()
     build.with_suffix(".x86_64").rename(tmp_path / "Build" / "Game.x86_64")
     monkeypatch.chdir(tmp_path)
-    whole_sweep, whole_play = sweep.sweep, evaluation.Evaluator.play
+    whole_sweep, whole_play = sweep.sweep, evaluator.Evaluator.play
 
     def short_run(env, algo, given, *rest):
         return resolving.resolve(env, algo, {**given, "steps": SHORT}, *rest)
@@ -58,14 +62,16 @@ def scratch(tmp_path, monkeypatch, build):
         return whole_sweep(*arguments, **options | {"steps": SHORT, "seeds": 1, "samples": 1})
 
     def short_play(self, agents, policies, frozen, trial, *rest):
-        return whole_play(self, agents, policies, frozen, trial._replace(max_steps=10), *rest)
+        return whole_play(
+            self, agents, policies, frozen, trial.model_copy(update={"max_steps": 10}), *rest
+        )
 
     monkeypatch.setattr(trainer, "resolve", short_run)
-    monkeypatch.setattr(evaluation.Evaluator, "play", short_play)
+    monkeypatch.setattr(evaluator.Evaluator, "play", short_play)
     monkeypatch.setattr(check, "check", functools.partial(check.check, steps=100))
     monkeypatch.setattr(plan, "_SAMPLE_SECONDS", 0.1)
     # Only what is used gets compiled: a run this short may end within its warm-up.
-    monkeypatch.setattr(preparation, "rehearse_learning", lambda *arguments: 0.001)
+    monkeypatch.setattr(building, "compile_learning", lambda *arguments: 0.001)
     monkeypatch.setattr(sweep, "sweep", short_sweep)
 
 

@@ -13,8 +13,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from paceline.data.rows import Status
-from paceline.data.specs import Spec
+from paceline.core.rows import Status
+from paceline.core.specs import Spec
 
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (2,), np.float32)
 

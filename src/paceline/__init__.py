@@ -7,6 +7,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from paceline.agents.agent import Agent as Agent
+    from paceline.agents.agent import Cadence as Cadence
+    from paceline.agents.agent import Progress as Progress
+    from paceline.agents.algorithm import Algorithm as Algorithm
     from paceline.algos.a2c import A2C as A2C
     from paceline.algos.bc import BC as BC
     from paceline.algos.dqn import DQN as DQN
@@ -16,72 +20,68 @@ if TYPE_CHECKING:
     from paceline.algos.ppo import PPO as PPO
     from paceline.algos.sac import SAC as SAC
     from paceline.algos.simpleq import SimpleQ as SimpleQ
-    from paceline.data.agent import Agent as Agent
-    from paceline.data.agent import Cadence as Cadence
-    from paceline.data.agent import Progress as Progress
-    from paceline.data.algorithm import Algorithm as Algorithm
-    from paceline.data.buffer import Buffer as Buffer
-    from paceline.data.policy import Decision as Decision
+    from paceline.core.policy import Decision as Decision
+    from paceline.datasets.reading import read_episodes as read_episodes
+    from paceline.datasets.writer import EpisodeWriter as EpisodeWriter
     from paceline.envs.unity.settings import UnityEnv as UnityEnv
-    from paceline.episodes.reading import read_episodes as read_episodes
-    from paceline.episodes.writer import EpisodeWriter as EpisodeWriter
     from paceline.errors import InputError as InputError
     from paceline.errors import RunError as RunError
-    from paceline.reports.report import report as report
+    from paceline.replay.buffer import Buffer as Buffer
     from paceline.runs.edits import set as set
-    from paceline.runs.export import export as export
     from paceline.runs.loading import load as load
-    from paceline.runs.log import RunLog as RunLog
+    from paceline.runs.run_log import RunLog as RunLog
     from paceline.runs.status import status as status
     from paceline.settings.schedule import Live as Live
     from paceline.settings.schedule import Schedule as Schedule
-    from paceline.sweeps.sweep import sweep as sweep
-    from paceline.training.check import check as check
-    from paceline.training.evaluate import evaluate as evaluate
-    from paceline.training.plan import plan as plan
-    from paceline.training.record import record as record
+    from paceline.tools.check import check as check
+    from paceline.tools.evaluate import evaluate as evaluate
+    from paceline.tools.export import export as export
+    from paceline.tools.plan import plan as plan
+    from paceline.tools.record import record as record
+    from paceline.tools.reports.report import report as report
+    from paceline.tools.sweeps.sweep import sweep as sweep
+    from paceline.tools.vector_env import VectorEnv as VectorEnv
     from paceline.training.trainer import Trainer as Trainer
     from paceline.training.trainer import train as train
-    from paceline.training.vector import VectorEnv as VectorEnv
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "A2C": "algos.a2c",
-    "Agent": "data.agent",
-    "Algorithm": "data.algorithm",
+    "Agent": "agents.agent",
+    "Algorithm": "agents.algorithm",
     "BC": "algos.bc",
-    "Buffer": "data.buffer",
-    "Cadence": "data.agent",
+    "Buffer": "replay.buffer",
+    "Cadence": "agents.agent",
     "DQN": "algos.dqn",
-    "Decision": "data.policy",
+    "Decision": "core.policy",
     "DreamerV3": "algos.dreamerv3",
-    "EpisodeWriter": "episodes.writer",
+    "EpisodeWriter": "datasets.writer",
     "IMPALA": "algos.impala",
     "InputError": "errors",
     "Live": "settings.schedule",
     "POCA": "algos.poca",
     "PPO": "algos.ppo",
-    "Progress": "data.agent",
+    "Progress": "agents.agent",
     "RunError": "errors",
-    "RunLog": "runs.log",
+    "RunLog": "runs.run_log",
     "SAC": "algos.sac",
     "Schedule": "settings.schedule",
     "SimpleQ": "algos.simpleq",
     "Trainer": "training.trainer",
     "UnityEnv": "envs.unity.settings",
-    "VectorEnv": "training.vector",
-    "check": "training.check",
-    "evaluate": "training.evaluate",
-    "export": "runs.export",
+    "VectorEnv": "tools.vector_env",
+    "check": "tools.check",
+    "evaluate": "tools.evaluate",
+    "export": "tools.export",
     "load": "runs.loading",
-    "plan": "training.plan",
-    "read_episodes": "episodes.reading",
-    "record": "training.record",
-    "report": "reports.report",
+    "plan": "tools.plan",
+    "read_episodes": "datasets.reading",
+    "record": "tools.record",
+    "report": "tools.reports.report",
     "set": "runs.edits",
     "status": "runs.status",
-    "sweep": "sweeps.sweep",
+    "sweep": "tools.sweeps.sweep",
     "train": "training.trainer",
 }
 

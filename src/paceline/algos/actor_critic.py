@@ -8,19 +8,19 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from paceline.algos import cloning
-from paceline.algos.base import Context, State
-from paceline.data.codecs import ActionCodec
-from paceline.data.policy import Decision
-from paceline.data.ring import Transitions
-from paceline.data.rows import Array, Observations
-from paceline.data.specs import Spec
+from paceline.algos.shared import cloning
+from paceline.algos.shared.network_agent import Context, State
+from paceline.core.codecs import ActionCodec
+from paceline.core.policy import Decision
+from paceline.core.rows import Array, Observations
+from paceline.core.specs import Spec
 from paceline.nets import runtime
-from paceline.nets.descent import Outputs, adam_step
 from paceline.nets.distributions import Branches, ClippedNormal, to_normal
+from paceline.nets.gradient_steps import Outputs, adam_step
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk
+from paceline.replay.storage import Transitions
 
 # Networks
 

@@ -6,19 +6,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.algos import cloning
+from paceline.agents.agent import Cadence
 from paceline.algos.actor_critic import Actor
-from paceline.algos.base import Context, State
-from paceline.algos.replay import ReplayAgent
-from paceline.algos.settings import NetworkAlgorithm
-from paceline.data import seeds
-from paceline.data.agent import Cadence
-from paceline.data.buffer import Buffer
-from paceline.data.rows import Array
-from paceline.data.specs import Spec
-from paceline.nets.descent import Outputs, adam_step
+from paceline.algos.shared import cloning
+from paceline.algos.shared.network_agent import Context, State
+from paceline.algos.shared.replay_agent import ReplayAgent
+from paceline.algos.shared.settings import NetworkAlgorithm
+from paceline.core import seeds
+from paceline.core.rows import Array
+from paceline.core.specs import Spec
+from paceline.nets.gradient_steps import Outputs, adam_step
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
+from paceline.replay.buffer import Buffer
 from paceline.settings.schedule import LiveNonNegative, Schedule
 from paceline.settings.values import Count, Widths
 

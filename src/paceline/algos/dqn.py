@@ -14,18 +14,18 @@ import optax
 from jax.scipy.special import entr
 from pydantic import model_validator
 
-from paceline.algos.base import Context, State
-from paceline.algos.td import Batch, TDAgent, TDAlgorithm
-from paceline.data import seeds
-from paceline.data.buffer import Buffer
-from paceline.data.policy import Decision
-from paceline.data.rows import Array
-from paceline.data.specs import Spec
+from paceline.algos.shared.network_agent import Context, State
+from paceline.algos.shared.td import Batch, TDAgent, TDAlgorithm
+from paceline.core import seeds
+from paceline.core.policy import Decision
+from paceline.core.rows import Array
+from paceline.core.specs import Spec
 from paceline.errors import InputError
-from paceline.nets.descent import Outputs, adam_step
 from paceline.nets.distributions import pick
+from paceline.nets.gradient_steps import Outputs, adam_step
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
+from paceline.replay.buffer import Buffer
 from paceline.settings.base import SettingError
 from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare, Schedule
 from paceline.settings.values import Count, Share, Widths

@@ -8,10 +8,10 @@ import numpy as np
 
 from paceline.algos import a2c
 from paceline.algos.actor_critic import Objective, Targets
-from paceline.algos.returns import discounted_sums, importance_weights
 from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
-from paceline.data.rows import Array
-from paceline.data.specs import Spec
+from paceline.algos.shared.returns import discounted_sums, importance_weights
+from paceline.core.rows import Array
+from paceline.core.specs import Spec
 from paceline.settings.schedule import LiveNonNegative, LivePositive, Schedule
 from paceline.settings.values import Count
 

@@ -15,23 +15,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paceline.agents.agent import Progress
 from paceline.algos import ppo
 from paceline.algos.actor_critic import Batch, Networks, Objective, Targets
-from paceline.algos.base import Context
-from paceline.algos.groups import NOBODY, company, earnings
-from paceline.algos.returns import generalized_advantages, importance_weights
-from paceline.data.agent import Progress
-from paceline.data.batching import select
-from paceline.data.buffer import Buffer
-from paceline.data.ring import Transitions
-from paceline.data.rows import Array, Observations
-from paceline.data.specs import Spec
+from paceline.algos.shared.groups import NOBODY, company, earnings
+from paceline.algos.shared.network_agent import Context
+from paceline.algos.shared.returns import generalized_advantages, importance_weights
+from paceline.core.batching import select
+from paceline.core.rows import Array, Observations
+from paceline.core.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.attention import HEADS, SetEncoder
-from paceline.nets.descent import Outputs
 from paceline.nets.distributions import one_hot
+from paceline.nets.gradient_steps import Outputs
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features
+from paceline.replay.buffer import Buffer
+from paceline.replay.storage import Transitions
 from paceline.settings.values import Count
 
 _BASELINE_WEIGHT = 0.5
@@ -151,7 +151,7 @@ class POCAAgent(ppo.PPOAgent):
     def _prepare(
         self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Batch]]:
-        where = buffer.whereabouts(ids)
+        where = buffer.origins(ids)
         group = company(where, continues, self._size)
         steps = steps._replace(reward=_group_rewards(buffer, ids))
         steps, restarts = self._take_in(steps, where, continues)
@@ -195,7 +195,7 @@ def _group_rewards(buffer: Buffer, ids: Array) -> Array:
     paying = np.append(ids, buffer.steps_during(ids))
     own, shared = buffer.rewards(paying), np.zeros_like(buffer.rewards(paying))
     shared[:, 0] = buffer.group_rewards(paying)  # What all members get alike counts only once.
-    total = (earnings(buffer.whereabouts(paying), own - shared) + shared)[: len(ids)]
+    total = (earnings(buffer.origins(paying), own - shared) + shared)[: len(ids)]
     if np.abs(total).sum() < 1e-3 * np.abs(own).sum():
         problem = (
             "The rewards in each of POCA's groups cancel out. Put opponents on separate teams."

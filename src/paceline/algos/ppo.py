@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.algos.actor_critic import Objective, Targets
-from paceline.algos.returns import importance_weights
 from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
-from paceline.data.rows import Array
-from paceline.data.specs import Spec
-from paceline.nets.descent import Outputs
+from paceline.algos.shared.returns import importance_weights
+from paceline.core.rows import Array
+from paceline.core.specs import Spec
+from paceline.nets.gradient_steps import Outputs
 from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
 from paceline.settings.values import Count
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from pydantic import model_validator
 
+from paceline.agents.agent import Cadence, Progress
 from paceline.algos.actor_critic import (
     Actor,
     Assessment,
@@ -25,18 +26,17 @@ from paceline.algos.actor_critic import (
     gradient_step_for,
     recall,
 )
-from paceline.algos.open_episodes import OpenEpisodes
-from paceline.algos.returns import discounted_sums, generalized_advantages
-from paceline.algos.settings import GuidedAlgorithm
-from paceline.algos.valued import ValueAgent
-from paceline.data import seeds
-from paceline.data.agent import Cadence, Progress
-from paceline.data.batching import select
-from paceline.data.buffer import Buffer
-from paceline.data.ring import Transitions, Whereabouts
-from paceline.data.rows import Array
-from paceline.data.specs import Spec
+from paceline.algos.shared.open_episodes import OpenEpisodes
+from paceline.algos.shared.returns import discounted_sums, generalized_advantages
+from paceline.algos.shared.settings import GuidedAlgorithm
+from paceline.algos.shared.value_agent import ValueAgent
+from paceline.core import seeds
+from paceline.core.batching import select
+from paceline.core.rows import Array
+from paceline.core.specs import Spec
 from paceline.nets.layers import MLP, Activation
+from paceline.replay.buffer import Buffer
+from paceline.replay.storage import StepOrigins, Transitions
 from paceline.settings.base import SettingError
 from paceline.settings.schedule import LiveNonNegative, LivePositive
 from paceline.settings.values import Count, Positive, Widths
@@ -178,7 +178,7 @@ class RolloutAgent(ValueAgent[Networks]):
         self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Batch]]:
         """Work out what stays fixed during the update. Returns a function from rows to batches."""
-        steps, restarts = self._take_in(steps, buffer.whereabouts(ids), continues)
+        steps, restarts = self._take_in(steps, buffer.origins(ids), continues)
         weights, features = self.state.weights, self.normalizer.features
         seen: Assessment = yield from self._assess(
             lambda rows: assess(weights, features, select(steps, rows)), len(ids), pause
@@ -189,7 +189,7 @@ class RolloutAgent(ValueAgent[Networks]):
         return lambda rows: select(whole, rows)
 
     def _take_in(
-        self, steps: Transitions, where: Whereabouts, continues: Array
+        self, steps: Transitions, where: StepOrigins, continues: Array
     ) -> tuple[Transitions, Array]:
         """Move the normaliser, and bring rewards and memories up to date. Also gives restarts."""
         self.normalizer.observe(steps.obs)
@@ -202,7 +202,7 @@ class RolloutAgent(ValueAgent[Networks]):
             steps = steps._replace(memory=self._refreshed_memory(steps, restarts))
         return steps, restarts
 
-    def _measure_returns(self, rewards: Array, where: Whereabouts, continues: Array) -> None:
+    def _measure_returns(self, rewards: Array, where: StepOrigins, continues: Array) -> None:
         """Move the reward scale by these steps' returns, and by what they add to earlier ones."""
         gammas, normalizer = self._gammas(), self.normalizer
         returns = discounted_sums(rewards, gammas * continues[:, None])

@@ -14,20 +14,20 @@ import numpy as np
 import optax
 from pydantic import Field
 
-from paceline.algos import cloning
-from paceline.algos.base import Context, State
-from paceline.algos.settings import GuidedAlgorithm
-from paceline.algos.td import Batch, TDAgent, TDAlgorithm
-from paceline.data import seeds
-from paceline.data.buffer import Buffer
-from paceline.data.codecs import ActionCodec
-from paceline.data.policy import Decision
-from paceline.data.rows import Array
-from paceline.data.specs import Spec
-from paceline.nets.descent import Outputs, adam_step
+from paceline.algos.shared import cloning
+from paceline.algos.shared.network_agent import Context, State
+from paceline.algos.shared.settings import GuidedAlgorithm
+from paceline.algos.shared.td import Batch, TDAgent, TDAlgorithm
+from paceline.core import seeds
+from paceline.core.codecs import ActionCodec
+from paceline.core.policy import Decision
+from paceline.core.rows import Array
+from paceline.core.specs import Spec
 from paceline.nets.distributions import Branches, one_hot, squashed_normal, to_normal
+from paceline.nets.gradient_steps import Outputs, adam_step
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
+from paceline.replay.buffer import Buffer
 from paceline.settings.schedule import (
     Changeable,
     LiveNonNegative,

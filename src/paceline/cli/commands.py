@@ -6,7 +6,7 @@ import typer
 
 import paceline
 from paceline.cli import options
-from paceline.runs import console
+from paceline.display import console
 
 app = typer.Typer(
     help="Train reinforcement-learning agents on your own simulator.",
@@ -55,8 +55,8 @@ def train_or_plan(
     callbacks: options.Callbacks = None,
 ) -> None:
     """One signature, so that any train command can be planned by changing a word."""
+    from paceline.config.resolving import resolve
     from paceline.runs.folder import unused_path
-    from paceline.training.resolving import resolve
 
     settings = options.settings(
         sets,
@@ -84,8 +84,8 @@ def train_or_plan(
         _print(str(paceline.plan(config=config, **settings)))
         return
     if out is None and not (resume or force):
-        recipe = resolve(None, None, settings, config)
-        out = str(unused_path(recipe.source.name or "offline", recipe.title))
+        resolved = resolve(None, None, settings, config)
+        out = str(unused_path(resolved.source.name or "offline", resolved.title))
     paceline.train(out=out, resume=resume, force=force, config=config, **settings)
 
 
@@ -104,7 +104,7 @@ def evaluate(
     video: options.Video = None,
 ) -> None:
     """Play whole episodes with a trained agent."""
-    from paceline.runs.units import number
+    from paceline.display.units import number
 
     numbers = {
         "episodes": episodes,
@@ -141,7 +141,7 @@ def record(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a trained agent's play as an episode file, for --demos."""
-    from paceline.runs.units import number
+    from paceline.display.units import number
 
     numbers = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     given = options.settings(None, env_args, False, step_timeout=step_timeout, **numbers)
@@ -257,7 +257,7 @@ def rllib(
     out: Annotated[str, typer.Option(metavar="DIR", help="Where its experiments go.")] = "runs",
 ) -> None:
     """Run the experiments in a file that was written for 'rllib train file'."""
-    from paceline.rllib.experiments import run_file
+    from paceline.compat.rllib.experiments import run_file
 
     run_file(file, out)
 

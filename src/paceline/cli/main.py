@@ -4,11 +4,11 @@ import gc
 import traceback
 from typing import NoReturn
 
+from paceline.display import console
 from paceline.errors import InputError, RunError
 from paceline.nets import cache
-from paceline.runs import console
-from paceline.runs.shutdown import exit_code, exit_process
-from paceline.training import signals
+from paceline.supervision import signals
+from paceline.supervision.shutdown import exit_code, exit_process
 
 
 def main() -> NoReturn:

@@ -7,6 +7,7 @@ reference, and the rest is copied as raw bytes.
 
 import contextlib
 import ctypes
+import os
 import random
 import struct
 import threading
@@ -15,7 +16,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from paceline.data import seeds
+from paceline.core import seeds
 from paceline.errors import RunError
 
 # How long the envs of one thread wait for those of another, in seconds: if either has been seen to
@@ -193,3 +194,14 @@ def _seed_numpy(seed: Any = None) -> None:
 def _seed_python(a: Any = None, version: int = 2) -> None:
     if a is not None or not _is_in_env():
         GlobalRandom._outside_seeders[1](a, version)
+
+
+def _after_fork() -> None:
+    """A process that an env forks owns its generators, and often calls `seed()` to differ."""
+    np.random.seed, random.seed = GlobalRandom._outside_seeders
+    GlobalRandom._holder, GlobalRandom._lock = None, threading.Lock()
+    GlobalRandom._changed = threading.Condition(GlobalRandom._lock)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

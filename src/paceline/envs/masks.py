@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from paceline.data.codecs import ObservationCodec
-from paceline.data.rows import Array, Status
-from paceline.data.spaces import describe
-from paceline.data.specs import Spec
+from paceline.core.codecs import ObservationCodec
+from paceline.core.rows import Array, Status
+from paceline.core.spaces import describe
+from paceline.core.specs import Spec
 from paceline.errors import InputError
 
 _METHOD = "action_masks"

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
-from paceline.data import seeds
+from paceline.core import seeds
 from paceline.errors import InputError
 
 if TYPE_CHECKING:

@@ -1,7 +1,7 @@
 """From whatever the user calls ENV to an open env.
 
-A `Source` is made in the trainer and opened in a worker. Users' modules are imported only when it
-is opened, so an import that hangs or crashes is supervised like any other call.
+An `EnvSource` is made in the trainer and opened in a worker. Users' modules are imported only when
+it is opened, so an import that hangs or crashes is supervised like any other call.
 """
 
 import functools
@@ -10,10 +10,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from paceline.envs import global_random, instances, zoo
-from paceline.envs.base import Env, Start
-from paceline.envs.gym import GymEnv
-from paceline.envs.sides import Sides
+from paceline.envs import global_random, instances, pettingzoo
+from paceline.envs.gymnasium import GymEnv
+from paceline.envs.interface import Env, Start
+from paceline.envs.policy_mapping import MappingRules
 from paceline.errors import InputError, nearest, require_extra
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
@@ -39,14 +39,14 @@ class Numbered:
 
 
 @dataclass(frozen=True)
-class Source:
+class EnvSource:
     target: str | Callable[..., Any]
     """Empty for a run that learns offline and has no env."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)
-    sides: Sides = field(default_factory=Sides)
+    mapping_rules: MappingRules = field(default_factory=MappingRules)
 
     @classmethod
-    def of(cls, env: Any, kwargs: Mapping[str, Any]) -> "Source":
+    def of(cls, env: Any, kwargs: Mapping[str, Any]) -> "EnvSource":
         if isinstance(env, str) and UNSTORED in env:
             raise InputError(
                 f"This run's env was {env}, which its folder could not store. Name the env again: "
@@ -88,7 +88,7 @@ class Source:
             return None
         return _game(self.target, self.kwargs)
 
-    def beside_others(self) -> "Source":
+    def beside_others(self) -> "EnvSource":
         """For a copy that runs outside the numbered ones, and so must not take their ports."""
         if (game := self.game) is None or game.path is None:
             return self
@@ -98,7 +98,7 @@ class Source:
         if (game := self.game) is not None:
             from paceline.envs.unity.game import Game
 
-            return Game(game, self.sides, start)
+            return Game(game, self.mapping_rules, start)
         with global_random.fixed_state():
             make = _find(self.target) if isinstance(self.target, str) else self.target
         try:
@@ -109,9 +109,9 @@ class Source:
         if hasattr(made, "specs") and hasattr(made, "episode_limit"):
             adapted: Env = made
             return adapted
-        if zoo.is_zoo_env(made):
-            return zoo.adapt(made, self.sides)
-        if self.sides.teams or self.sides.max_agents:
+        if pettingzoo.is_zoo_env(made):
+            return pettingzoo.adapt(made, self.mapping_rules)
+        if self.mapping_rules.teams or self.mapping_rules.max_agents:
             raise InputError("This env has one agent, so remove teams and max_agents.")
         return GymEnv(made)
 
@@ -147,7 +147,7 @@ def _find(text: str) -> Callable[..., Any]:
     if not attribute.replace(".", "_").isidentifier():
         names.import_place(place)  # Which registers it.
         return functools.partial(_make_registered, attribute)
-    target = Source.of(names.locate(text), {}).target
+    target = EnvSource.of(names.locate(text), {}).target
     return _find(target) if isinstance(target, str) else target
 
 

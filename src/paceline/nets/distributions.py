@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from paceline.data.noise import mix, uniform_noise
+from paceline.core.noise import mix, uniform_noise
 
 _LOG_SQRT_2PI = 0.5 * math.log(2 * math.pi)
 _FORBIDDEN = -1e9  # Finite, so that 0 * log(0) comes out as 0.

@@ -10,8 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.data.spaces import Space
-from paceline.data.specs import Spec
+from paceline.core.spaces import Space
+from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.attention import SetEncoder
 from paceline.nets.images import CNN, CnnName, picture_axes

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from paceline.data.spaces import Space
+from paceline.core.spaces import Space
 from paceline.errors import InputError
 from paceline.nets.layers import Dense
 

@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.data.rows import Array, Observations
-from paceline.data.spaces import Space
-from paceline.data.specs import Spec
+from paceline.core.rows import Array, Observations
+from paceline.core.spaces import Space
+from paceline.core.specs import Spec
 from paceline.nets.distributions import one_hot
 from paceline.nets.images import picture_axes
 

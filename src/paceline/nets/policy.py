@@ -12,19 +12,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.data.noise import held, uniform_noise
-from paceline.data.policy import LARGEST_BLOCK, Decision, Sound
-from paceline.data.portable import PortablePolicy, Program
-from paceline.data.rows import Array, Observations, observations
-from paceline.data.specs import Spec
+from paceline.core.noise import held, uniform_noise
+from paceline.core.policy import Decision, Sound
+from paceline.core.rows import Array, Observations
+from paceline.core.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.encoders import Inputs
 from paceline.nets.normalizers import Features
-from paceline.nets.transcribe import transcribe
 
 _SMALL = 4096  # Elements. Copying this many out of a vector is quicker than passing an array.
-# NumPy is the quicker way for no more weights than this, and no more multiplications in a round.
-_PORTABLE_WEIGHTS, _PORTABLE_PRODUCTS = 100_000, 400_000
 
 
 class Perception(Protocol):
@@ -89,7 +85,7 @@ class CompiledPolicy(Sound):
     """
 
     def __init__(self, parts: Parts, spec: Spec, noise_steps: int = 1) -> None:
-        self.parts, self._spec, self._noise_steps = parts, spec, noise_steps
+        self.parts, self.spec, self.noise_steps = parts, spec, noise_steps
         self._leaves, structure = jax.tree.flatten(parts)
         self._form = structure, tuple(x.shape for x in self._leaves)
         self._edges = spec.continuous, spec.continuous + len(spec.branches)
@@ -97,7 +93,7 @@ class CompiledPolicy(Sound):
     def __call__(
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
     ) -> Decision:
-        (act, weights), keys = self._compiled, held(keys, self._noise_steps)
+        (act, weights), keys = self._compiled, held(keys, self.noise_steps)
         packed = np.asarray(act[bool(deterministic)](weights, obs, mask, memory, keys))
         first, second = self._edges
         discrete = packed[:, first:second].astype(np.int32)
@@ -108,18 +104,9 @@ class CompiledPolicy(Sound):
         join, act = _compile(*self._form)
         return act, (join(self._leaves), *(jnp.asarray(x) for x in self._leaves if x.size > _SMALL))
 
-    def portable(self, rows: int) -> PortablePolicy | None:
-        """The same policy for a worker to run, if it is small and simple enough."""
-        size = sum(x.size for x in self._leaves)
-        if size > min(_PORTABLE_WEIGHTS, _PORTABLE_PRODUCTS // rows) or rows > LARGEST_BLOCK:
-            return None
-        program = _program(*self._form, self._spec, rows)
-        weights = [np.asarray(leaf, np.float32) for leaf in self._leaves]
-        return program and PortablePolicy(program, weights, self._noise_steps)
-
     def __reduce__(self) -> tuple[Any, ...]:
         """For a collector on another node, which compiles its own."""
-        return CompiledPolicy, (jax.device_get(self.parts), self._spec, self._noise_steps)
+        return CompiledPolicy, (jax.device_get(self.parts), self.spec, self.noise_steps)
 
     def review(
         self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
@@ -159,20 +146,3 @@ def _compile(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, 
     return runtime.jit(join), {
         flag: runtime.jit(functools.partial(act, flag)) for flag in (False, True)
     }
-
-
-@functools.lru_cache(maxsize=64)
-def _program(
-    structure: Any, shapes: tuple[tuple[int, ...], ...], spec: Spec, rows: int
-) -> Program | None:
-    def act(obs: Any, mask: Any, memory: Any, noise: Any, parts: Parts) -> Decision:
-        return decide(parts, obs, mask, memory, noise)
-
-    parts = jax.tree.unflatten(structure, [np.zeros(shape, np.float32) for shape in shapes])
-    blank, columns = np.zeros(rows, spec.row_dtype), noise_columns(parts.trunk)
-    floats = (np.zeros((rows, width), np.float32) for width in (parts.trunk.memory, columns))
-    traced = jax.make_jaxpr(act)(observations(blank), blank["mask"], *floats, parts)
-    try:
-        return transcribe(traced, sorted(spec.inputs), columns)
-    except TypeError:  # A user's encoder holds something that NumPy cannot, such as a random key.
-        return None

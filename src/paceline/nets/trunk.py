@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.data.specs import Spec
+from paceline.core.specs import Spec
 from paceline.nets.encoders import Inputs, encoding_operations, output_width
 from paceline.nets.layers import Dense
 

@@ -15,12 +15,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from paceline.data import archive
-from paceline.data.archive import Archive, DamagedError
-from paceline.data.buffer import Buffer
-from paceline.data.rows import Segment, columns
-from paceline.data.snapshots import Block, Snapshot
-from paceline.errors import InputError
+from paceline.core import archive
+from paceline.core.archive import Archive, DamagedError
+from paceline.core.rows import Segment, columns
+from paceline.replay.buffer import Buffer
+from paceline.replay.snapshots import Block, BufferSnapshot
 from paceline.runs.folder import RunFolder
 
 T = TypeVar("T")
@@ -59,7 +58,7 @@ class Checkpoints:
         self,
         step: int,
         state: Archive,
-        snapshots: Mapping[str, Snapshot],
+        snapshots: Mapping[str, BufferSnapshot],
         keep: int,
         on_block: Callable[[], None],
     ) -> None:
@@ -92,7 +91,7 @@ class Checkpoints:
                 return use(archive.read(self.path(step)))
             except DamagedError as error:
                 if step == steps[0]:
-                    raise InputError(
+                    raise DamagedError(
                         f"{error} No earlier checkpoint is left. Restore the file from a backup, "
                         "or start again with --force."
                     ) from None

@@ -3,11 +3,15 @@
 The loss turns NaN some updates after the damage is done, so finite weights may be ruined too.
 """
 
+import contextlib
+
 import numpy as np
 
 from paceline import algos
-from paceline.data.archive import Archive
+from paceline.core import archive
+from paceline.core.archive import Archive, DamagedError
 from paceline.runs import loading
+from paceline.runs.checkpoints import Checkpoints
 
 MAX_WEIGHT = 1000.0
 """A built-in network's weights start below about 1, and a step of Adam moves one by about `lr`."""
@@ -24,3 +28,12 @@ def has_diverged(state: Archive) -> bool:
             if not np.abs(array).max() <= limit:
                 return True
     return False
+
+
+def newest_working(store: Checkpoints) -> int | None:
+    """The step of the newest checkpoint that is neither diverged nor damaged."""
+    for step in reversed(store.steps()):
+        with contextlib.suppress(DamagedError):
+            if not has_diverged(archive.read(store.path(step))):
+                return step
+    return None

@@ -10,13 +10,13 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from paceline import algos
-from paceline.data.algorithm import Algorithm
-from paceline.data.archive import write_atomically
-from paceline.data.events import Event, Notify
+from paceline.agents.algorithm import Algorithm
+from paceline.core.archive import write_atomically
+from paceline.core.events import Event, Notify
 from paceline.errors import InputError, suggestion
 from paceline.runs import lock
 from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, to_json
-from paceline.runs.journal import read_lines
+from paceline.runs.lines import read_lines
 from paceline.settings.schedule import Schedule
 
 _ANSWER_SECONDS = 3 * lock.BEAT_SECONDS
@@ -93,8 +93,8 @@ def route(
     return routed
 
 
-class Mailbox:
-    """The run's side."""
+class EditRequests:
+    """Reads the edit files, inside the run."""
 
     def __init__(self, folder: RunFolder, included: Collection[str], notify: Notify) -> None:
         self._folder, self._seen, self._notify = folder, {*included}, notify

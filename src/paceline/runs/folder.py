@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.data.archive import write_atomically
+from paceline.core.archive import write_atomically
 from paceline.errors import InputError
 from paceline.runs import lock
 from paceline.settings import text
@@ -133,7 +133,7 @@ class Claim:
     """The right to write a run folder, and the means to undo having taken it."""
 
     def __init__(self, folder: RunFolder, resume: bool, force: bool) -> None:
-        self.folder = folder
+        self.folder, self.last_root = folder, folder.root
         self.moved_aside: Path | None = None
         if resume and force:
             raise InputError("--resume continues a run and --force replaces it. Give only one.")

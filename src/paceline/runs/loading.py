@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline import algos
-from paceline.data import archive
-from paceline.data.agent import Agent
-from paceline.data.algorithm import Algorithm
-from paceline.data.archive import Archive
-from paceline.data.specs import Spec
+from paceline.agents.agent import Agent
+from paceline.agents.algorithm import Algorithm
+from paceline.core import archive
+from paceline.core.archive import Archive
+from paceline.core.specs import Spec
+from paceline.display import console
 from paceline.errors import InputError
-from paceline.runs import console
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder, StrPath
 from paceline.settings import names

@@ -5,7 +5,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from paceline.runs.background import Background
+from paceline.runs.folder import RunFolder
+from paceline.runs.lines import read_lines
+from paceline.runs.sinks import Sink
+from paceline.supervision.threads import WatchedThread
 
 _CURVES = {"return_mean": "training return", "eval/return_mean": "evaluation return"}
 
@@ -18,26 +21,40 @@ def is_open() -> bool:
     return hasattr(shell, "kernel")
 
 
-def drawn_part(record: Mapping[str, Any]) -> dict[str, Any]:
-    return {key: record[key] for key in ("steps", *_CURVES) if key in record}
+class Curve(Sink):
+    """Keeps the metrics that a notebook draws, with those of earlier starts."""
+
+    name = "the notebook's curve"
+
+    def __init__(self, folder: RunFolder | None) -> None:
+        self._folder, self.records = folder, list[dict[str, Any]]()
+
+    def begin(self, step: int) -> None:
+        for record in read_lines(self._folder.metrics) if self._folder else ():
+            self.metrics(record.get("steps", 0), record)
+
+    def metrics(self, step: int, values: Mapping[str, float]) -> None:
+        self.records.append(
+            {"steps": step} | {key: values[key] for key in _CURVES if key in values}
+        )
 
 
 def card(text: str, records: Records, share: float | None = None) -> str:
     """HTML. `share` is how much of the run is done, for a bar."""
-    from paceline.runs import chart
+    from paceline.display import chart
 
     lines = enumerate((name, chart.line_of([records], key)) for key, name in _CURVES.items())
     series = [chart.Series(name, line, rank) for rank, (name, line) in lines if line]
     values = {"text": text, "share": share, "legend": [(own.name, own.rank) for own in series]}
     drawn = chart.draw("Return", series, size=(560, 220)) if series else ""
-    return str(chart.render("runs", "card.html", chart=drawn, **values))
+    return str(chart.render("display", "card.html", chart=drawn, **values))
 
 
 class Display:
     """One output that is redrawn in place, on a thread, so that a slow browser costs nothing."""
 
     def __init__(self) -> None:
-        self._thread = Background("display", lambda error: None)
+        self._thread = WatchedThread("display", lambda error: None)
         self._handle: Any = None
 
     def show(self, text: str, records: Records, share: float | None, is_last: bool) -> None:

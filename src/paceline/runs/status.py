@@ -1,15 +1,34 @@
-"""What a run is doing, or was when it died, read from its folder alone."""
+"""status.json: what a run is doing, or was when it died, for any process that sees its folder."""
 
 import time
+from collections.abc import Mapping
 from typing import Any
 
-from paceline.runs import lock, units
+from paceline.core.events import Event
+from paceline.display import units
+from paceline.errors import RunError
+from paceline.runs import lock
 from paceline.runs.checkpoints import Checkpoints
-from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath
-from paceline.runs.journal import read_lines
+from paceline.runs.folder import FORMAT_VERSION, Claim, RunFolder, StrPath
+from paceline.runs.lines import read_lines
+from paceline.runs.logger import Logger
 from paceline.workers import stacks
 
 _RECENT_FAULTS = 5
+
+
+def write_heartbeat(claim: Claim, logger: Logger, figures: Mapping[str, Any]) -> None:
+    """Inside the run, once a second: renew its lock, and replace status.json."""
+    if not claim.lock.beat():
+        logger.close()
+        raise RunError(
+            f"{claim.folder.path} was removed, or taken over by another trainer while this one was "
+            "suspended. This one has stopped, and writes nothing more there."
+        )
+    if (root := claim.folder.root) != claim.last_root:
+        claim.last_root = root
+        logger.event(Event("moved", f"The run folder has moved. It goes on in {root}."))
+    logger.status({"version": FORMAT_VERSION, **figures})
 
 
 def status(run: StrPath) -> dict[str, Any]:
@@ -74,18 +93,15 @@ def describe(state: dict[str, Any], with_stacks: bool) -> str:
 
 def _headline(state: dict[str, Any]) -> str:
     age = state["heartbeat_age_s"]
-    last_beat = "never beat" if age is None else f"last beat {units.duration(age)} ago"
+    heartbeat = (
+        "It wrote no heartbeat." if age is None else f"Last heartbeat: {units.duration(age)} ago."
+    )
     if state["status"] == "running":
         return f"The run is alive, in {state['trainer']}."
     if state["status"] == "unresponsive":
-        return (
-            f"The run is suspended or frozen: {state['trainer']} exists, but its heart {last_beat}."
-        )
+        return f"The run is suspended or frozen, in {state['trainer']}. {heartbeat}"
     if state["status"] == "died":
-        return (
-            "The run died without saying why: it was killed, or its host went down. Its heart "
-            f"{last_beat}."
-        )
+        return f"The run died without saying why: it was killed, or its host went down. {heartbeat}"
     reason = f": {state['reason'].splitlines()[0]}" if state["reason"] else "."
     verb = "was interrupted" if state["status"] == "interrupted" else state["status"]
     return f"The run {verb}{reason}"

@@ -1,6 +1,5 @@
 """An env parameter's value: a constant, or a recipe for drawing one at each reset."""
 
-import enum
 import reprlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -72,12 +71,11 @@ def _arguments(kind: str, value: Any) -> Any:
 def _plain(value: Any) -> Any:
     """With tuples and arrays as lists, so that a resume gives the env the same values."""
     value = value.tolist() if isinstance(value, np.generic | np.ndarray) else value
-    value = value.value if isinstance(value, enum.Enum) else value
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if isinstance(value, Mapping):
         return {_plain_key(key): _plain(item) for key, item in value.items()}
-    if type(value) not in (str, int, float, bool, type(None)):
+    if not isinstance(value, str | int | float | None):
         raise ValueError(f"should be numbers or text, which {reprlib.repr(value)} is not")
     return value
 

@@ -9,7 +9,7 @@ import dataclasses
 import enum
 import hashlib
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,12 +17,13 @@ from typing import Any
 import numpy as np
 
 from paceline.settings.names import UNSTORED
+from paceline.settings.yaml_format import DEFAULT_FACTORIES
 
 MAX_DEPTH = 32
 """Deeper values are not stored, which also ends the search of one that contains itself."""
 
 _SCALARS = {str, bytes, int, float, bool, type(None), type(Path())}
-_NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
+_NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefdSU"}
 _FINGERPRINT = re.compile(rf"({UNSTORED}\w+) ([0-9a-f]{{12}})>")
 
 
@@ -33,8 +34,14 @@ def storable(value: Any, depth: int = 0) -> Any:
         return value
     if depth < MAX_DEPTH and kind in (list, tuple):
         return kind(storable(item, depth + 1) for item in value)
-    if depth < MAX_DEPTH and kind in (dict, OrderedDict) and all(map(_is_storable_key, value)):
-        return kind((key, storable(item, depth + 1)) for key, item in value.items())
+    if depth < MAX_DEPTH and isinstance(value, tuple) and hasattr(value, "_fields"):
+        return kind._make(storable(item, depth + 1) for item in value)
+    if depth < MAX_DEPTH and _is_storable_dict(value):
+        copied = value.copy()
+        copied.clear()
+        for key, item in value.items():
+            copied[key] = storable(item, depth + 1)
+        return copied
     if kind in (set, frozenset) and all(map(_is_storable_key, value)):
         return kind(value)
     return f"{UNSTORED}{kind.__name__} {fingerprint(value)}>"
@@ -68,7 +75,16 @@ def fingerprints(value: Any) -> list[str]:
 
 def matches(stored: Any, given: Any) -> bool:
     """Whether `given` would be stored as `stored`, whatever the fingerprints say."""
-    return _comparable(stored) in (_comparable(storable(given)), _comparable(_simplified(given)))
+    forms = storable(given), _simplified(given, kept_keys=int), _simplified(given, kept_keys=str)
+    return _comparable(stored) in map(_comparable, forms)
+
+
+def _is_storable_dict(value: Any) -> bool:
+    if type(value) is defaultdict:
+        is_known = value.default_factory in DEFAULT_FACTORIES.values()
+    else:
+        is_known = type(value) in (dict, OrderedDict, Counter)
+    return is_known and all(map(_is_storable_key, value))
 
 
 def _is_storable_key(key: Any) -> bool:
@@ -112,21 +128,21 @@ def _comparable(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {key: _comparable(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_comparable, value))
+        return (list if isinstance(value, list) else tuple)(map(_comparable, value))
     if isinstance(value, str):
         return _FINGERPRINT.sub(r"\1>", value)
     return value if value == value else ("nan",)
 
 
-def _simplified(value: Any, depth: int = 0) -> Any:
-    """As a config without fingerprints holds it: keys are text, and there are fewer types."""
+def _simplified(value: Any, kept_keys: type, depth: int = 0) -> Any:
+    """As the first release stored it: other keys became text, and there were fewer types."""
     if depth < MAX_DEPTH and isinstance(value, Mapping):
         return {
-            key if isinstance(key, int) else str(key): _simplified(item, depth + 1)
+            key if isinstance(key, kept_keys) else str(key): _simplified(item, kept_keys, depth + 1)
             for key, item in value.items()
         }
     if depth < MAX_DEPTH and isinstance(value, list | tuple):
-        items = [_simplified(item, depth + 1) for item in value]
+        items = [_simplified(item, kept_keys, depth + 1) for item in value]
         return items if isinstance(value, list) else tuple(items)
     value = value.item() if isinstance(value, np.generic) else value
     return value if type(value) in _SCALARS - {bytes} else f"{UNSTORED}{type(value).__name__}>"

@@ -1,9 +1,10 @@
 """Paceline's YAML: version 1.2, with tags for the Python types that env arguments often have."""
 
+import functools
 import io
 import json
 import re
-from collections import OrderedDict
+from collections import Counter, OrderedDict, defaultdict, namedtuple
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,19 @@ import numpy as np
 from ruamel.yaml import YAML
 from ruamel.yaml.constructor import SafeConstructor
 from ruamel.yaml.nodes import Node
-from ruamel.yaml.representer import SafeRepresenter
+from ruamel.yaml.representer import RepresenterError, SafeRepresenter
+
+from paceline.errors import InputError
 
 YAML_1_1_BOOLEANS = frozenset({"yes", "no", "on", "off"})
+DEFAULT_FACTORIES = {x.__name__: x for x in (bool, int, float, str, list, dict, set)}
+"""Those that a stored `defaultdict` may have."""
 
 _PLAIN_TEXT = re.compile(r"[A-Za-z_/][\w./:-]*( [\w./:-]+)*")
 _SEQUENCE_TAGS: dict[type, str] = {tuple: "!tuple", set: "!set", frozenset: "!frozenset"}
+_DICT_TAGS: dict[str, Any] = {"!ordered": OrderedDict, "!counter": Counter} | {
+    f"!default-{name}": functools.partial(defaultdict, x) for name, x in DEFAULT_FACTORIES.items()
+}
 _LONG_JSON = 2000  # Characters. The YAML parser takes 50 times as long over a list as JSON's.
 
 
@@ -29,8 +37,13 @@ class _Constructor(SafeConstructor):
         (kind,) = (kind for kind, tag in _SEQUENCE_TAGS.items() if tag == node.tag)
         return kind(self.construct_sequence(node, deep=True))
 
-    def construct_ordered(self, node: Node) -> OrderedDict[Any, Any]:
-        return OrderedDict(self.construct_mapping(node, deep=True))
+    def construct_tagged_dict(self, node: Node) -> Any:
+        return _DICT_TAGS[str(node.tag)](self.construct_mapping(node, deep=True))
+
+    def construct_namedtuple(self, node: Node) -> Any:
+        """In a new class with the same name and fields, since nothing is ever imported."""
+        name, fields = self.construct_sequence(node, deep=True)
+        return namedtuple(name, fields, rename=True)(*fields.values())
 
     def construct_numpy(self, node: Node) -> Any:
         dtype, number = self.construct_sequence(node, deep=True)
@@ -41,8 +54,10 @@ class _Constructor(SafeConstructor):
 _Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_text)
 _Constructor.add_constructor("!path", lambda self, node: Path(self.construct_scalar(node)))
 _Constructor.add_constructor("!json", lambda self, node: json.loads(self.construct_scalar(node)))
-_Constructor.add_constructor("!ordered", _Constructor.construct_ordered)
+_Constructor.add_constructor("!namedtuple", _Constructor.construct_namedtuple)
 _Constructor.add_constructor("!numpy", _Constructor.construct_numpy)
+for _tag in _DICT_TAGS:
+    _Constructor.add_constructor(_tag, _Constructor.construct_tagged_dict)
 for _tag in _SEQUENCE_TAGS.values():
     _Constructor.add_constructor(_tag, _Constructor.construct_tagged_sequence)
 
@@ -70,18 +85,26 @@ class _Representer(SafeRepresenter):
         is_flat = len(items) < 10 and all(type(x) is int and abs(x) < 2**63 for x in items)
         return self.represent_sequence(_SEQUENCE_TAGS[type(items)], ordered, flow_style=is_flat)
 
-    def represent_ordered(self, mapping: OrderedDict[Any, Any]) -> Node:
-        return self.represent_mapping("!ordered", mapping)
+    def represent_tagged_dict(self, mapping: Any) -> Node:
+        tag = "!counter" if isinstance(mapping, Counter) else "!ordered"
+        if isinstance(mapping, defaultdict):
+            tag = f"!default-{getattr(mapping.default_factory, '__name__', None)}"
+        return self.represent_mapping(tag, mapping)
+
+    def represent_namedtuple(self, items: Any) -> Node:
+        return self.represent_sequence("!namedtuple", [type(items).__name__, items._asdict()])
 
     def represent_numpy(self, number: np.generic) -> Node:
-        return self.represent_sequence("!numpy", [number.dtype.name, number.item()], True)
+        return self.represent_sequence("!numpy", [type(number).__name__, number.item()])
 
 
 _Representer.add_representer(str, _Representer.represent_text)
 _Representer.add_representer(list, _Representer.represent_any_list)
-_Representer.add_representer(OrderedDict, _Representer.represent_ordered)
+_Representer.add_multi_representer(tuple, _Representer.represent_namedtuple)
 _Representer.add_multi_representer(Path, _Representer.represent_path)
 _Representer.add_multi_representer(np.generic, _Representer.represent_numpy)
+for _class in OrderedDict, Counter, defaultdict:
+    _Representer.add_representer(_class, _Representer.represent_tagged_dict)
 for _kind in _SEQUENCE_TAGS:
     _Representer.add_representer(_kind, _Representer.represent_tagged_sequence)
 
@@ -96,7 +119,10 @@ def new_yaml() -> YAML:
 
 
 def to_yaml(values: Mapping[str, Any]) -> str:
-    new_yaml().dump(dict(values), text := io.StringIO())
+    try:
+        new_yaml().dump(dict(values), text := io.StringIO())
+    except RepresenterError as error:
+        raise InputError(f"A setting cannot be stored ({error}). Give plain data.") from None
     return text.getvalue()
 
 

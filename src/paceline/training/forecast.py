@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from paceline.data.agent import Cadence
-from paceline.training.config import Pace
-from paceline.training.recipe import Recipe
+from paceline.agents.agent import Cadence
+from paceline.config.run_config import RunConfig
+from paceline.config.run_settings import Pace
 
 SLOW_ROUND = 0.001  # Below this, a round is mostly Paceline's own work.
 
@@ -36,20 +36,20 @@ def seconds_between(
     return warming * in_warmup + max(0, stop - start - warming) * afterwards
 
 
-def learner_advice(recipe: Recipe) -> str:
+def learner_advice(config: RunConfig) -> str:
     keys = "updates_per_step", "training_ratio", "epochs", "hidden", "size"
-    less = " or ".join(key for key in keys if hasattr(recipe.algorithm, key)) or "its work"
+    less = " or ".join(key for key in keys if hasattr(config.algorithm, key)) or "its work"
     other_pace = {
         "serial": ", or let pace=exact overlap it with acting",
         "exact": ", or set pace=realtime to keep the simulator at full speed",
         "realtime": ", or set pace=exact to make every update",
     }
-    return f"Lower {less}{other_pace[recipe.settings.pace]}. More workers will not help."
+    return f"Lower {less}{other_pace[config.settings.pace]}. More workers will not help."
 
 
-def env_advice(recipe: Recipe, round_seconds: float) -> str:
+def env_advice(config: RunConfig, round_seconds: float) -> str:
     if round_seconds < SLOW_ROUND:
         return "Its steps are quick, so raise envs: each round then carries more of them."
-    if recipe.workers < recipe.envs:
-        return f"Raise workers (now {recipe.workers}, for {recipe.envs} envs)."
+    if config.workers < config.envs:
+        return f"Raise workers (now {config.workers}, for {config.envs} envs)."
     return "Raise envs and workers together."

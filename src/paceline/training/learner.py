@@ -1,175 +1,112 @@
-"""The learner thread, which alone changes the agents and their buffers, one job at a time."""
+"""The learner. Its thread alone changes the agents and their buffers, one task at a time."""
 
-import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from paceline.data.policy import Policy
-from paceline.data.rows import Segment
-from paceline.data.snapshots import Snapshot
-from paceline.runs.background import Background
-from paceline.training.config import Pace
-from paceline.training.control import Control, Edits
-from paceline.training.lane import Lane
-from paceline.training.lineup import Lineup, Match
-from paceline.training.roster import Roster
+from paceline.training.build import Components, RunContext
+from paceline.training.policy_learner import PolicyLearner
+from paceline.training.task import Hook, LearnerTask, PolicyVersion, UpdateRequest
 
 _GRACE_SECONDS = 1.0  # How long an update may go on once the run has been told to stop.
 
 
-class Version(NamedTuple):
-    lineup: Lineup
-    numbers: Mapping[str, int]
-    """For each learning policy, how many updates its weights have had."""
-
-
-class Order(NamedTuple):
-    """One learning policy's part of a job."""
-
-    steps: range
-    """In its own count."""
-    begins_update: bool
-    portion: float
-    """How much of an update to do."""
-
-
-@dataclass
-class Job:
-    segments: Mapping[str, Segment]
-    orders: Mapping[str, Order]
-    start: int
-    stop: int
-    """The run's step count before and after the segments."""
-    acted_with: Version
-    edits: Edits = field(default_factory=dict)
-    """Settings to change before learning."""
-    info: dict[str, tuple[float, float]] = field(default_factory=dict)
-    matches: list[Match] = field(default_factory=list)
-    revisited: int = 0
-    ends_report: bool = False
-    is_last: bool = False
-    is_complete: bool = True
-    """False for what was left over when the run stopped. It is stored, for a resume to learn."""
-    ready_at: float | None = None
-    """The learner's latest guess at when it will be done, by `time.monotonic`."""
-
-
 class Learner:
-    def __init__(
-        self,
-        roster: Roster,
-        lanes: dict[str, Lane],
-        lineup: Callable[[Mapping[str, Policy]], Lineup],
-        thread: Background,
-        control: Control,
-        pace: Pace,
-    ) -> None:
-        self.roster, self.lanes, self._lineup = roster, lanes, lineup
-        self._frozen = {name: roster.agents[name].policy() for name in roster.frozen}
+    def __init__(self, run: RunContext, parts: Components, hooks: Sequence[Hook] = ()) -> None:
+        self._thread, self._control, self._counters = run.learner_thread, run.control, run.counters
+        self._policy_map, self._scheduler, self._learners, _ = parts
+        self._hooks, self._may_skip = hooks, run.config.settings.pace == "realtime"
+        self._frozen = {k: parts.policy_map.agents[k].policy() for k in parts.policy_map.frozen}
+        self._newest: dict[str, UpdateRequest] = {}  # Each policy's latest that begins an update.
         self.latest = self._version()
-        self.seconds, self.was_cut_short = 0.0, False
-        self.has_finished = False
-        """From then on, jobs are passed over."""
+        self.is_stopped = self.was_cut_short = False
         self.has_failed = False
         """Whether an update has raised an exception, and so may have been left half done."""
-        self._filling = threading.Lock()  # Held only while rows are copied into the buffers.
-        self._newest: dict[str, Order] = {}  # Each policy's latest that begins an update.
-        self.before_each: Callable[[Job], None] = lambda job: None
-        self.after_each: Callable[[Job], None] = lambda job: None
-        self._thread, self._control, self._may_skip = thread, control, pace == "realtime"
 
     @property
-    def seconds_per_step(self) -> float:
-        """Once warm-up is over."""
-        return sum(
-            share * lane.agent.cadence.updates_per_step * lane.seconds_per_update
-            for lane, share in zip(self.lanes.values(), self.roster.shares.values(), strict=True)
-        )
+    def has_finished(self) -> bool:
+        """From then on, tasks are dropped. So a stop condition ends each run at the same step."""
+        return self.is_stopped or self.has_failed or bool(self._counters.stopped_by)
 
-    def submit(self, job: Job) -> Future[Version]:
-        self._newest |= {name: order for name, order in job.orders.items() if order.begins_update}
-        return self._thread.submit("learning", lambda: self._work(job))
+    def submit(self, task: LearnerTask) -> Future[PolicyVersion]:
+        self._newest |= {name: x for name, x in task.requests.items() if x.begins_update}
+        return self._thread.submit("learning", lambda: self._run(task))
 
-    def seconds_left(self, job: Job) -> float:
-        if job.ready_at is not None:
-            # A call that has already run for long is not about to end just because it is due.
-            now = time.monotonic()
-            return max(job.ready_at - now, (now - self._thread.doing.since) / 3)
-        return sum(self._estimates(job))
-
-    def replays(self) -> dict[str, Snapshot]:
-        """Each buffer as it is now. Any thread may call."""
-        with self._filling:
-            return {name: lane.buffer.snapshot() for name, lane in self.lanes.items()}
+    def seconds_left(self, task: LearnerTask) -> float:
+        if task.ready_at is None:
+            return sum(self._estimates(task))
+        # A call that has already run for long is not about to end just because it is due.
+        now = time.monotonic()
+        return max(task.ready_at - now, (now - self._thread.activity.since) / 3)
 
     def abandon(self) -> None:
         """Drop the updates that are under way."""
-        for lane in self.lanes.values():
-            self.was_cut_short |= lane.abandon()
+        for learner in self._learners.values():
+            self.was_cut_short |= learner.abandon()
 
-    def _estimates(self, job: Job) -> list[float]:
-        return [
-            lane.agent.cadence.updates_between(steps.start, steps.stop) * lane.seconds_per_update
-            for lane, (steps, _, _) in zip(self.lanes.values(), job.orders.values(), strict=True)
-        ]
-
-    def _work(self, job: Job) -> Version:
+    def _run(self, task: LearnerTask) -> PolicyVersion:
         if self.has_finished:
             return self.latest
         began = time.monotonic()
-        job.ready_at = began + self.seconds_left(job)
+        task.ready_at = began + self.seconds_left(task)
         try:
-            with self._filling:
-                for name, lane in self.lanes.items():
-                    if name not in job.acted_with.lineup.frozen:
-                        lane.buffer.extend(job.segments[name])
-                        lane.buffer.revisit(job.revisited)
-            self.before_each(job)
-            if not (job.is_complete and not self._is_out_of_time() and self._learn(job)):
+            for name, learner in self._learners.items():
+                if name not in task.acted_with.snapshot.frozen:
+                    learner.add(task.batch.segments[name], task.batch.offline_steps)
+            for hook in self._hooks:
+                hook.before_update(task)
+            if not (task.is_complete and not self._is_out_of_time() and self._update(task)):
                 self.was_cut_short = True
                 self.abandon()
         except BaseException:
-            self.has_finished = self.has_failed = self.was_cut_short = True
+            self.has_failed = self.was_cut_short = True
             raise
-        finally:
-            self.seconds += time.monotonic() - began
-        self.after_each(job)
+        self._counters.time_spent["learning"] += time.monotonic() - began
+        for hook in self._hooks:
+            hook.after_update(task)
         self.latest = self._version()
         return self.latest
 
-    def _learn(self, job: Job) -> bool:
-        """Returns whether there was time for it all."""
-        estimates = self._estimates(job)
+    def _update(self, task: LearnerTask) -> bool:
+        """Returns False if a stop cut it short."""
+        estimates = self._estimates(task)
 
-        def work(lane: Lane, portion: float, afterwards: float) -> bool:
-            for seconds in lane.work(portion):
+        def work(learner: PolicyLearner, share: float, seconds_after: float) -> bool:
+            for seconds in learner.work(share):
                 self._thread.begin("learning")
-                job.ready_at = time.monotonic() + seconds + afterwards
+                task.ready_at = time.monotonic() + seconds + seconds_after
                 if seconds and self._is_out_of_time():
                     return False
             return True
 
-        for at, (name, lane) in enumerate(self.lanes.items(), 1):
-            order, afterwards = job.orders[name], sum(estimates[at:])
-            if order.begins_update:
-                if not work(lane, 1.0, afterwards):
+        for position, (name, learner) in enumerate(self._learners.items(), 1):
+            request, seconds_after = task.requests[name], sum(estimates[position:])
+            if request.begins_update:
+                if not work(learner, 1.0, seconds_after):  # The rest of the previous one.
                     return False
-                if self._may_skip and order is not self._newest[name]:
-                    lane.skip()
+                if self._may_skip and request is not self._newest[name]:
+                    learner.skip()
                 else:
-                    clock = order.steps.stop if name in self.roster.limits else job.stop
-                    lane.begin(clock, job.acted_with.numbers[name])
-            if not work(lane, order.portion, afterwards):
+                    steps = request.steps if name in self._policy_map.limits else task.steps
+                    learner.begin(steps.stop, task.acted_with.updates[name])
+            if not work(learner, request.share, seconds_after):
                 return False
         return True
 
-    def _version(self) -> Version:
-        policies = self._frozen | {name: lane.policy for name, lane in self.lanes.items()}
-        numbers = {name: lane.version for name, lane in self.lanes.items()}
-        return Version(self._lineup(policies), numbers)
+    def _estimates(self, task: LearnerTask) -> list[float]:
+        """Seconds for each policy."""
+        return [
+            learner.agent.cadence.updates_between(steps.start, steps.stop)
+            * learner.seconds_per_update
+            for learner, (steps, _, _) in zip(
+                self._learners.values(), task.requests.values(), strict=True
+            )
+        ]
+
+    def _version(self) -> PolicyVersion:
+        policies = self._frozen | {name: x.policy for name, x in self._learners.items()}
+        updates = {name: x.version for name, x in self._learners.items()}
+        return PolicyVersion(self._scheduler.snapshot(policies), updates)
 
     def _is_out_of_time(self) -> bool:
         is_late = time.monotonic() > self._control.halted_at + _GRACE_SECONDS

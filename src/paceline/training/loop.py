@@ -1,93 +1,88 @@
-"""The training loop itself: collect for a tick, hand that to the learner, and again.
+"""The training loop: each iteration collects some steps and hands them to the learner.
 
-With one learning policy, a tick is that policy's whole segment.
+With one learning policy, an iteration collects that policy's whole segment.
 """
 
 import time
 from collections.abc import Callable, Mapping
 
+from paceline.actors.policy_snapshot import PolicySnapshot
+from paceline.core.intervals import crosses
 from paceline.errors import RunError
-from paceline.runs.background import Background
-from paceline.training.collector import Collecting
-from paceline.training.config import RunSettings
-from paceline.training.control import Control, Edits
-from paceline.training.intervals import crosses
-from paceline.training.learner import Job, Learner, Order
-from paceline.training.lineup import Lineup
+from paceline.training.build import Components, RunContext
+from paceline.training.learner import Learner
 from paceline.training.pacer import Pacer
+from paceline.training.reports import ReportQueue
+from paceline.training.task import LearnerTask, UpdateRequest
 
-AWAITING_OWNER = "waiting for the loop body"
+WAITING_FOR_CALLER = "waiting for the loop body"
 
-_PATIENT_ROUNDS = 1000
+_MAX_IDLE_ROUNDS = 1000
 
 
 class Loop:
     def __init__(
         self,
-        settings: RunSettings,
-        first_steps: Mapping[str, int],
-        steps_left: Callable[[Mapping[str, int]], float],
-        collector: Collecting,
+        run: RunContext,
+        parts: Components,
         learner: Learner,
-        control: Control,
-        thread: Background,
+        reports: ReportQueue,
+        steps_left: Callable[[Mapping[str, int]], float],
     ) -> None:
-        """`first_steps` is where each learning policy's own count stands."""
-        self._settings, self._collector, self._learner = settings, collector, learner
-        self._tick_steps = learner.roster.cadence.segment_steps
-        self._counts = {name: first_steps.get(name, 0) for name in learner.lanes}
-        self._offset = sum(self._counts.values()) - collector.steps
-        self._steps_left = steps_left
-        self.pacer = Pacer(settings.pace, settings.policy_lag, learner, control)
-        self._control, self._thread = control, thread
-        self._reports = self._go_aheads = 0
+        """`steps_left` is given each learning policy's own count."""
+        self._run, self._settings, self._collector = run, run.config.settings, parts.collector
+        self._learner, self._reports, self._steps_left = learner, reports, steps_left
+        self._pacer = Pacer(self._settings.pace, self._settings.policy_lag, learner, run.control)
+        self._iteration_steps = parts.policy_map.cadence.segment_steps
+        self._segment_steps = {k: x.agent.cadence.segment_steps for k, x in parts.learners.items()}
+        self._collected = {name: run.counters.policy_steps.get(name, 0) for name in parts.learners}
+        self._first_step = sum(self._collected.values()) - self._collector.steps
+        self._reports_due = 0
 
     @property
     def steps(self) -> int:
-        return self._offset + self._collector.steps
+        """Collected so far. The run's counters follow once the learner has had them."""
+        return self._first_step + self._collector.steps
 
     def run(self) -> None:
-        while (left := self._steps_left(self._counts)) > 0 and not self._learner.has_finished:
-            start = self.steps
-            # Ticks end at fixed multiples, so rounding up to whole rounds never accumulates.
-            stop = min((start // self._tick_steps + 1) * self._tick_steps, start + left)
-            self._thread.begin("waiting for the learner", is_timed=False)
-            version, is_complete = self.pacer.version(is_last=stop == start + left), False
-            edits = self._await_owner()
+        while (left := self._steps_left(self._collected)) > 0 and not self._learner.has_finished:
+            start, length = self.steps, self._iteration_steps
+            # Iterations end at fixed multiples, so rounding up to whole rounds never accumulates.
+            stop = min((start // length + 1) * length, start + left)
+            self._run.acting_thread.begin("waiting for the learner", is_timed=False)
+            version, is_complete = self._pacer.version(is_last=stop == start + left), False
+            acknowledgements = self._wait_for_caller()
             try:
-                self._collect(version.lineup, stop)
+                self._collect(version.snapshot, stop)
                 is_complete = True
-            finally:
-                is_due = crosses(start, self.steps, self._settings.report_every)
-                haul = self._collector.cut()
-                spans = {k: range(n, n + haul.steps[k]) for k, n in self._counts.items()}
-                self._counts = {name: span.stop for name, span in spans.items()}
-                is_last = self._steps_left(self._counts) <= 0
-                job = Job(
-                    haul.segments,
-                    {name: self._order(name, span, is_last) for name, span in spans.items()},
-                    start,
-                    self.steps,
+            finally:  # After a stop too, so that no step is lost.
+                batch = self._collector.cut()
+                spans = {k: range(n, n + batch.steps[k]) for k, n in self._collected.items()}
+                self._collected = {name: span.stop for name, span in spans.items()}
+                is_last = self._steps_left(self._collected) <= 0
+                task = LearnerTask(
+                    batch,
+                    {name: self._request(name, span, is_last) for name, span in spans.items()},
+                    range(start, self.steps),
                     version,
-                    edits,
-                    haul.info,
-                    haul.matches,
-                    haul.revisited,
-                    ends_report=is_due or is_last,
+                    acknowledgements,
+                    ends_report=is_last or crosses(start, self.steps, self._settings.report_every),
                     is_last=is_last,
                     is_complete=is_complete,
                 )
-                self._reports += job.ends_report
-                self.pacer.hand_over(job)
+                self._reports_due += task.ends_report
+                self._pacer.submit(task)
 
-    def _collect(self, lineup: Lineup, stop: float) -> None:
-        collector, idle_rounds, idle_since = self._collector, 0, 0.0
+    def _collect(self, snapshot: PolicySnapshot, stop: float) -> None:
+        collector, time_spent = self._collector, self._run.counters.time_spent
+        idle_rounds, idle_since = 0, 0.0
         while (before := self.steps) < stop and not self._learner.has_finished:
-            collector.advance(lineup, stop - before, self.pacer)
+            collector.advance(snapshot, stop - before, self._pacer)
+            time_spent.update(collector.seconds, waiting=self._pacer.seconds_waited)
             idle_rounds = 0 if self.steps > before else idle_rounds + 1
             if idle_rounds == 1:
                 idle_since = time.monotonic()
-            elif idle_rounds > _PATIENT_ROUNDS and (
+            elif idle_rounds > _MAX_IDLE_ROUNDS and (
                 time.monotonic() - idle_since > self._settings.stall_timeout
             ):
                 raise RunError(
@@ -95,24 +90,22 @@ class Loop:
                     "Check which agents it asks for actions, or raise stall_timeout."
                 )
 
-    def _order(self, name: str, steps: range, is_last: bool) -> Order:
-        segment = self._learner.lanes[name].agent.cadence.segment_steps
-        portion = max(len(steps), self._tick_steps / len(self._counts)) / segment
-        if is_last or len(self._counts) == 1 or self._settings.pace == "serial":
-            portion = 1.0
-        return Order(steps, is_last or crosses(steps.start, steps.stop, segment), portion)
+    def _request(self, name: str, steps: range, is_last: bool) -> UpdateRequest:
+        segment, policies = self._segment_steps[name], len(self._segment_steps)
+        share = max(len(steps), self._iteration_steps / policies) / segment
+        if is_last or policies == 1 or self._settings.pace == "serial":
+            share = 1.0
+        return UpdateRequest(steps, is_last or crosses(steps.start, steps.stop, segment), share)
 
-    def _await_owner(self) -> Edits:
-        """Run at most one report ahead of the owner, whose edits apply here and so repeat."""
-        edits: Edits = {}
-        while self._is_ahead_of_owner() and not self._learner.has_finished:
-            self._thread.begin(AWAITING_OWNER, is_timed=False)
-            edits |= self._control.next_go_ahead()
-            self._go_aheads += 1
-        return edits
+    def _wait_for_caller(self) -> int:
+        """Stay at most one report ahead. Returns how many acknowledgements count from here on.
 
-    def _is_ahead_of_owner(self) -> bool:
-        if self._settings.pace == "realtime":  # Reports that the learner still owes do not count.
-            is_due = self._go_aheads < max(1, self._control.reported)
-            return is_due or not self._control.go_aheads.empty()
-        return self._go_aheads < max(1, self._reports)
+        This is the only wait with no deadline: the caller's loop body takes as long as it likes.
+        """
+        reports, is_realtime = self._reports, self._settings.pace == "realtime"
+        needed = max(1, reports.made if is_realtime else self._reports_due)
+        if reports.acknowledgements < needed:
+            self._run.acting_thread.begin(WAITING_FOR_CALLER, is_timed=False)
+            while not (self._learner.has_finished or reports.wait_for(needed)):
+                self._run.control.raise_if_halted()
+        return reports.acknowledgements if is_realtime else needed

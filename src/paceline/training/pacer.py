@@ -8,13 +8,14 @@ import collections
 import time
 from concurrent import futures
 
-from paceline.training.config import Pace
-from paceline.training.control import POLL_SECONDS, Control
-from paceline.training.learner import Job, Learner, Version
-from paceline.workers.faults import Halted
+from paceline.actors.collector import burst_rounds
+from paceline.config.run_settings import Pace
+from paceline.supervision.control import POLL_SECONDS, Control
+from paceline.training.learner import Learner
+from paceline.training.task import LearnerTask, PolicyVersion
 
 _HARMLESS_WAIT = 0.02  # Left unspread, so that the learner is never the one who waits.
-_SHORTEST_DELAY, _BURST_DELAY = 0.001, 0.025
+_SHORTEST_DELAY = 0.001
 
 
 class Pacer:
@@ -22,13 +23,15 @@ class Pacer:
         self._lag = {"serial": 0, "exact": policy_lag, "realtime": None}[pace]
         self._learner, self._control = learner, control
         self._version = learner.latest
-        self._pending: collections.deque[tuple[Job, futures.Future[Version]]] = collections.deque()
+        self._pending: collections.deque[tuple[LearnerTask, futures.Future[PolicyVersion]]] = (
+            collections.deque()
+        )
         self._round_seconds, self._rounds = 0.0, 1
         self._round_began: float | None = None
         self._idle_since, self._is_last = 0.0, False
         self.seconds_waited = 0.0
 
-    def version(self, is_last: bool) -> Version:
+    def version(self, is_last: bool) -> PolicyVersion:
         """The weights for the next segment. No wait follows the last one, so none is spread."""
         self._is_last = is_last
         if self._lag is None:
@@ -40,10 +43,10 @@ class Pacer:
         self.seconds_waited += time.monotonic() - began
         return self._version
 
-    def hand_over(self, job: Job) -> None:
-        future = self._learner.submit(job)
+    def submit(self, task: LearnerTask) -> None:
+        future = self._learner.submit(task)
         if self._lag is not None:
-            self._pending.append((job, future))
+            self._pending.append((task, future))
 
     def before_rounds(self, rounds_left: int, most: int) -> int:
         """Delay some rounds by their share of the wait that is foreseen at the segment's end.
@@ -52,11 +55,11 @@ class Pacer:
         """
         if not self._foresees_wait():
             return most
-        now, (job, future) = time.monotonic(), self._pending[0]
+        now, (task, future) = time.monotonic(), self._pending[0]
         if self._round_began is not None:  # Else the envs have just waited, and that counts.
             self._idle_since, seconds = now, (now - self._round_began) / self._rounds
             self._round_seconds += min(1, 0.1 * self._rounds) * (seconds - self._round_seconds)
-        each = even_delay(self._learner.seconds_left(job), rounds_left, self._round_seconds)
+        each = even_delay(self._learner.seconds_left(task), rounds_left, self._round_seconds)
         self._round_began, self._rounds = now, burst_rounds(each, most)
         if (until := self._idle_since + each * self._rounds) >= now + _SHORTEST_DELAY:
             while (left := until - time.monotonic()) > 0 and not self._control.halt.is_set():
@@ -73,8 +76,7 @@ class Pacer:
         return even_delay(self._learner.seconds_left(self._pending[0][0]), 1, 0.0)
 
     def _foresees_wait(self) -> bool:
-        if self._control.halt.is_set():
-            raise Halted
+        self._control.raise_if_halted()
         if not self._lag or len(self._pending) < self._lag or self._is_last:
             return False
         return not self._pending[0][1].done()
@@ -84,8 +86,3 @@ def even_delay(learner_seconds: float, rounds_left: int, round_seconds: float) -
     """The delay before each remaining round that makes collecting end just before learning."""
     excess = learner_seconds - rounds_left * round_seconds - _HARMLESS_WAIT
     return max(0.0, excess / rounds_left)
-
-
-def burst_rounds(delay: float, most: int) -> int:
-    """How many rounds may take their delays together, and then be played with none."""
-    return max(1, int(_BURST_DELAY / delay)) if delay * most > _BURST_DELAY else most

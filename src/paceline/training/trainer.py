@@ -1,4 +1,4 @@
-"""`Trainer` and `train`: the public face of a run."""
+"""`Trainer` and `train`: the public interface of a run."""
 
 import contextlib
 import queue
@@ -9,17 +9,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from paceline.data.agent import Agent
+from paceline.agents.agent import Agent
+from paceline.config.resolving import resolve
+from paceline.config.run_config import Algo, RunConfig
 from paceline.errors import InputError, RunError
 from paceline.runs import notebook
 from paceline.runs.folder import Claim, RunFolder, StrPath
 from paceline.settings.base import SettingError
-from paceline.training import interpreter, signals
-from paceline.training.control import POLL_SECONDS, Report
-from paceline.training.recipe import Algo, Recipe
-from paceline.training.resolving import resolve
-from paceline.training.roster import Roster, only
-from paceline.training.run import Run, last_words
+from paceline.supervision import interpreter, signals
+from paceline.supervision.control import POLL_SECONDS
+from paceline.training.hooks.edits import Edit
+from paceline.training.policy_map import PolicyMap, only
+from paceline.training.reports import Report
+from paceline.training.summary import summary_line
+from paceline.training.supervisor import Supervisor
 
 _ABANDONED_SECONDS = 120
 
@@ -31,7 +34,7 @@ class Result:
     summary: dict[str, Any]
     """The same as summary.json."""
     out: Path | None
-    _recipe: Recipe = field(repr=False)
+    _config: RunConfig = field(repr=False)
     """For `evaluate`."""
     _returns: notebook.Records = field(repr=False)
 
@@ -41,8 +44,10 @@ class Result:
         return only(self.agents)
 
     def _repr_html_(self) -> str:
-        title = f"{self._recipe.title} on {self._recipe.source.name or 'recordings'}"
-        return notebook.card(f"{title}. {last_words(self.summary, bool(self.out))}", self._returns)
+        title = f"{self._config.title} on {self._config.source.name or 'recordings'}"
+        return notebook.card(
+            f"{title}. {summary_line(self.summary, bool(self.out))}", self._returns
+        )
 
 
 class Trainer:
@@ -80,21 +85,23 @@ class Trainer:
         folder = None if out is None else RunFolder(out)
         stored = folder.read_config() if folder and resume and folder.config.exists() else None
         try:
-            recipe = resolve(env, algo, settings, config, stored)
+            resolved = resolve(env, algo, settings, config, stored)
         except SettingError:
             if not (stored and folder and folder.is_unstarted()):
                 raise
-            recipe = resolve(env, algo, settings, config)  # The user has corrected the command.
-        self._folder, self._recipe = folder, recipe
-        self._run = Run(recipe, Claim(folder, resume, force) if folder else None, not progress)
-        self._owes_go_ahead, self._is_exhausted = True, False
+            resolved = resolve(env, algo, settings, config)  # The user has corrected the command.
+        self._folder, self._config = folder, resolved
+        self._run = Supervisor(
+            resolved, Claim(folder, resume, force) if folder else None, not progress
+        )
+        self._must_acknowledge, self._is_exhausted = True, False
         self._finalizer = weakref.finalize(self, _abandon, self._run)
         with signals.stopping(self._run.control), self._closing_on_error():
             self._run.start()
             while not self._run.is_ready.wait(POLL_SECONDS):
                 pass
             if self._run.has_ended.is_set():
-                self._raise_outcome()
+                signals.raise_outcome(self._run.control)
 
     @property
     def out(self) -> Path | None:
@@ -104,7 +111,7 @@ class Trainer:
     @property
     def agents(self) -> dict[str, Agent]:
         """By policy. While the run goes on, these are the very agents that are learning."""
-        return dict(self._roster.agents)
+        return dict(self._policy_map.agents)
 
     @property
     def agent(self) -> Agent:
@@ -113,19 +120,19 @@ class Trainer:
 
     def snapshot(self) -> dict[str, Agent]:
         """By policy: copies of the agents as they were at the latest report, which stay so."""
-        roster = self._roster
-        return roster.copies(self._run.control.reported_state or roster.to_archive())
+        policy_map = self._policy_map
+        return policy_map.copies(self._run.reports.received_state or policy_map.to_archive())
 
     @property
-    def _roster(self) -> Roster:
-        if self._run.roster is None:
+    def _policy_map(self) -> PolicyMap:
+        if self._run.policy_map is None:
             raise RunError("The run stopped before its env had started, so there is no agent.")
-        return self._run.roster
+        return self._run.policy_map
 
     @property
     def run_id(self) -> str:
         """The same after every resume."""
-        return self._run.id
+        return self._run.context.counters.run_id
 
     @property
     def summary(self) -> dict[str, Any]:
@@ -139,8 +146,8 @@ class Trainer:
         """
         if self._is_exhausted:
             raise InputError("This run has ended, so its settings can no longer change.")
-        self._roster.check_edit(settings)  # Refused here, if at all, not on another thread.
-        self._run.control.edits |= settings
+        self._policy_map.check_edit(settings)  # Refused here, if at all, not on another thread.
+        self._run.edits.add(Edit(settings, self._run.reports.acknowledgements))
 
     def __iter__(self) -> Iterator[Report]:
         with signals.stopping(self._run.control):
@@ -151,7 +158,7 @@ class Trainer:
                     break
                 yield report
         self.close()
-        self._raise_outcome()
+        signals.raise_outcome(self._run.control)
 
     def close(self) -> None:
         """Save and stop, if the run has not ended by itself."""
@@ -171,31 +178,25 @@ class Trainer:
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         had_seen_outcome = self._is_exhausted
+        self._run.control.has_caller_failed |= error is not None
         self.close()
         if error is None and not had_seen_outcome:
-            self._raise_outcome()
+            signals.raise_outcome(self._run.control)
 
     def _next_report(self) -> Report | None:
-        if self._owes_go_ahead:
-            self._owes_go_ahead = False
-            self._run.control.go_ahead()
+        if self._must_acknowledge:
+            self._must_acknowledge = False
+            self._run.reports.acknowledge()
         while not self._is_exhausted:
             with contextlib.suppress(queue.Empty):
-                report = self._run.control.receive()
-                self._owes_go_ahead = True
+                report = self._run.reports.receive()
+                self._must_acknowledge = True
                 return report
         return None
 
     def _wait_for_end(self) -> None:
         while self._run.control.signals < 2 and not self._run.join(POLL_SECONDS):
             pass
-
-    def _raise_outcome(self) -> None:
-        control = self._run.control
-        if (
-            error := signals.exception_for(control.reason) or control.error or control.exit
-        ) is not None:
-            raise error
 
     @contextlib.contextmanager
     def _closing_on_error(self) -> Iterator[None]:
@@ -212,11 +213,11 @@ def train(env: Any = None, algo: Algo = None, **options: Any) -> Result:
         for _ in trainer:
             pass
     return Result(
-        trainer.agents, trainer.summary, trainer.out, trainer._recipe, trainer._run.returns
+        trainer.agents, trainer.summary, trainer.out, trainer._config, trainer._run.curve.records
     )
 
 
-def _abandon(run: Run) -> None:
+def _abandon(run: Supervisor) -> None:
     run.control.stop("closed")
     # The garbage collector may call this on any thread, and the run cannot wait for itself.
     if not threading.current_thread().name.startswith("paceline"):

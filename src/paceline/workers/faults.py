@@ -5,15 +5,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from paceline.data.events import Event, Notify
+from paceline.core.events import Event, Notify
 from paceline.errors import InputError
 from paceline.workers import stacks
-from paceline.workers.vitals import NO_ENV, Call
+from paceline.workers.heartbeat import NO_ENV, Call
 
 
 @dataclass(frozen=True)
 class Limits:
-    """All in seconds. `training.config.RunSettings` explains each."""
+    """All in seconds. `config.run_settings.RunSettings` explains each."""
 
     step_timeout: float = 60
     startup_timeout: float = 600

@@ -10,22 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from paceline.data.rows import Records, needs_action
-from paceline.data.tally import Tally
-from paceline.envs.source import Source
-from paceline.workers import family, system
-from paceline.workers.exchange import Description, seal
+from paceline.core.clock import AwakeClock
+from paceline.core.metrics import MetricAccumulator
+from paceline.core.rows import Records, needs_action
+from paceline.envs.source import EnvSource
+from paceline.worker_rollouts.actor import RolloutChunk, RolloutRequest
+from paceline.workers import process_tree, system
+from paceline.workers.env_factory import PickledEnvFactory
 from paceline.workers.faults import Halted, Supervision
-from paceline.workers.parcel import Parcel
+from paceline.workers.handle import Shared, WorkerHandle
+from paceline.workers.heartbeat import NO_ENV, Call
 from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
-from paceline.workers.stint import Log, Stint
-from paceline.workers.vitals import NO_ENV, Call
-from paceline.workers.worker import Shared, Worker
+from paceline.workers.transport import EnvDescription, seal
 
 _TICK = 0.05
-_LONGEST_TICK = (
-    0.5  # A longer gap means that this process was asleep, which is not the env's fault.
-)
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -38,7 +36,7 @@ class Pool:
 
     def __init__(
         self,
-        source: Source | Parcel,
+        source: EnvSource | PickledEnvFactory,
         envs: int,
         workers: int,
         seed: int,
@@ -48,18 +46,22 @@ class Pool:
         """`share` has the numbers of the envs to run here, if the rest run elsewhere."""
         self.envs, self._share = envs, share or range(envs)
         self._supervision, self._processes = supervision, min(workers, len(self._share))
-        self._source = Parcel.pack(source) if workers and isinstance(source, Source) else source
-        self._janitor: family.Janitor | None = None
+        self._source = (
+            PickledEnvFactory.pack(source) if workers and isinstance(source, EnvSource) else source
+        )
+        self._reaper: process_tree.Reaper | None = None
         self._launches = itertools.count()
         selector = selectors.DefaultSelector()
-        self._shared = Shared(seed, supervision, self._launch, selector, Tally())
-        self._workers: list[Worker] = []
-        self._answered: list[tuple[Worker, dict[str, int]]] = []  # With each one's row counts.
+        self._shared = Shared(seed, supervision, self._launch, selector, MetricAccumulator())
+        self._workers: list[WorkerHandle] = []
+        self._answered: list[
+            tuple[WorkerHandle, dict[str, int]]
+        ] = []  # With each one's row counts.
         self._rows: dict[str, Records] = {}
-        self._supervised_at = time.monotonic()
+        self._clock = AwakeClock()
 
     @property
-    def description(self) -> Description:
+    def description(self) -> EnvDescription:
         assert self._shared.description is not None, "known after the first `wait`"
         return self._shared.description
 
@@ -68,7 +70,7 @@ class Pool:
         return len(self._workers)
 
     @property
-    def info(self) -> Tally:
+    def info(self) -> MetricAccumulator:
         """The numbers in the envs' `info`."""
         return self._shared.info
 
@@ -86,16 +88,24 @@ class Pool:
         """The longest that any worker has stood idle between two steps, in seconds."""
         return max((worker.longest_wait for worker in self._workers), default=0.0)
 
+    def open(self, env_params: Any = None) -> EnvDescription:
+        """Start the envs with these parameters, and wait for their first rows."""
+        if env_params is not None:
+            self.broadcast(env_params)
+        self.start()
+        self.wait()
+        return self.description
+
     def start(self) -> None:
         """Launch the workers, without waiting for them."""
         if self._supervision.halt.is_set():
             raise Halted  # Whoever would have closed them may have gone.
-        self._janitor = family.Janitor() if self._processes else None
+        self._reaper = process_tree.Reaper() if self._processes else None
         count, share = max(1, self._processes), self._share
         for start, stop in itertools.pairwise(len(share) * n // count for n in range(count + 1)):
-            self._workers.append(Worker(share[start:stop], self._shared))
+            self._workers.append(WorkerHandle(share[start:stop], self._shared))
 
-    def wait(self, for_all: bool = True) -> list[Worker]:
+    def wait(self, for_all: bool = True) -> list[WorkerHandle]:
         """Wait until all the workers have answered, or else any. Returns those that have."""
         selector, timeout = self._shared.selector, _TICK if for_all else 0.0
         busy = self._workers
@@ -130,7 +140,7 @@ class Pool:
             return None
         return self._take_rows(behind), {env: w.owed for w in behind for env in w.envs}
 
-    def take_logs(self) -> list[Log]:
+    def take_logs(self) -> list[RolloutChunk]:
         logs, self._shared.logs = self._shared.logs, []
         return logs
 
@@ -138,7 +148,7 @@ class Pool:
         self,
         actions: Mapping[str, Records],
         letters: Mapping[int, Any] | None = None,
-        stint: Stint | None = None,
+        stint: RolloutRequest | None = None,
         rounds: int = 0,
     ) -> None:
         """Give one action for each received row that needs one, in the order of those rows.
@@ -162,11 +172,11 @@ class Pool:
             own = sealed and {env: sealed[env] for env in worker.envs if env in sealed}
             worker.step(request, own, order, rounds)
 
-    def announce(self, letter: Any) -> None:
+    def broadcast(self, letter: Any) -> None:
         """A letter for every env, and for any that starts or restarts later."""
         self._shared.notice = seal(letter)
 
-    def take_letters(self) -> dict[int, Any]:
+    def take_messages(self) -> dict[int, Any]:
         """By env, the last that each has posted since the previous call."""
         letters, self._shared.letters = self._shared.letters, {}
         return {env: pickle.loads(letter) for env, letter in letters.items()}
@@ -182,12 +192,12 @@ class Pool:
         for worker in self._workers:
             entry: dict[str, Any] = {"envs": list(worker.envs), "doing": "restarting"}
             if runner := worker.runner:
-                pulse = runner.vitals.pulse()
+                pulse = runner.heartbeat.pulse()
                 env = "" if pulse.env == NO_ENV else f" of env {pulse.env}"
                 entry |= {
                     "pid": runner.pid,
                     "doing": Call.NAMES[pulse.call] + env,
-                    "seconds": runner.vitals.seconds_in_call(),
+                    "seconds": runner.heartbeat.seconds_in_call(),
                     "stack": runner.stack(),
                 }
             report.append(entry)
@@ -208,12 +218,12 @@ class Pool:
             for worker in self._workers:
                 worker.release()
             self._answered = []
-            if self._janitor is not None:
-                self._janitor.dismiss()
-                self._janitor = None
+            if self._reaper is not None:
+                self._reaper.dismiss()
+                self._reaper = None
             self._shared.selector.close()
 
-    def _take_rows(self, workers: list[Worker]) -> dict[str, Records]:
+    def _take_rows(self, workers: list[WorkerHandle]) -> dict[str, Records]:
         answers = [(worker, worker.take_rows()) for worker in workers]
         self._answered = [(worker, {}) for worker, _ in answers]
         for behaviour, spec in self.description.specs.items():
@@ -225,19 +235,15 @@ class Pool:
 
     def _tick(self) -> float:
         """The waking time since the last tick, or zero if the next is not due."""
-        now = time.monotonic()
-        if now - self._supervised_at < _TICK:
-            return 0.0
-        elapsed, self._supervised_at = now - self._supervised_at, now
-        return min(elapsed, _LONGEST_TICK)
+        return self._clock.poll() if time.monotonic() - self._clock.polled_at >= _TICK else 0.0
 
     def _launch(self, envs: range) -> Runner:
-        if isinstance(self._source, Source):
+        if isinstance(self._source, EnvSource):
             return ThreadRunner(envs, self._source)
-        assert self._janitor is not None
+        assert self._reaper is not None
         threads = str(max(1, system.usable_cores() // self._processes))
         environment = dict.fromkeys(_THREAD_VARIABLES, threads) | dict(os.environ)
-        environment[family.MARK_VARIABLE] = f"{self._janitor.mark}.{next(self._launches)}."
+        environment[process_tree.MARK_VARIABLE] = f"{self._reaper.mark}.{next(self._launches)}."
         limits = self._supervision.limits
         # Often enough that a stuck call is in the dump by the time anybody looks.
         dump_every = min(0.5, limits.warn_after / 4, limits.step_timeout / 4)

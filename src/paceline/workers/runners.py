@@ -11,12 +11,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from paceline.envs.source import Source
-from paceline.workers import child, family, stacks, system
+from paceline.envs.source import EnvSource
+from paceline.workers import process, process_tree, stacks, system
 from paceline.workers.channel import Channel
-from paceline.workers.host import Host
-from paceline.workers.parcel import Parcel
-from paceline.workers.vitals import Call, Vitals
+from paceline.workers.env_factory import PickledEnvFactory
+from paceline.workers.env_server import EnvServer
+from paceline.workers.heartbeat import Call, Heartbeat
 
 _SOCKET_TIMEOUT = 60
 
@@ -32,9 +32,9 @@ class Runner(ABC):
         # Room for a stint's policy, so that sending never waits for a frozen worker.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**19)
         self.channel = Channel(ours, _SOCKET_TIMEOUT)
-        self.rows_file, self._vitals_file = system.shared_file(), system.shared_file()
-        self.vitals = Vitals(self._vitals_file, envs)
-        self.vitals.begin(Call.START)
+        self.rows_file, self._heartbeat_file = system.shared_file(), system.shared_file()
+        self.heartbeat = Heartbeat(self._heartbeat_file, envs)
+        self.heartbeat.begin(Call.START)
 
     @abstractmethod
     def is_alive(self) -> bool: ...
@@ -58,7 +58,7 @@ class Runner(ABC):
         """End the host, if that can be done, and free what it held."""
         self.channel.close()
         os.close(self.rows_file)
-        os.close(self._vitals_file)
+        os.close(self._heartbeat_file)
 
 
 class ProcessRunner(Runner):
@@ -67,17 +67,17 @@ class ProcessRunner(Runner):
     def __init__(
         self,
         envs: range,
-        parcel: Parcel,
+        env_factory: PickledEnvFactory,
         environment: Mapping[str, str],
         dump_every: float,
         show: Callable[[str], None],
     ) -> None:
         super().__init__(envs)
-        self._mark = environment[family.MARK_VARIABLE]
+        self._mark = environment[process_tree.MARK_VARIABLE]
         with self._their_socket as theirs:
-            files = self._vitals_file, self.rows_file
+            files = self._heartbeat_file, self.rows_file
             self._process = system.spawn(
-                child.__name__, theirs.fileno(), files, environment, subprocess.PIPE
+                process.__name__, theirs.fileno(), files, environment, subprocess.PIPE
             )
         self.pid = self._process.pid
         self._children: set[Any] = set()
@@ -86,13 +86,13 @@ class ProcessRunner(Runner):
         )
         self._drain.start()
         with contextlib.suppress(OSError):  # Its death is noticed when the reply is due.
-            self.channel.send((parcel, envs, dump_every))
+            self.channel.send((env_factory, envs, dump_every))
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
     def stack(self) -> stacks.Stack:
-        return self.vitals.stack()
+        return self.heartbeat.stack()
 
     def interrupt(self) -> None:
         if self.is_alive():
@@ -101,16 +101,16 @@ class ProcessRunner(Runner):
     def autopsy(self) -> tuple[int | None, stacks.Stack]:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1.5)
-        _, mark, last_words = self.vitals.dump().rpartition(child.DEATH_MARK)
+        _, mark, last_words = self.heartbeat.dump().rpartition(process.DEATH_MARK)
         return self._process.returncode, stacks.from_dump(last_words) if mark else []
 
     def note_children(self) -> bool:
         self._children = {c for c in self._children if c.is_running()}
-        self._children.update(family.descendants(self.pid) if self.is_alive() else ())
+        self._children.update(process_tree.descendants(self.pid) if self.is_alive() else ())
         return bool(self._children)
 
     def release(self) -> None:
-        family.kill(self._mark, self._children, self.pid)
+        process_tree.kill(self._mark, self._children, self.pid)
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
@@ -133,7 +133,7 @@ class ThreadRunner(Runner):
 
     can_be_killed = False
 
-    def __init__(self, envs: range, source: Source) -> None:
+    def __init__(self, envs: range, source: EnvSource) -> None:
         super().__init__(envs)
         self.pid = os.getpid()
         # Its own descriptor, because a stuck thread outlives `release`.
@@ -155,12 +155,12 @@ class ThreadRunner(Runner):
     def autopsy(self) -> tuple[int | None, stacks.Stack]:
         return None, []
 
-    def _serve(self, source: Source, rows_file: int, envs: range) -> None:
+    def _serve(self, source: EnvSource, rows_file: int, envs: range) -> None:
         channel = Channel(self._their_socket, timeout=None)  # Ends when the pool hangs up.
         try:
             with contextlib.suppress(OSError):
                 channel.send(None)
-            Host(lambda: source, rows_file, self.vitals, envs).serve(channel)
+            EnvServer(lambda: source, rows_file, self.heartbeat, envs).serve(channel)
         finally:
             channel.close()
             os.close(rows_file)

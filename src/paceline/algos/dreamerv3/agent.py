@@ -8,22 +8,23 @@ import jax
 import numpy as np
 from pydantic import Field, model_validator
 
-from paceline.algos.base import Context
-from paceline.algos.dreamerv3 import forecasts, losses, maths
+from paceline.agents.agent import Cadence
+from paceline.algos.dreamerv3 import losses, maths, predictions
 from paceline.algos.dreamerv3.heads import Actor, Networks
 from paceline.algos.dreamerv3.losses import WEIGHTS
 from paceline.algos.dreamerv3.sizes import SIZES, SizeName
-from paceline.algos.replay import ReplayAgent
-from paceline.algos.settings import GradientAlgorithm
-from paceline.data import histories, seeds
-from paceline.data.agent import Cadence
-from paceline.data.buffer import Buffer
-from paceline.data.codecs import ActionCodec
-from paceline.data.histories import History, Refreshed
-from paceline.data.rows import Array
-from paceline.data.specs import Spec
+from paceline.algos.shared.network_agent import Context
+from paceline.algos.shared.replay_agent import ReplayAgent
+from paceline.algos.shared.settings import GradientAlgorithm
+from paceline.core import seeds
+from paceline.core.codecs import ActionCodec
+from paceline.core.rows import Array
+from paceline.core.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.normalizers import Normalizer
+from paceline.replay import sequences as histories
+from paceline.replay.buffer import Buffer
+from paceline.replay.sequences import History, Refreshed
 from paceline.settings.base import SettingError
 from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare, Schedule
 from paceline.settings.values import Count, Whole
@@ -118,10 +119,10 @@ class DreamerAgent(ReplayAgent[Networks]):
         if buffer.layout is None or not len(buffer):  # Hand-added steps wait for `learn`.
             return {}
         rng = seeds.generator(self.seed, "pictures", self.updates)
-        _, history = self._sample(buffer, rng, 1, forecasts.EXAMPLES, forecasts.LENGTH)
+        _, history = self._sample(buffer, rng, 1, predictions.EXAMPLES, predictions.LENGTH)
         history = jax.tree.map(lambda x: x[0], history)
-        return forecasts.draw(
-            forecasts.forecast(self.state.weights, self.normalizer.features, history)
+        return predictions.draw(
+            predictions.forecast(self.state.weights, self.normalizer.features, history)
         )
 
     def twin(self) -> Self:

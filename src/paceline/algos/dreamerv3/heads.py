@@ -9,11 +9,11 @@ import numpy as np
 
 from paceline.algos.dreamerv3 import maths
 from paceline.algos.dreamerv3.layers import Linear, Stack
-from paceline.algos.dreamerv3.senses import Decoder
+from paceline.algos.dreamerv3.observations import Decoder
+from paceline.algos.dreamerv3.rssm import World
 from paceline.algos.dreamerv3.sizes import Size
-from paceline.algos.dreamerv3.world import World
-from paceline.data.policy import Decision
-from paceline.data.specs import Spec
+from paceline.core.policy import Decision
+from paceline.core.specs import Spec
 from paceline.nets.distributions import Branches, to_normal
 
 

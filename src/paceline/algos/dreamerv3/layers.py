@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.data.rows import Array
+from paceline.core.rows import Array
 
 _DENSE_WIDTH = 256
 _DENSE_ROWS = 8

@@ -13,15 +13,15 @@ import jax.numpy as jnp
 import optax
 from jax.lax import stop_gradient
 
-from paceline.algos.base import Context, State
 from paceline.algos.dreamerv3 import maths
 from paceline.algos.dreamerv3.heads import Networks
 from paceline.algos.dreamerv3.layers import Stack
-from paceline.algos.dreamerv3.world import merged
-from paceline.data.histories import History
-from paceline.data.rows import Array
-from paceline.nets.descent import Outputs
+from paceline.algos.dreamerv3.rssm import merged
+from paceline.algos.shared.network_agent import Context, State
+from paceline.core.rows import Array
 from paceline.nets.distributions import action_vector, noise_from
+from paceline.nets.gradient_steps import Outputs
+from paceline.replay.sequences import History
 
 WEIGHTS = {
     "reconstruction_loss": 1.0,

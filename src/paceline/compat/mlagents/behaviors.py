@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from paceline.compat.mlagents import guides, schema
+from paceline.compat.mlagents import reward_signals, schema
 from paceline.compat.mlagents.reader import Reader
 
 _CNNS = {"nature_cnn": "nature", "fully_connected": "none"}
@@ -33,7 +33,7 @@ def translate(reader: Reader, values: Any, path: str) -> Translated:
         problem = "init_path is a PyTorch checkpoint. Give the folder of a run that Paceline made."
         raise reader.refusal(f"{path}.init_path", problem)
 
-    guided = guides.translate(reader, block, path)
+    guided = reward_signals.translate(reader, block, path)
     network = reader.read(schema.Network, block.network_settings, f"{path}.network_settings")
     if network.goal_conditioning_type != "none":
         reader.idle(network, "goals are read like any other observation", "goal_conditioning_type")
@@ -61,7 +61,7 @@ def translate(reader: Reader, values: Any, path: str) -> Translated:
 
 
 def _ppo(
-    reader: Reader, given: schema.OnPolicy, guided: guides.Guides, steps: int
+    reader: Reader, given: schema.OnPolicy, guided: reward_signals.Guides, steps: int
 ) -> dict[str, Any]:
     if given.shared_critic:
         reader.note("shared_critic", "the critic shares the encoder and the memory, and no more")
@@ -83,7 +83,7 @@ def _ppo(
 
 
 def _sac(
-    reader: Reader, given: schema.OffPolicy, guided: guides.Guides, steps: int
+    reader: Reader, given: schema.OffPolicy, guided: reward_signals.Guides, steps: int
 ) -> dict[str, Any]:
     if not guided.has_signals:
         reader.idle(given, "no reward signal is learned", "reward_signal_steps_per_update")

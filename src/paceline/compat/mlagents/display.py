@@ -6,14 +6,15 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from paceline.algos.settings import SIGNALS
+from paceline.actors.episodes import Episode
+from paceline.algos.shared.settings import SIGNALS
 from paceline.compat.mlagents.request import Request
-from paceline.data.tally import SUM_SUFFIX, Tally
-from paceline.runs import console, tensorboard
-from paceline.runs.journal import append
-from paceline.training.callbacks import RunHandle
-from paceline.training.control import Report
-from paceline.training.episodes import Episode
+from paceline.core.metrics import SUM_SUFFIX, MetricAccumulator
+from paceline.display import console
+from paceline.runs import tensorboard
+from paceline.runs.lines import append
+from paceline.training.hooks.callbacks import RunHandle
+from paceline.training.reports import Report
 
 _TAGS = {
     "entropy": "Policy/Entropy",
@@ -45,7 +46,7 @@ class Summary:
         self._name, self._every, self._trainer_type = name, every, trainer_type
         self._shown, self._began = steps // every * every, time.monotonic()
         self.episodes: list[Episode] = []
-        self.figures = Tally()
+        self.figures = MetricAccumulator()
 
     def take(
         self, steps: int, elo: float | None, state: str

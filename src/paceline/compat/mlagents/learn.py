@@ -10,15 +10,16 @@ from paceline import algos
 from paceline.compat.mlagents import request as requests
 from paceline.compat.mlagents.display import Display, Summary
 from paceline.compat.mlagents.request import Request
+from paceline.config.resolving import resolve
+from paceline.config.run_settings import RunSettings
+from paceline.display import console
 from paceline.errors import InputError, require_extra
-from paceline.runs import console, edits, loading
+from paceline.runs import edits, loading
 from paceline.runs.checkpoints import Checkpoints
-from paceline.runs.export import export
 from paceline.runs.folder import RunFolder
 from paceline.settings.schedule import Schedule
-from paceline.training.config import RunSettings
-from paceline.training.play import play
-from paceline.training.resolving import resolve
+from paceline.tools.export import export
+from paceline.tools.play import play
 from paceline.training.trainer import Trainer
 
 _IN_THEIR_WORDS = {
@@ -147,7 +148,7 @@ def _infer(request: Request, settings: Mapping[str, Any]) -> None:
     own = {key: value for key, value in settings.items() if key in RunSettings.model_fields}
     policies = {name: {"agents": x["agents"]} for name, x in settings["policies"].items()}
     game = request.game.model_copy(update={"log_folder": None})
-    recipe = resolve(game, None, own | {"policies": policies, "initialize_from": None, "demos": ()})
+    config = resolve(game, None, own | {"policies": policies, "initialize_from": None, "demos": ()})
     blocks = {name: request.behavior(name).block for name in agents}
     summaries = {k: Summary(k, x.summary_freq, x.trainer_type, 0) for k, x in blocks.items()}
 
@@ -157,4 +158,4 @@ def _infer(request: Request, settings: Mapping[str, Any]) -> None:
             summaries[name].take(steps, None, "Not Training")
         return all(steps >= blocks[name].max_steps for name, steps in counts.items())
 
-    play(recipe, agents, request.deterministic, watch)
+    play(config, agents, request.deterministic, watch)

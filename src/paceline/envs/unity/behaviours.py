@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from paceline.data.rows import Array
-from paceline.data.spaces import Space
+from paceline.core.rows import Array
+from paceline.core.spaces import Space
 from paceline.envs.unity.sensors import Sensor
 from paceline.errors import InputError
 

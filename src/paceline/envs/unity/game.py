@@ -6,13 +6,13 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from paceline.data.rows import Status
-from paceline.data.specs import Spec
-from paceline.envs.base import Outbox, Start
-from paceline.envs.sides import Sides
+from paceline.core.rows import Status
+from paceline.core.specs import Spec
+from paceline.envs.interface import Start, StepWriter
+from paceline.envs.policy_mapping import MappingRules
 from paceline.envs.unity import messages, side_channels
 from paceline.envs.unity.behaviours import Behaviour
-from paceline.envs.unity.session import Replayed, Session
+from paceline.envs.unity.communicator import Replayed, Session
 from paceline.envs.unity.settings import UnityEnv
 from paceline.errors import InputError
 from paceline.settings.samplers import Sampler
@@ -29,8 +29,8 @@ class _Player(NamedTuple):
 class Game:
     episode_limit: int | None = None
 
-    def __init__(self, settings: UnityEnv, sides: Sides, start: Start) -> None:
-        self._sides, self._seed = sides, start.seed
+    def __init__(self, settings: UnityEnv, mapping_rules: MappingRules, start: Start) -> None:
+        self._rules, self._seed = mapping_rules, start.seed
         self._brains: dict[str, Any] = {}  # These three go by the game's key, "Name?team=0".
         self._behaviours: dict[str, Behaviour] = {}
         self._policies: dict[str, str] = {}
@@ -45,14 +45,14 @@ class Game:
             self.close()
             raise
 
-    def reset(self, seed: int | None, out: Outbox) -> None:
+    def reset(self, seed: int | None, out: StepWriter) -> None:
         """The game was seeded when it started, and cannot be again."""
         self._players: dict[tuple[str, int], _Player] = {}
         self._free = {name: list(range(spec.max_agents)) for name, spec in self.specs.items()}
         output, self._opening = self._opening or self._restart(), None
         self._read(output, out)
 
-    def step(self, actions: Mapping[str, Sequence[Any]], out: Outbox) -> bool:
+    def step(self, actions: Mapping[str, Sequence[Any]], out: StepWriter) -> bool:
         chosen = {name: iter(own) for name, own in actions.items()}
         try:
             output = self._answer(self._latest, chosen)
@@ -78,7 +78,7 @@ class Game:
         for exchanges in range(2**62):
             found = {self._policy(key) for key in self._behaviours}
             teams = {behaviour.team for behaviour in self._behaviours.values()}
-            is_all = found >= self._sides.policies.keys() and len(teams) > self._sides.needs_teams
+            is_all = found >= self._rules.policies.keys() and len(teams) > self._rules.needs_teams
             is_late = exchanges >= _SEARCH_EXCHANGES or time.monotonic() - began > _SEARCH_SECONDS
             if found and (is_all or is_late):
                 break
@@ -89,7 +89,7 @@ class Game:
         agents = [(x.key, info) for x in output.step.infos for info in x.value.agents]
         groups = collections.Counter(info.group_id for _, info in agents if info.group_id)
         group = max([_SMALLEST_GROUP, *groups.values()])
-        seats = self._sides.max_agents or max(_FEWEST_SEATS, 2 << len(agents).bit_length())
+        seats = self._rules.max_agents or max(_FEWEST_SEATS, 2 << len(agents).bit_length())
         self.specs, self.teams = dict[str, Spec](), dict[str, tuple[int, ...]]()
         for key, behaviour in sorted(self._behaviours.items()):
             spec = Spec(behaviour.observations, behaviour.actions, seats, 1, group, open_ended=True)
@@ -128,7 +128,7 @@ class Game:
                 self._behaviours[entry.key] = Behaviour(*parts, self._session.package_version)
         return output
 
-    def _read(self, output: Any, out: Outbox) -> None:
+    def _read(self, output: Any, out: StepWriter) -> None:
         self._latest = output
         for entry in _entries(output):
             if self._policy(entry.key) not in self.specs:
@@ -146,7 +146,7 @@ class Game:
             else:
                 self._tell(channel, f"Nothing reads the game's side channel {channel}.")
 
-    def _add(self, key: str, info: Any, out: Outbox) -> None:
+    def _add(self, key: str, info: Any, out: StepWriter) -> None:
         behaviour, name = self._behaviours[key], self._policy(key)
         player = self._players.pop((key, info.id), None)
         if player is None and info.done:
@@ -170,7 +170,7 @@ class Game:
     def _policy(self, key: str) -> str:
         if key not in self._policies:
             name = self._behaviours[key].name
-            self._policies[key] = self._sides.policy_of(name) or name
+            self._policies[key] = self._rules.policy_of(name) or name
         return self._policies[key]
 
     def _tell(self, subject: object, text: str) -> None:

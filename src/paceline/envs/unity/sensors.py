@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from paceline.data.rows import Array
-from paceline.data.spaces import Space
+from paceline.core.rows import Array
+from paceline.core.spaces import Space
 from paceline.envs.unity.settings import PADDING
 from paceline.errors import InputError
 
@@ -52,11 +52,11 @@ class Sensor:
         return np.moveaxis(values, 2, 0) if self._channels_are_last else values
 
     def _picture(self, observation: Any) -> Array:
-        channels, *sides = self.space.shape
+        channels, *mapping_rules = self.space.shape
         pieces = list(itertools.islice(_split(observation.png), _MOST_PICTURES + 1))
         # Read from each header before any decoding, since a small PNG can unpack to gigabytes.
         found = {(int.from_bytes(x[20:24], "big"), int.from_bytes(x[16:20], "big")) for x in pieces}
-        if found != {tuple(sides)} or len(pieces) > _MOST_PICTURES:
+        if found != {tuple(mapping_rules)} or len(pieces) > _MOST_PICTURES:
             raise InputError(
                 f"The sensor {observation.name} sent pictures of {sorted(found)[0]}, and began as "
                 f"{self._shape}. Give every agent of a behaviour the same sensors."

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from paceline.data import seeds
-from paceline.data.tally import SUM_SUFFIX
+from paceline.core import seeds
+from paceline.core.metrics import SUM_SUFFIX
 from paceline.envs.unity.settings import UnityEnv
 from paceline.errors import InputError
 from paceline.settings.samplers import Sampler

@@ -1,0 +1,1 @@
+"""Collecting experience: from local envs, from a cluster, or from recordings."""

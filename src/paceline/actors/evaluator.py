@@ -1,0 +1,236 @@
+"""Playing whole episodes with a fixed policy, in an env of their own."""
+
+import dataclasses
+import functools
+import statistics
+from collections.abc import Callable, Collection, Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from paceline.actors.collector import LocalCollector
+from paceline.actors.episodes import Episode, EpisodeTracker
+from paceline.actors.policy_snapshot import PolicySnapshot
+from paceline.agents.agent import Agent
+from paceline.config.env_params import final_samplers
+from paceline.config.run_settings import RunSettings
+from paceline.core.events import Event
+from paceline.core.policy import Policy
+from paceline.core.rows import Segment, Status
+from paceline.core.specs import Spec
+from paceline.envs.source import EnvSource
+from paceline.errors import InputError, RunError
+from paceline.settings.base import Settings
+from paceline.settings.values import Count, Whole
+from paceline.supervision.threads import WatchedThread
+from paceline.workers.faults import Halted, Supervision
+from paceline.workers.pool import Pool
+from paceline.workers.transport import EnvDescription
+
+DEFAULT_MAX_STEPS = 10_000
+_SPARE_EPISODES = 10
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: list[float]
+    """One for each episode. With several agents, their mean."""
+    lengths: list[int]
+    capped: int
+    """How many episodes were stopped at the step limit, with the return that they had by then."""
+    policies: dict[str, "Evaluation"] = field(default_factory=dict)
+    """The same for each, if there are several."""
+
+    @property
+    def return_mean(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def return_std(self) -> float:
+        return statistics.pstdev(self.returns)
+
+    def to_json(self) -> dict[str, Any]:
+        means = {"return_mean": self.return_mean, "return_std": self.return_std}
+        own = {"returns": self.returns, "lengths": self.lengths, "capped": self.capped}
+        policies = {name: part.to_json() for name, part in self.policies.items()}
+        return (
+            means
+            | {"episodes": len(self.returns)}
+            | own
+            | ({"policies": policies} if policies else {})
+        )
+
+
+class EvaluationRequest(Settings):
+    episodes: Count
+    seed: Whole
+    max_steps: Count | None
+    sample: bool = False
+    least_steps: Whole = 0
+    """More episodes are played until they have this many steps in all."""
+    cap_setting: str = "eval_max_steps (--max-steps)"
+    """The name by which the user knows `max_steps`."""
+
+
+class Outcome(NamedTuple):
+    """One episode of the env."""
+
+    episodes: list[Episode]
+    """Each agent's."""
+    was_capped: bool
+
+
+class Evaluator:
+    """Owns one env, which starts on first use. Call everything from `thread`."""
+
+    def __init__(
+        self,
+        source: EnvSource,
+        settings: RunSettings,
+        thread: WatchedThread,
+        supervision: Supervision,
+    ) -> None:
+        def notify(event: Event) -> None:
+            message, facts = f"In evaluation: {event.message}", {**event.facts, "evaluation": True}
+            supervision.notify(dataclasses.replace(event, message=message, facts=facts))
+
+        labelled, workers = dataclasses.replace(supervision, notify=notify), settings.workers != 0
+        self._new_pool = functools.partial(
+            Pool, source.beside_others(), 1, int(workers), 0, labelled
+        )
+        self._env_params = final_samplers(settings.env_params)
+        self.thread, self._notify, self._halt = thread, supervision.notify, supervision.halt
+        self.pool: Pool | None = None
+
+    def play(
+        self,
+        agents: Mapping[str, Agent],
+        policies: Mapping[str, Policy],
+        frozen: Collection[str],
+        request: EvaluationRequest,
+        keep: Callable[[str, Spec, Segment], None] | None = None,
+        on_message: Callable[[Any], None] = lambda letter: None,
+    ) -> Evaluation:
+        """Episode i starts from `reset(seed=seed + i)`. One lost to a fault is replaced.
+
+        `keep` is given each behaviour's rows of each episode, with its agent's name, and
+        `on_message` whatever the env posts.
+        """
+        pool = self._started_pool()
+        names = match_agents(agents, pool.description.specs)
+        snapshot = PolicySnapshot({behaviour: policies[name] for behaviour, name in names.items()})
+        memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
+        max_steps = request.max_steps or pool.description.episode_limit or DEFAULT_MAX_STEPS
+        played: list[Outcome] = []
+        cuts: list[dict[str, Segment]] = []
+
+        def note(segments: dict[str, Segment]) -> None:
+            cuts.extend([segments] if keep else [])
+            for letter in pool.take_messages().values():
+                on_message(letter)
+
+        most, steps = 2 * max(request.episodes, request.least_steps) + _SPARE_EPISODES, 0
+        for seed in range(request.seed, request.seed + most):
+            pool.reset([seed])
+            collector = LocalCollector(
+                pool, memories, snapshot, seed, self.thread, deterministic=not request.sample
+            )
+            cuts.clear()
+            if outcome := self._play_one(pool, collector, snapshot, max_steps, note):
+                played.append(outcome)
+                steps += collector.steps
+                if keep is not None:
+                    for behaviour, spec in pool.description.specs.items():
+                        keep(names[behaviour], spec, Segment.join([x[behaviour] for x in cuts]))
+            if len(played) >= request.episodes and steps >= request.least_steps:
+                break
+        else:
+            raise RunError("Faults cut short most evaluation episodes. Fix the env, and try again.")
+        whole = _summarize(played, names.keys() - frozen) or _summarize(played, names)
+        if whole is None:
+            raise RunError("No agent took a step in any evaluation episode. Check the env.")
+        if whole.capped:
+            message = (
+                f"{whole.capped} of {len(played)} evaluation episodes were capped at "
+                f"{max_steps:,} steps. Raise {request.cap_setting} if they need longer."
+            )
+            self._notify(Event("capped", message, facts={"capped": whole.capped}))
+        parts = {name: x for name in names if len(names) > 1 and (x := _summarize(played, [name]))}
+        return dataclasses.replace(whole, policies=parts)
+
+    def close(self, is_hurried: bool = False) -> None:
+        pool, self.pool = self.pool, None
+        if pool is not None:
+            pool.close(is_hurried)
+
+    def describe(self) -> Future[EnvDescription]:
+        """Start the env. Unlike the rest, this is called from another thread."""
+        return self.thread.submit("starting", lambda: self._started_pool().description)
+
+    def _started_pool(self) -> Pool:
+        self.thread.begin("waiting for the envs", is_timed=False)
+        if self.pool is None:
+            self.pool = self._new_pool()
+            self.pool.open(self._env_params)
+        self.pool.wait()
+        return self.pool
+
+    def _play_one(
+        self,
+        pool: Pool,
+        collector: LocalCollector,
+        snapshot: PolicySnapshot,
+        max_steps: int,
+        note: Callable[[dict[str, Segment]], None],
+    ) -> Outcome | None:
+        """Until the env ends, or in a game each agent that began has. None after a fault."""
+        trackers, ended = {name: EpisodeTracker() for name in snapshot.policies}, list[Episode]()
+        note(first := collector.cut().segments)
+        for name, segment in first.items():
+            trackers[name].add(segment.rows)
+        is_game, resets = any(x.open_ended for x in pool.description.specs.values()), pool.resets
+        awaited = {(name, seat) for name, own in trackers.items() for _, seat in own.running}
+        for _ in range(max_steps):
+            if self._halt.is_set():
+                raise Halted
+            collector.play(snapshot)
+            note(cut := collector.cut().segments)
+            segments = cut.items()
+            now = [x for name, (rows, _) in segments for x in trackers[name].add(rows, 0, name)]
+            ended += [x for x in now if (x.policy, x.agent) in awaited or not is_game]
+            awaited -= {(x.policy, x.agent) for x in now}
+            if any((rows["status"] == Status.LOST).any() for _, (rows, _) in segments):
+                return Outcome(ended, False) if now and pool.resets > resets else None
+            if pool.resets > resets or (is_game and not awaited):
+                return Outcome(ended, False)
+        for name, tracker in trackers.items():
+            own = (
+                x
+                for (_, seat), x in tracker.running.items()
+                if (name, seat) in awaited or not is_game
+            )
+            ended += [Episode(*sums, policy=name) for sums in own]
+        return Outcome(ended, True)
+
+
+def match_agents(agents: Mapping[str, Agent], specs: Mapping[str, Spec]) -> dict[str, str]:
+    """For each of an env's behaviours, the name of the agent that plays it."""
+    names = {}
+    for behaviour, spec in specs.items():
+        fitting = [name for name, agent in agents.items() if agent.spec.has_spaces_of(spec)]
+        if behaviour not in fitting and (behaviour in agents or len(fitting) != 1):
+            ours = "; ".join(f"{name} on {agent.spec}" for name, agent in agents.items())
+            raise InputError(
+                f"The env's {behaviour} has {spec}, and what was trained is {ours}. "
+                "Use a matching env."
+            )
+        names[behaviour] = behaviour if behaviour in fitting else fitting[0]
+    return names
+
+
+def _summarize(played: list[Outcome], policies: Collection[str]) -> Evaluation | None:
+    episodes = ([x for x in outcome.episodes if x.policy in policies] for outcome in played)
+    present = [own for own in episodes if own]
+    returns = [statistics.fmean(episode.total_reward for episode in own) for own in present]
+    lengths = [max(episode.length for episode in own) for own in present]
+    return Evaluation(returns, lengths, sum(x.was_capped for x in played)) if present else None

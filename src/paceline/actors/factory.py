@@ -1,0 +1,232 @@
+"""Where a run's steps come from: envs on this machine, envs on a cluster, or recordings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from paceline.actors import buffers
+from paceline.actors.agent_slots import compile_acting
+from paceline.actors.cluster.remote_collector import RemoteCollector
+from paceline.actors.cluster.remote_pool import RemotePool
+from paceline.actors.collector import Collector, LocalCollector
+from paceline.actors.offline import OfflineCollector
+from paceline.actors.policy_snapshot import PolicySnapshot
+from paceline.agents.agent import Agent
+from paceline.config import demos
+from paceline.config.run_config import RunConfig
+from paceline.core import seeds
+from paceline.core.events import Event
+from paceline.core.specs import Spec
+from paceline.datasets import reading
+from paceline.envs.gymnasium import BEHAVIOUR
+from paceline.errors import InputError
+from paceline.replay.buffer import Buffer
+from paceline.replay.recording import Recording
+from paceline.supervision.threads import WatchedThread
+from paceline.workers import system
+from paceline.workers.faults import Halted, Supervision
+from paceline.workers.pool import Pool
+from paceline.workers.transport import EnvDescription
+
+Agents = Mapping[str, Agent]
+
+
+class CollectorFactory(ABC):
+    """Starts a run's envs, owns them, and makes its buffers and collector. Call from `thread`."""
+
+    pool: Pool | RemotePool | None = None
+
+    def __init__(self, config: RunConfig, supervision: Supervision, thread: WatchedThread) -> None:
+        self._config, self._supervision, self._thread = config, supervision, thread
+
+    @abstractmethod
+    def __str__(self) -> str:
+        """Completes "Training ppo ..."."""
+
+    @abstractmethod
+    def start(self, env_params: Mapping[str, Any], steps: int, restored: Agents) -> EnvDescription:
+        """`steps` is where the run starts. A resumed one has its agents already."""
+
+    @abstractmethod
+    def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> Collector: ...
+
+    def new_buffer(self, agent: Agent, episodes: Recording | None) -> Buffer:
+        return buffers.buffer_for(agent, self._config)
+
+    def read_demos(self, policy: str, spec: Spec | None) -> Recording | None:
+        config = self._config
+        if not (paths := config.demos(policy)):
+            return None
+        are_normalized = config.settings.actions_in_input_normalized
+        if spec is not None and not config.source.name:
+            # A resumed run with no env took its bounds from these files, so they are in no doubt.
+            are_normalized = bool(are_normalized)
+
+        def warn(message: str) -> None:
+            self._supervision.notify(Event("demos", message))
+
+        return reading.read(paths, spec, policy, are_normalized, warn, self.heartbeat)
+
+    def supply_demos(
+        self, name: str, agent: Agent, episodes: Recording | None, buffer: Buffer
+    ) -> None:
+        """Give the episodes to whatever uses them: the agent's imitation losses, or its replay."""
+        config, settings, keys = self._config, self._config.settings, agent.algorithm.imitating_keys
+        if episodes is None:
+            demos.require_suitable(agent.algorithm, False, config)
+            return
+        replay_use = "offline learning" if settings.offline else "the replay" * settings.prefill
+        if replay_use and agent.cadence.replay_size is None:
+            raise InputError(
+                f"{type(agent.algorithm).__name__} has no replay to put demonstrations in. Use bc, "
+                "dqn or sac, or have it imitate them: --set cloning=1, or --set gail=1."
+            )
+        if keys:
+            agent.add_demos(episodes)
+        if replay_use and not len(buffer):
+            buffer.add_episodes(episodes)
+            buffer.open_to(agent)
+            if agent.steps:  # It has counted them before the resume.
+                buffer.skip_new()
+        if not (uses := " and ".join(filter(None, (*keys, replay_use)))):
+            return
+        message = (
+            f"Read {episodes.steps:,} steps in {len(episodes.returns):,} episodes, mean return "
+            f"{np.mean(episodes.returns):.4g}, for {uses}."
+        )
+        if not config.source.name:
+            message += f" With no env, the agent has {episodes.spec}."
+        elif settings.offline and not agent.algorithm.is_offline:
+            message += " A new run with --set prefill=true would learn from the env as well."
+        self._supervision.notify(Event("demos", message, "info", {"policy": name}))
+
+    def heartbeat(self) -> None:
+        """Call between two pieces of a long load."""
+        self._thread.begin("loading steps")
+        if self._supervision.halt.is_set():
+            raise Halted
+
+    def close(self, is_hurried: bool = False) -> None:
+        if self.pool is not None:
+            self.pool.close(is_hurried)
+
+    def _open(self, pool: Pool | RemotePool, env_params: Mapping[str, Any]) -> EnvDescription:
+        asked, envs = self._config.settings.workers or 0, self._config.envs
+        if asked > envs:
+            message = f"workers={asked} is more than envs={envs}, so {envs} will run. "
+            self._supervision.notify(Event("workers", message + "Raise envs to use more."))
+        self._thread.begin("starting the envs", is_timed=False)
+        return pool.open(env_params)
+
+    def _seed(self, purpose: str, steps: int) -> int:
+        """It follows from `steps`, so that a resumed run does not repeat its first episodes."""
+        return seeds.derive(self._config.settings.seed, f"{purpose} from", steps)
+
+
+class LocalEnvs(CollectorFactory):
+    pool: Pool | None = None
+
+    def __str__(self) -> str:
+        config = self._config
+        return f"on {config.source.name} with envs={config.envs}, workers={config.workers}"
+
+    def start(self, env_params: Mapping[str, Any], steps: int, restored: Agents) -> EnvDescription:
+        config, seed = self._config, self._seed("envs", steps)
+        if config.workers > (cores := system.usable_cores()):
+            message = (
+                f"{config.workers} workers will share {cores} usable cores. The result is the "
+                "same, but it is faster only if the env mostly waits."
+            )
+            self._supervision.notify(Event("workers", message))
+        self.pool = Pool(config.source, config.envs, config.workers, seed, self._supervision)
+        return self._open(self.pool, env_params)
+
+    def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> LocalCollector:
+        assert self.pool is not None
+        memories = {name: agent.memory for name, agent in agents.items()}
+        for name, spec in self.pool.description.specs.items():
+            compile_acting(snapshot.policies[name], spec, memories[name], self.pool.envs, False)
+        return LocalCollector(
+            self.pool,
+            memories,
+            snapshot,
+            self._seed("actions", steps),
+            self._thread,
+            first_round=_first_round(steps),
+            in_lockstep=self._config.settings.pace != "realtime",
+        )
+
+
+class ClusterEnvs(CollectorFactory):
+    pool: RemotePool | None = None
+
+    def __str__(self) -> str:
+        return f"on {self._config.source.name} with envs={self._config.envs}, on a cluster"
+
+    def start(self, env_params: Mapping[str, Any], steps: int, restored: Agents) -> EnvDescription:
+        self.pool = RemotePool(self._config, self._seed("envs", steps), self._supervision)
+        return self._open(self.pool, env_params)
+
+    def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> RemoteCollector:
+        assert self.pool is not None
+        memories = {name: agent.memory for name, agent in agents.items()}
+        seed, first_round = self._seed("actions", steps), _first_round(steps)
+        return RemoteCollector(self.pool, memories, snapshot, seed, self._thread, first_round)
+
+
+class Recordings(CollectorFactory):
+    """Offline learning. The only env is evaluation's, if there is even that."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        supervision: Supervision,
+        thread: WatchedThread,
+        describe_env: Callable[[], EnvDescription],
+    ) -> None:
+        super().__init__(config, supervision, thread)
+        self._describe_env = describe_env
+        self._read_early: dict[str, Recording | None] = {}
+
+    def __str__(self) -> str:
+        return "offline"
+
+    def start(self, env_params: Mapping[str, Any], steps: int, restored: Agents) -> EnvDescription:
+        if self._config.source.name:
+            self._thread.begin("starting the envs", is_timed=False)
+            return self._describe_env()._replace(is_dense=False)  # No worker will collect.
+        if not (specs := {name: agent.spec for name, agent in restored.items()}):
+            names = self._config.policies or [BEHAVIOUR]
+            self._read_early = {name: self.read_demos(name, None) for name in names}
+            specs = {name: x.spec for name, x in self._read_early.items() if x is not None}
+        return EnvDescription(specs, None, dict.fromkeys(specs, (0,)))
+
+    def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> OfflineCollector:
+        return OfflineCollector({k: x for k, x in agents.items() if not self._is_frozen(k)})
+
+    def new_buffer(self, agent: Agent, episodes: Recording | None) -> Buffer:
+        return Buffer(len(episodes.rows) if episodes else 1)
+
+    def read_demos(self, policy: str, spec: Spec | None) -> Recording | None:
+        return self._read_early.pop(policy, None) or super().read_demos(policy, spec)
+
+    def _is_frozen(self, name: str) -> bool:
+        return self._config.policy(name).role.frozen
+
+
+def collector_factory(
+    config: RunConfig,
+    supervision: Supervision,
+    thread: WatchedThread,
+    describe_evaluation_env: Callable[[], EnvDescription],
+) -> CollectorFactory:
+    if config.settings.offline:
+        return Recordings(config, supervision, thread, describe_evaluation_env)
+    return (ClusterEnvs if config.settings.cluster else LocalEnvs)(config, supervision, thread)
+
+
+def _first_round(steps: int) -> int:
+    """Later than any round before a resume, so that the replay keeps its order."""
+    return steps << 20

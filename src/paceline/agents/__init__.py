@@ -1,0 +1,1 @@
+"""The interface between an algorithm and everything else: `Algorithm` and `Agent`."""

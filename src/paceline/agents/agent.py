@@ -1,0 +1,316 @@
+"""The interface between an algorithm and everything else. NumPy in, NumPy out.
+
+An `Algorithm` creates an `Agent`, which learns. The agent hands out a `Policy`, which acts and
+never changes, so one thread can act while another learns.
+"""
+
+import inspect
+import os
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.agents.algorithm import Algorithm
+from paceline.core import archive, seeds, trees
+from paceline.core.codecs import ActionCodec, ObservationCodec
+from paceline.core.metrics import MetricAccumulator
+from paceline.core.policy import LARGEST_BLOCK, Decision, Policy, decide
+from paceline.core.rows import Array, Observations, Status
+from paceline.core.specs import Spec
+from paceline.errors import InputError
+from paceline.replay.buffer import Buffer
+from paceline.replay.recording import Recording
+from paceline.replay.staging import Batch
+from paceline.settings.base import Settings
+from paceline.settings.values import Count
+
+
+class Cadence(NamedTuple):
+    """How an agent wants to be fed. The pacer needs to know nothing else about it."""
+
+    segment_steps: int
+    """Steps between calls to `Agent.update`."""
+    updates_per_step: float
+    warmup_steps: int = 0
+    replay_size: int | None = None
+    """None for an agent that only learns from new steps."""
+
+    def updates_between(self, start: int, stop: int) -> float:
+        """The gradient steps that a stretch of the run earns."""
+        return max(0, stop - max(start, self.warmup_steps)) * self.updates_per_step
+
+
+class Progress(NamedTuple):
+    """Part of an update is done."""
+
+    updates: int
+    """Gradient steps since the previous `Progress`."""
+    remaining: int
+    metrics: dict[str, float]
+    """Means over those gradient steps."""
+
+
+class _LearnArguments(Settings):
+    updates: Count
+
+
+class Agent(ABC):
+    """A learner's whole state. A subclass sets `cadence` and writes four methods."""
+
+    memory = 0
+    """The width of the recurrent state."""
+    cadence: Cadence
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "update" in vars(cls) and not inspect.isgeneratorfunction(inspect.unwrap(cls.update)):
+            raise InputError(f"{cls.__name__}.update should yield paceline.Progress, not return.")
+
+    def __init__(self, algorithm: Algorithm, spec: Spec, seed: int) -> None:
+        self.algorithm, self.spec, self.seed = algorithm, spec, seed
+        self.steps = 0
+        """Steps learned from."""
+        self.steps_elsewhere = 0
+        """Those of the run's other policies, which schedules count as well."""
+        self.updates = 0
+        """Gradient steps taken."""
+        self.planned_steps: int | None = None
+        """The length of the run, if it is known. A schedule set on the way ends there."""
+        self.demos = Buffer(1)
+        """The steps to imitate. Empty until `add_demos`."""
+        self._codecs = ObservationCodec.of(spec), ActionCodec.of(spec)
+        self._acting_seed = self._decisions = 0
+        self._states: Array | None = None  # [envs, memory]
+        self._was_masked = self._was_reset = False
+
+    # What each algorithm writes
+
+    @abstractmethod
+    def policy(self) -> Policy:
+        """The current policy. Later updates must not affect it."""
+
+    @abstractmethod
+    def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
+        """Take the buffer's new steps, and make the gradient steps they earn, or `updates`.
+
+        Yields every fraction of a second, in a state that is fit to be saved or abandoned.
+        `self.steps` is the count before the new steps; the caller advances it, and `self.updates`.
+        """
+
+    @abstractmethod
+    def arrays(self) -> dict[str, Array]:
+        """All that `update` changes, as arrays that stay as they are."""
+
+    @abstractmethod
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        """The inverse of `arrays`."""
+
+    def retrace(
+        self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
+    ) -> Decision:
+        """What the policy would have noted, had it chosen these actions. For hand-added steps."""
+        if not self.memory:
+            return Decision(continuous, discrete)
+        noted = self.policy()(obs, mask, memory, np.zeros((len(mask), 2), np.uint32), True)
+        return Decision(continuous, discrete, memory=noted.memory)
+
+    def pictures(self, buffer: Buffer) -> dict[str, Array]:
+        """By name, [height, width, 3] bytes that show what the agent makes of `buffer`."""
+        return {}
+
+    def adopt(self, algo: str, arrays: Mapping[str, Array]) -> bool:
+        """Begin from an agent of the algorithm named `algo`. Returns whether that can be done."""
+        if can := algo == self.algorithm.name:
+            self.restore(arrays)
+        return can
+
+    def twin(self) -> "Agent":
+        """An agent to rehearse on, which shares this one's compiled code and nothing else."""
+        twin = self.algorithm.create(self.spec, self.seed)
+        twin.demos = self.demos  # Only ever read.
+        return twin
+
+    # Acting
+
+    def act(self, obs: Any, mask: Any = None, deterministic: bool = False) -> Any:
+        """An action inside the env's action space. In `mask`, 1 means allowed."""
+        actions, self._states = self._decide([obs], [mask], self._states, deterministic)
+        return actions[0]
+
+    def act_batch(self, obs: Any, mask: Any = None, deterministic: bool = False) -> Any:
+        """`act` for a vector env: every array has a first axis of envs."""
+        actions, self._states = self.step_batch(obs, self._states, mask, deterministic)
+        return actions
+
+    def reset(self, envs: Any = None) -> None:
+        """Forget the episode so far, in all envs or those marked true. Only memory needs this."""
+        self._was_reset = True
+        if envs is None or self._states is None:
+            self._states = None
+            return
+        is_over = np.array(trees.unbatch(envs, "envs", len(self._states)), np.bool_)
+        self._states = np.where(is_over[:, None], np.float32(0), self._states)
+
+    def step(
+        self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = False
+    ) -> tuple[Any, Array]:
+        """Like `act`, but the caller keeps the recurrent state: None at an episode's start."""
+        states = None if state is None else np.asarray(state)[None]
+        actions, states = self._decide([obs], [mask], states, deterministic)
+        return actions[0], states[0]
+
+    def step_batch(
+        self, obs: Any, state: Any = None, mask: Any = None, deterministic: bool = False
+    ) -> tuple[Any, Array]:
+        """`step` for a vector env. An episode starts from a state of zeros."""
+        each = trees.unbatch(obs, "obs")
+        masks = trees.unbatch(mask, "mask", len(each))
+        actions, states = self._decide(each, masks, state, deterministic)
+        return trees.batch(actions), states
+
+    # Learning
+
+    def learn(self, buffer: Buffer, updates: int | None = None) -> dict[str, float]:
+        """Make the gradient steps that the buffer's new steps have earned, or else `updates`.
+
+        Returns their number as "updates", the live settings, and any losses and entropy.
+        """
+        if not isinstance(buffer, Buffer):
+            raise InputError(f"learn takes a paceline.Buffer, not a {type(buffer).__name__}.")
+        updates = None if updates is None else _LearnArguments(updates=updates).updates
+        if (keys := self.algorithm.imitating_keys) and not len(self.demos):
+            raise InputError(f"{keys[0]} needs demonstrations. Call agent.add_demos first.")
+        added = buffer.open_to(self)
+        if updates is None and len(buffer) and not buffer.steps:
+            raise InputError("Recorded steps earn no updates. Say how many, as updates=N.")
+        if updates and self.cadence.replay_size is None and not buffer.new_steps:
+            name = type(self.algorithm).__name__
+            raise InputError(f"{name} learns only from new steps, and there are none. Add some.")
+        for slip in self._slips(buffer, added, updates) if added else ():
+            warnings.warn(slip, stacklevel=2)
+        metrics, before, settings = MetricAccumulator(), self.updates, self.live_settings()
+        for progress in self.advance(buffer, updates):
+            for key, value in progress.metrics.items():
+                metrics.add(key, value, progress.updates)
+        return {**settings, **metrics.take_means(), "updates": self.updates - before}
+
+    def add_demos(self, episodes: Recording) -> None:
+        """Give `gail` and `cloning` what `read_episodes` returned, in place of any earlier."""
+        if not isinstance(episodes, Recording):
+            raise InputError("add_demos takes what paceline.read_episodes(path) returns.")
+        if self.algorithm.is_built_in() and not self.algorithm.imitating_keys:
+            raise InputError(
+                "add_demos is for an agent with gail or cloning. For this one to learn from "
+                "episodes, call buffer.add_episodes, and then learn(buffer, updates=N)."
+            )
+        demos = Buffer(len(episodes.rows))
+        demos.preload(episodes.segment(self.spec, self.memory))
+        self.demos = demos
+
+    def advance(
+        self, buffer: Buffer, updates: int | None = None
+    ) -> Generator[Progress, None, None]:
+        """`update`, with the counts kept. Both `learn` and `Trainer` learn through this."""
+        if not buffer.new_steps and updates is None:
+            return
+        steps, end = self.steps + buffer.new_steps, buffer.end
+        try:
+            for progress in self.update(buffer, updates):
+                self.updates += progress.updates
+                yield progress
+        finally:
+            self.steps, buffer.cursor = steps, max(end, buffer.cursor)
+
+    def set(self, **settings: Any) -> None:
+        """Change settings from the next update on. A number replaces any schedule on its key."""
+        self.algorithm = self.check_edit(settings)
+
+    def check_edit(self, settings: Mapping[str, Any]) -> Algorithm:
+        """The settings as `set` would leave them."""
+        return self.algorithm.edited(
+            settings, self.steps + self.steps_elsewhere, self.planned_steps
+        )
+
+    def live_settings(self) -> dict[str, float]:
+        """As numbers, with schedules where they now stand."""
+        return self.algorithm.live_values(self.steps + self.steps_elsewhere)
+
+    # Saving
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file that `paceline.load` reads."""
+        path = Path(path).expanduser()
+        if path.is_dir():
+            raise InputError(f"{path} is a folder. Give the name of a file to save to.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        archive.write(path, self.to_archive())
+
+    def to_archive(self) -> archive.Archive:
+        header = {
+            "algo": self.algorithm.name,
+            "settings": self.algorithm.model_dump(mode="json"),
+            "parts": list(self.algorithm.parts()),
+            "spec": self.spec.to_json(),
+            "seed": self.seed,
+            "steps": self.steps,
+            "steps_elsewhere": self.steps_elsewhere,
+            "planned_steps": self.planned_steps,
+            "updates": self.updates,
+        }
+        return archive.Archive({"agent": header}, self.arrays())
+
+    def weights_sha256(self) -> str:
+        """Of the arrays named "weights/...", or of them all if none is."""
+        arrays = self.arrays()
+        weights = {key: array for key, array in arrays.items() if key.startswith("weights/")}
+        return archive.digest(weights or arrays)
+
+    def _decide(
+        self, obs: Sequence[Any], masks: Sequence[Any], states: Any, deterministic: bool
+    ) -> tuple[list[Any], Array]:
+        if not self._decisions:  # With the step count, so that a reloaded agent has new noise.
+            self._acting_seed = seeds.derive(self.seed, "act", self.steps) % 2**31
+        count, self._decisions = len(obs), self._decisions + 1
+        self._was_masked = self._was_masked or masks[0] is not None
+        keys = [(self._decisions % 2**32, self._acting_seed + row) for row in range(count)]
+        inputs = *self._inputs(obs, masks, states), np.array(keys, np.uint32)
+        chosen = np.empty(count, self.spec.decision_dtype(self.memory))
+        block = min(1 << (count - 1).bit_length(), LARGEST_BLOCK)  # Few sizes, so few compiles.
+        decide(self.policy(), self.spec, inputs, deterministic, block, chosen)
+        return self._codecs[1].decode(chosen["action"]), chosen["memory"]
+
+    def _inputs(
+        self, obs: Sequence[Any], masks: Sequence[Any], states: Any
+    ) -> tuple[Observations, Array, Array]:
+        codec, shape = self._codecs[0], (len(obs), self.memory)
+        states = np.zeros(shape, np.float32) if states is None or not self.memory else states
+        if np.shape(states) != shape:
+            raise InputError(
+                f"The recurrent state has shape {np.shape(states)}, and {shape} is needed. Pass "
+                "back what step returned, or call reset() when the number of envs changes."
+            )
+        try:
+            batch = codec.stack(obs)
+        except InputError as error:
+            hint = " act takes one observation, and act_batch several." * ("shape" in str(error))
+            raise InputError(f"{error}{hint}") from None
+        return batch, np.array(list(map(codec.mask, obs, masks))), np.asarray(states, np.float32)
+
+    def _slips(self, buffer: Buffer, added: Batch, updates: int | None) -> Iterator[str]:
+        """Signs of a mistake in a hand-written loop, which would spoil learning without a word."""
+        cadence, rows = self.cadence, added.segment.rows
+        if cadence.replay_size is None and buffer.new_steps == 1:
+            yield "This algorithm learns little from one step. Add a rollout before each learn."
+        if cadence.replay_size is None and buffer.new_steps > buffer.capacity:
+            yield "Some steps left the buffer before they were learned. Raise its capacity."
+        if not updates and buffer.steps <= cadence.warmup_steps <= self.steps:
+            yield "A new buffer warms up again before any update. Keep one buffer for the run."
+        if self._was_masked and not added.has_mask.any() and rows["mask"].all():
+            yield "act was given masks, but add was not. Pass it mask and next_mask."
+        has_ending = (rows["status"][:-1] > Status.MIDDLE).any()
+        if self.memory and self._states is not None and has_ending and not self._was_reset:
+            yield "This agent has memory. Call agent.reset() when an episode begins."

@@ -1,0 +1,95 @@
+"""An exploration rule of the user's own: plain Python, with the last word on each action."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from paceline.core.codecs import ActionCodec
+from paceline.core.noise import held
+from paceline.core.policy import Decision, Sound
+from paceline.core.rows import Array, Observations
+from paceline.core.specs import Spec
+from paceline.errors import InputError
+from paceline.nets.policy import CompiledPolicy
+from paceline.settings.parts import Part, require_signature
+
+
+@dataclass(frozen=True)
+class Choice:
+    """What an exploration rule is given. It returns the action to take, in the env's own space."""
+
+    obs: Any
+    action: Any
+    """The agent's own: a draw from its policy, or for DQN the greedy one."""
+    scores: Array
+    """For each discrete choice: its Q-value (DQN) or log-probability. -inf where forbidden."""
+    mask: Array
+    rng: np.random.Generator
+    """Draw only from this, and the run stays repeatable."""
+    memory: Array
+    """As many floats as the rule's `memory` attribute says, to change in place. Each episode
+    starts from zeros."""
+    steps: int
+    """How many the agent has learned from."""
+    settings: Mapping[str, float]
+    """The live ones, such as `epsilon`, as they stand."""
+
+
+class Rule:
+    def __init__(self, part: Part) -> None:
+        self.name = part.name
+        self.call: Callable[[Choice], Any] = part.instance("exploration rule")
+        self.memory: int = getattr(self.call, "memory", 0)
+        if not callable(self.call):
+            raise InputError(f"The exploration rule {self.name} is not callable. Give a function.")
+        require_signature(self.call, 1, f"The exploration rule {self.name} should take one choice.")
+        if not isinstance(self.memory, int) or self.memory < 0:
+            raise InputError(f"{self.name}.memory should be how many floats the rule keeps.")
+
+
+@dataclass(frozen=True)
+class Exploring(Sound):
+    """A `Policy` whose actions pass through a rule, unless they are to be deterministic."""
+
+    policy: CompiledPolicy
+    rule: Rule
+    spec: Spec
+    steps: int
+    settings: Mapping[str, float]
+    noise_steps: int
+
+    def __call__(
+        self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
+    ) -> Decision:
+        own = self.policy(obs, mask, memory, keys, deterministic)
+        if deterministic:
+            return own
+        codec, actions = ActionCodec.of(self.spec), np.empty(len(mask), self.spec.action_dtype)
+        actions["continuous"], actions["discrete"] = own.continuous, own.discrete
+        scores = self.policy.review(obs, mask, memory, own.continuous, own.discrete).scores
+        scores, after = np.where(mask, scores, -np.inf), np.array(own.memory)
+        for row, proposed in enumerate(codec.decode(actions)):
+            choice = Choice(
+                obs=self.spec.observations.assemble(obs[k][row].copy() for k in self.spec.inputs),
+                action=proposed,
+                scores=scores[row],
+                mask=mask[row].copy(),
+                rng=np.random.default_rng(held(keys[row], self.noise_steps)),
+                memory=after[row, after.shape[1] - self.rule.memory :],
+                steps=self.steps,
+                settings=self.settings,
+            )
+            action = self.rule.call(choice)
+            try:
+                actions[row] = codec.encode(action, mask[row])
+            except InputError as error:
+                raise InputError(f"From the exploration rule {self.rule.name}: {error}") from None
+        chosen = actions["continuous"], actions["discrete"]
+        review, agents = (
+            self.policy.review(obs, mask, memory, *chosen),
+            after.shape[1] - self.rule.memory,
+        )
+        after[:, :agents] = review.memory[:, :agents]  # It may depend on the action.
+        return Decision(*chosen, review.log_prob, after)

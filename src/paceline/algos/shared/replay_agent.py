@@ -1,0 +1,62 @@
+"""What the algorithms with replay share: which gradient steps new steps earn."""
+
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from paceline.agents.agent import Progress
+from paceline.algos.shared.network_agent import Context, NetworkAgent, Weights
+from paceline.core import seeds
+from paceline.core.rows import Array
+from paceline.replay.buffer import Buffer
+from paceline.replay.storage import Transitions
+
+_BYTES_AT_ONCE = 2**26
+
+
+class ReplayAgent(NetworkAgent[Weights]):
+    _owed = 0.0
+    """Gradient steps earned and not yet taken. The fraction carries over."""
+
+    @abstractmethod
+    def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
+        """Sample, and take `count` gradient steps in one compiled call."""
+
+    def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
+        self.cadence = self.algorithm.cadence(self.steps + self.steps_elsewhere)
+        new_steps, ids = buffer.new_steps, buffer.take_new()
+        at_once = max(1, _BYTES_AT_ONCE // self.spec.row_dtype.itemsize)
+        for start in range(0, len(ids), at_once):
+            self._take_in(buffer.transitions(ids[start : start + at_once]))
+        if updates is None:
+            self._owed += self.cadence.updates_between(buffer.steps - new_steps, buffer.steps)
+        remaining = updates or math.floor(self._owed + 1e-6)
+        yield Progress(0, remaining, {})
+        while remaining:
+            count = min(remaining, self.updates_per_call)
+            outputs = self._replay(buffer, self._context(), count)
+            remaining -= count
+            self._owed -= count if updates is None else 0
+            yield self._progress(outputs, remaining)
+
+    def _take_in(self, steps: Transitions) -> None:
+        """Each step comes by once, before it can be replayed."""
+        self.normalizer.observe(steps.obs)
+
+    def arrays(self) -> dict[str, Array]:
+        return super().arrays() | {"updates_owed": np.array(self._owed)}
+
+    def restore(self, arrays: Mapping[str, Array]) -> None:
+        super().restore(arrays)
+        self._owed = float(arrays["updates_owed"])
+
+    @property
+    def _is_untrained(self) -> bool:
+        """Whether to play at random. Weights taken from another run are trusted at once."""
+        return self.steps < self.cadence.warmup_steps and not np.asarray(self.state.optimizer.count)
+
+    def _generator(self) -> np.random.Generator:
+        """For the next compiled call. It depends on counts alone, so there is no state to save."""
+        return seeds.generator(self.seed, "replay", self.updates)

@@ -1,0 +1,185 @@
+"""The settings that mean the same in every algorithm that has them. Each gives its own defaults."""
+
+from abc import abstractmethod
+from typing import Annotated, Any, Literal, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from paceline.agents.agent import Cadence
+from paceline.agents.algorithm import Algorithm
+from paceline.core import seeds
+from paceline.core.specs import Spec
+from paceline.nets import runtime
+from paceline.nets.encoders import StandardEncoder, UsersEncoder, as_entities
+from paceline.nets.images import CnnName
+from paceline.nets.layers import Activation
+from paceline.nets.normalizers import Normalizer
+from paceline.nets.trunk import Trunk
+from paceline.settings.base import SettingError
+from paceline.settings.parts import OptionalPart
+from paceline.settings.schedule import LiveNonNegative, LiveShare, Strength
+from paceline.settings.values import Count, NonNegative, Positive, Share, Whole, Widths
+
+SIGNALS = "gail", "curiosity", "rnd"
+
+
+class GradientAlgorithm(Algorithm):
+    lr: LiveNonNegative
+    """The learning rate."""
+    batch_size: Count
+    """Rows in one gradient step; for DreamerV3, sequences. For A2C and IMPALA it follows
+    `rollout_steps`."""
+    exploration: OptionalPart = None
+    """A function of your own that has the last word on each action."""
+
+    @abstractmethod
+    def cadence(self, step: int = 0) -> Cadence:
+        """With schedules as they stand at `step`."""
+
+    @abstractmethod
+    def new_normalizer(self, spec: Spec) -> Normalizer: ...
+
+
+class NetworkAlgorithm(GradientAlgorithm):
+    """Its networks are an encoder, any memory, and dense layers."""
+
+    structural_keys = (
+        *("hidden", "activation", "cnn", "entities", "memory", "dueling"),
+        *("normalize", "normalize_rewards"),
+    )
+
+    hidden: Widths
+    """The widths of the hidden layers."""
+    activation: Activation
+    """`tanh`, `relu`, `silu`, `elu` or `linear`."""
+    normalize: bool = True
+    """Standardise observations, and clip them at 10. A picture's pixels share their statistics;
+    with this off, bytes are divided by 255."""
+    cnn: CnnName = "auto"
+    """The network for each picture, if the observation has any."""
+    entities: bool = False
+    """Read each table of floats as a set of things, one in each row that is not all zeros."""
+    memory: Annotated[Whole, Field(le=16_384)] = 0
+    """The width of the recurrent state."""
+    sequence_length: Count = 16
+    """With memory, how many steps a gradient flows back through."""
+    encoder: OptionalPart = None
+    """An Equinox module of your own, built as `encoder(observation_space, key=key)`."""
+
+    @model_validator(mode="after")
+    def _network_settings_agree(self) -> Self:
+        if self.encoder is not None:
+            self._refuse_changes("with an encoder of your own", "cnn")
+        if not self.memory:
+            self._refuse_changes("without memory", "sequence_length")
+        elif self._were_chosen("batch_size", "sequence_length") and (
+            self.batch_size % self.sequence_length
+        ):
+            raise SettingError(
+                f"batch_size ({self.batch_size}) should be a multiple of sequence_length "
+                f"({self.sequence_length}). Change one.",
+                "sequence_length",
+            )
+        return self
+
+    def _reconciled(self, values: dict[str, Any]) -> dict[str, Any]:
+        rows, length = values["batch_size"], values["sequence_length"]
+        if not values["memory"]:
+            return values
+        if self._were_chosen("sequence_length"):
+            return values | {"batch_size": max(1, rows // length) * length}
+        return values | {"sequence_length": next(n for n in range(length, 0, -1) if not rows % n)}
+
+    def new_trunk(self, spec: Spec, seed: int) -> Trunk:
+        rng, spec = seeds.generator(seed, "trunk"), as_entities(spec) if self.entities else spec
+        encoder = self.new_encoder(rng, spec, seeds.derive(seed, "encoder"))
+        return Trunk(rng, spec, encoder, self.memory, self.sequence_length)
+
+    def new_encoder(self, rng: np.random.Generator, spec: Spec, seed: int) -> Any:
+        runtime.start()
+        if self.encoder is None:
+            return StandardEncoder(rng, spec, self.cnn)
+        return UsersEncoder(self.encoder, spec, seed)
+
+    def new_normalizer(self, spec: Spec) -> Normalizer:
+        return Normalizer(spec, self.normalize, rewards=False)
+
+
+class ValueAlgorithm(NetworkAlgorithm):
+    """It learns what observations or actions are worth."""
+
+    gamma: LiveShare = 0.99
+    """The discount on the env's reward."""
+    normalize_rewards: bool | Literal["together"] = True
+    """Divide each kind of reward by its running root mean square (with rollouts, that of its
+    discounted sums), or with `together` all by that of their sum."""
+
+    @property
+    def signals(self) -> tuple[str, ...]:
+        """The learned rewards in use. Each has a stream, after the env's own."""
+        return ()
+
+    def streams(self, spec: Spec) -> int:
+        return spec.streams + len(self.signals)
+
+    def new_normalizer(self, spec: Spec) -> Normalizer:
+        return Normalizer(spec, self.normalize, bool(self.normalize_rewards), self.streams(spec))
+
+
+class GuidedAlgorithm(ValueAlgorithm):
+    """It can also be paid by learned rewards, and drawn towards demonstrations."""
+
+    extrinsic: LiveNonNegative = 1.0
+    """The strength of the env's own reward."""
+    gail: Strength = None
+    """The strength of a reward for resembling the demonstrations."""
+    gail_gamma: Share = 0.99
+    """Its discount."""
+    gail_lr: NonNegative = 3e-4
+    """Its model's learning rate."""
+    gail_hidden: Widths = (128, 128)
+    """Its model's hidden layers."""
+    gail_actions: bool = True
+    """Judge the actions too, and not only where they lead."""
+    gail_bottleneck: bool = False
+    """Limit what the discriminator can see, which keeps it from winning outright."""
+    curiosity: Strength = None
+    """The strength of a reward for steps whose outcome was hard to predict."""
+    curiosity_gamma: Share = 0.99
+    """Its discount."""
+    curiosity_lr: NonNegative = 3e-4
+    """Its model's learning rate."""
+    curiosity_hidden: Annotated[Widths, Field(min_length=1)] = (128, 128)
+    """Its model's hidden layers."""
+    rnd: Strength = None
+    """The strength of a reward for unfamiliar observations."""
+    rnd_gamma: Share = 0.99
+    """Its discount."""
+    rnd_lr: NonNegative = 1e-4
+    """Its model's learning rate."""
+    rnd_hidden: Widths = (128, 128)
+    """Its model's hidden layers."""
+    signal_updates: Positive = 1.0
+    """Gradient steps of those three for each one of the policy. A fraction works."""
+    cloning: Strength = None
+    """The weight of a loss for choosing unlike the demonstrations. A schedule anneals it."""
+    cloning_batch_size: Count | None = None
+    """Demonstrated steps in each gradient step: by default `batch_size`."""
+
+    @model_validator(mode="after")
+    def _guides_are_in_use(self) -> Self:
+        for name in (name for name in (*SIGNALS, "cloning") if getattr(self, name) is None):
+            own = (key for key in type(self).model_fields if key.startswith(f"{name}_"))
+            self._refuse_changes(f"unless {name} has a strength", *own)
+        if not self.signals:
+            self._refuse_changes("without gail, curiosity or rnd", "signal_updates")
+        return self
+
+    @property
+    def signals(self) -> tuple[str, ...]:
+        return tuple(name for name in SIGNALS if getattr(self, name) is not None)
+
+    @property
+    def imitating_keys(self) -> tuple[str, ...]:
+        return tuple(name for name in ("gail", "cloning") if getattr(self, name) is not None)

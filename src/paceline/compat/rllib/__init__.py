@@ -1,0 +1,1 @@
+"""RLlib and Tune, translated to Paceline's own parts. Scripts import it as `paceline.rllib`."""

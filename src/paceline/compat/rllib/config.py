@@ -1,0 +1,172 @@
+"""The config classes. Every builder method takes any of its algorithm's options, by any name."""
+
+import copy
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+from paceline.compat.rllib import options
+from paceline.compat.rllib.session import session
+from paceline.errors import InputError
+
+if TYPE_CHECKING:
+    from paceline.compat.rllib.algorithm import Algorithm
+
+
+class ResultConfig(dict[str, Any]):
+    """Each option is held under its older name, and is found by any."""
+
+    def __missing__(self, key: str) -> Any:
+        if key not in options.ALIASES:
+            raise KeyError(key)
+        return self[options.ALIASES[key]]
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return super().get(key if key in self else options.ALIASES.get(key, key), default)
+
+
+class AlgorithmConfig:
+    name: ClassVar[str]
+
+    def __init__(self) -> None:
+        self._given: dict[str, Any]
+        self._is_frozen: bool
+        vars(self).update(_given={}, _is_frozen=False)
+
+    def freeze(self) -> Self:
+        vars(self)["_is_frozen"] = True
+        return self
+
+    @classmethod
+    def named(cls, name: Any) -> type["AlgorithmConfig"]:
+        known = {kind.name: kind for kind in AlgorithmConfig.__subclasses__()}
+        if not isinstance(name, str) or name not in known:
+            hint = " A3C runs as IMPALA." * (name in ("IMPALA", "APPO"))
+            raise InputError(
+                f"There is no algorithm {name!r} here. Choose from {', '.join(known)}.{hint}"
+            )
+        return known[name]
+
+    def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
+        """As in RLlib, a dict is merged into the one that is there, which None leaves as it is."""
+        if self._is_frozen:
+            raise InputError("This algorithm has been built. Change config.copy(), and build that.")
+        known = options.DEFAULTS[self.name]
+        for spelling, value in config_dict.items():
+            key = options.ALIASES.get(spelling, spelling)
+            if key in options.IN_REPLAY_CONFIG and "replay_buffer_config" in known:
+                key, value = "replay_buffer_config", {options.IN_REPLAY_CONFIG[key]: value}
+            if value is None and isinstance(known.get(key), Mapping):
+                continue
+            if key in known:
+                are_dicts = isinstance(value, Mapping) and isinstance(self[key], Mapping)
+                merges = are_dicts and "grid_search" not in {*value, *self[key]}
+                self._given[key] = {**self[key], **value} if merges else value
+            elif key in options.IDLE:
+                session.idle(spelling, options.IDLE[key])
+            elif value not in options.FIXED.get(key, ()):
+                raise options.refusal(type(self).__name__, spelling, value, known | options.IDLE)
+        return self
+
+    def training(self, **settings: Any) -> Self:
+        return self.update_from_dict(settings)
+
+    rollouts = env_runners = resources = learners = evaluation = exploration = training
+    reporting = debugging = rl_module = api_stack = experimental = fault_tolerance = training
+    multi_agent = offline_data = checkpointing = python_environment = training
+
+    def environment(self, env: Any = None, **settings: Any) -> Self:
+        return self.update_from_dict(settings | ({} if env is None else {"env": env}))
+
+    def framework(self, framework: str = "torch", **settings: Any) -> Self:
+        return self.update_from_dict({"framework": framework, **settings})
+
+    def callbacks(self, callbacks_class: Any = None, **hooks: Any) -> Self:
+        return self.update_from_dict({"callbacks_class": callbacks_class or hooks or None})
+
+    def build(
+        self, env: Any = None, logger_creator: Any = None, use_copy: bool = True
+    ) -> "Algorithm":
+        return self.algo_class(self, env, logger_creator)
+
+    build_algo = build
+
+    @property
+    def algo_class(self) -> type["Algorithm"]:
+        from paceline.compat.rllib import algorithm
+
+        kind: type[Algorithm] = getattr(algorithm, self.name)
+        return kind
+
+    def copy(self, copy_frozen: bool | None = None) -> Self:
+        twin = type(self)()
+        twin._given.update(_copied(self._given))
+        return twin
+
+    def to_dict(self) -> dict[str, Any]:
+        return dict(_copied(options.DEFAULTS[self.name] | self._given))
+
+    @classmethod
+    def from_dict(cls, config_dict: Mapping[str, Any]) -> Self:
+        return cls().update_from_dict(config_dict)
+
+    @classmethod
+    def overrides(cls, **settings: Any) -> dict[str, Any]:
+        """For `evaluation_config`."""
+        return settings
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return (
+            self[key] if options.ALIASES.get(key, key) in options.DEFAULTS[self.name] else default
+        )
+
+    def __getitem__(self, key: str) -> Any:
+        """A dict that is handed out is the config's own, so that changing it has its effect."""
+        key = options.ALIASES.get(key, key)
+        value = self._given.setdefault(key, copy.deepcopy(options.DEFAULTS[self.name][key]))
+        return _copied(value) if self._is_frozen else value
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.update_from_dict({key: value})
+
+    __setattr__ = __setitem__
+
+    def __getattr__(self, key: str) -> Any:
+        if key.startswith("_") or key == "name" or self.get(key, self) is self:
+            raise AttributeError(f"{type(self).__name__} has no {key!r} here. See docs/rllib.md.")
+        return self[key]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.to_dict()})"
+
+
+def _copied(value: Any) -> Any:
+    """Only the dicts, since an env's arguments may be large, or impossible to copy."""
+    return {key: _copied(x) for key, x in value.items()} if type(value) is dict else value
+
+
+class PPOConfig(AlgorithmConfig):
+    name = "PPO"
+
+
+class A2CConfig(AlgorithmConfig):
+    name = "A2C"
+
+
+class A3CConfig(AlgorithmConfig):
+    name = "A3C"
+
+
+class SimpleQConfig(AlgorithmConfig):
+    name = "SimpleQ"
+
+
+class DQNConfig(AlgorithmConfig):
+    name = "DQN"
+
+
+class SACConfig(AlgorithmConfig):
+    name = "SAC"
+
+
+class DreamerV3Config(AlgorithmConfig):
+    name = "DreamerV3"

@@ -1,0 +1,79 @@
+"""`paceline rllib FILE`: experiments in the YAML of RLlib's tuned examples."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from paceline.compat.rllib.air import CheckpointConfig, RunConfig, TuneConfig
+from paceline.compat.rllib.tuner import Tuner
+from paceline.errors import InputError, RunError
+from paceline.runs.folder import StrPath
+from paceline.settings import text
+from paceline.settings.base import SettingError, Settings
+from paceline.settings.values import Count, Whole
+
+
+class Experiment(Settings):
+    run: str
+    stop: dict[str, Any] | None = None
+    num_samples: Count = 1
+    checkpoint_freq: Whole = 0
+    checkpoint_at_end: bool = True
+    keep_checkpoints_num: Count | None = None
+    local_dir: str | None = None
+
+
+def run_file(file: StrPath, out: StrPath) -> None:
+    """Every experiment is checked before the first starts."""
+    if Path(file).suffix == ".py":
+        raise InputError(f"{file} is a script. Change its imports to paceline.rllib, and run it.")
+    values, places = text.read_file(Path(file).expanduser())
+    if not values:
+        raise InputError(f"{file} is empty. Give it an experiment with env, run, stop and config.")
+    tuners = []
+    for name, block in values.items():
+        try:
+            tuners.append(_tuner(name, block, out))
+        except InputError as error:
+            key = error.key if isinstance(error, SettingError) else ""
+            named = [
+                x
+                for k, x in places.items()
+                if k.startswith(f"{name}.") and _is_named(k, key, error)
+            ]
+            raise InputError(f"{named[-1] if named else places[name]}: {error}") from None
+    if failed := sum(tuner.fit().num_errors for tuner in tuners):
+        raise RunError(f"{failed} trials failed. The warnings above say why.")
+
+
+def _is_named(dotted: str, key: str, error: InputError) -> bool:
+    own = dotted.rpartition(".")[2]
+    return (
+        own == key or repr(own) in str(error).partition(". ")[0] or str(error).startswith(f"{own}=")
+    )
+
+
+def _tuner(name: str, block: Any, out: StrPath) -> Tuner:
+    if not isinstance(block, Mapping):
+        raise InputError(f"{name} should be an experiment's name, above its env, run and config.")
+    if Path(name).name != name or name in (".", ".."):
+        raise InputError(f"The experiment's name {name!r} cannot be a folder's. Rename it.")
+    values = {str(key): value for key, value in block.items()}
+    # These two may hold search ranges.
+    config = {key: values.pop(key) for key in ("env",) if key in values}
+    if not isinstance(own := values.pop("config", None) or {}, Mapping):
+        raise SettingError("config should hold indented 'key: value' lines.", "config")
+    given = Experiment(**values)
+    saving = CheckpointConfig(
+        given.keep_checkpoints_num,
+        checkpoint_frequency=given.checkpoint_freq,
+        checkpoint_at_end=given.checkpoint_at_end,
+    )
+    return Tuner(
+        given.run,
+        param_space={**config, **own},
+        tune_config=TuneConfig(num_samples=given.num_samples),
+        run_config=RunConfig(
+            name, stop=given.stop, storage_path=given.local_dir or out, checkpoint_config=saving
+        ),
+    )

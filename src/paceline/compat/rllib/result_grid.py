@@ -1,0 +1,102 @@
+"""What `Tuner.fit` returns."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from paceline.compat.rllib import checkpoints, results
+from paceline.compat.rllib.air import TuneConfig
+from paceline.compat.rllib.checkpoints import Checkpoint
+from paceline.errors import InputError
+from paceline.runs.lines import read_lines
+
+HISTORY = "result.json"
+
+
+@dataclass
+class Result:
+    config: dict[str, Any]
+    path: str
+    metrics: dict[str, Any] = field(default_factory=dict)
+    """The last iteration's."""
+    error: Exception | None = None
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return next(reversed(checkpoints.inside(self.path)), None)
+
+    @property
+    def best_checkpoints(self) -> list[tuple[Checkpoint, dict[str, Any]]]:
+        """Those that were kept, each with its iteration's result."""
+        lines = read_lines(Path(self.path, HISTORY))
+        by_name = {checkpoints.name_at(line["training_iteration"]): line for line in lines}
+        return [(x, by_name.get(Path(x).name, {})) for x in checkpoints.inside(self.path)]
+
+    @property
+    def metrics_dataframe(self) -> Any:
+        return _dataframe(self._history())
+
+    def _history(self) -> list[dict[str, Any]]:
+        return [dict(results.flattened(x)) for x in read_lines(Path(self.path, HISTORY))]
+
+    def _history_with(self, metric: str) -> list[dict[str, Any]]:
+        return [line for line in self._history() if line.get(metric) is not None]
+
+
+class ResultGrid(list[Result]):
+    def __init__(self, found: list[Result], path: Path, tune_config: TuneConfig) -> None:
+        super().__init__(found)
+        self.experiment_path, self._tune = str(path), tune_config
+        self.errors = [result.error for result in found if result.error]
+        self.num_errors, self.num_terminated = len(self.errors), len(found) - len(self.errors)
+
+    def get_best_result(
+        self,
+        metric: str | None = None,
+        mode: str | None = None,
+        scope: str = "last",
+        filter_nan_and_inf: bool = True,
+    ) -> Result:
+        """A trial that failed counts only if all did. Values that are not finite never count."""
+        metric, mode = metric or self._tune.metric, mode or self._tune.mode
+        if len(self) == 1 and metric is None:
+            return self[0]
+        if metric is None or mode not in ("min", "max") or scope not in ("last", "all"):
+            raise InputError("Give a metric, mode='max' or 'min', and scope='last' or 'all'.")
+        sign, scores = 1 if mode == "max" else -1, list[tuple[float, Result]]()
+        for result in [x for x in self if not x.error] or self:
+            values = [x[metric] for x in result._history_with(metric)]
+            scores += [(sign * x, result) for x in (values if scope == "all" else values[-1:])]
+        if not scores:
+            raise InputError(f"No trial has a value for {metric!r}. Check its name.")
+        return max(scores, key=lambda pair: pair[0])[1]
+
+    def get_dataframe(
+        self, filter_metric: str | None = None, filter_mode: str | None = None
+    ) -> Any:
+        """A row for each trial: its last result, or its best by `filter_metric`."""
+        if (filter_metric or filter_mode) and not (filter_metric and filter_mode in ("min", "max")):
+            raise InputError("Give filter_metric together with filter_mode='max' or 'min'.")
+
+        def chosen(result: Result) -> dict[str, Any]:
+            if filter_metric is None:
+                return result.metrics
+            lines = result._history_with(filter_metric)
+            best = max if filter_mode == "max" else min
+            return best(lines, key=lambda line: line[filter_metric], default={})
+
+        found = [chosen(result) for result in self]
+        if filter_metric and not any(found):
+            raise InputError(f"No trial has a value for {filter_metric!r}. Check its name.")
+        rows = (
+            own | {"config": x.config, "logdir": x.path} for own, x in zip(found, self, strict=True)
+        )
+        return _dataframe([dict(results.flattened(row)) for row in rows])
+
+
+def _dataframe(rows: list[dict[str, Any]]) -> Any:
+    try:
+        import pandas
+    except ImportError:
+        raise InputError("A dataframe needs pandas. Run: pip install pandas") from None
+    return pandas.DataFrame(rows)

@@ -1,0 +1,124 @@
+"""Tune's names: its samplers, and the `Tuner`."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NoReturn
+
+from paceline.compat.rllib.air import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
+from paceline.compat.rllib.registry import register_env
+from paceline.compat.rllib.result_grid import Result, ResultGrid
+from paceline.compat.rllib.tuner import Tuner
+from paceline.errors import InputError
+from paceline.tools.sweeps.space import Draw, read_range
+
+__all__ = [
+    "CheckpointConfig",
+    "FailureConfig",
+    "Result",
+    "ResultGrid",
+    "RunConfig",
+    "TuneConfig",
+    "Tuner",
+    "choice",
+    "grid_search",
+    "lograndint",
+    "loguniform",
+    "qlograndint",
+    "qloguniform",
+    "qrandint",
+    "qrandn",
+    "quniform",
+    "randint",
+    "randn",
+    "register_env",
+    "sample_from",
+    "uniform",
+]
+
+
+def run(*arguments: Any, **options: Any) -> NoReturn:
+    raise InputError(
+        "tune.run is not supported. Write tune.Tuner(NAME, param_space=config, "
+        "run_config=air.RunConfig(stop=...)).fit()."
+    )
+
+
+def grid_search(values: Iterable[Any]) -> dict[str, list[Any]]:
+    return {"grid_search": list(values)}
+
+
+def choice(categories: Iterable[Any]) -> Draw:
+    return _range("choice", list(categories))
+
+
+def uniform(lower: float, upper: float) -> Draw:
+    return _range("uniform", [lower, upper])
+
+
+def loguniform(lower: float, upper: float, base: float = 10) -> Draw:
+    """Every `base` gives the same distribution, here and below."""
+    return _range("loguniform", [lower, upper])
+
+
+def randint(lower: int, upper: int) -> Draw:
+    """`upper` is left out, here and in `lograndint`."""
+    return _range("randint", [lower, upper])
+
+
+def lograndint(lower: int, upper: int, base: float = 10) -> Draw:
+    inner = loguniform(lower, upper)
+    return Draw(lambda rng: math.floor(inner.draw(rng)))
+
+
+def randn(mean: float = 0.0, sd: float = 1.0) -> Draw:
+    return Draw(lambda rng: float(rng.normal(mean, sd)))
+
+
+def quniform(lower: float, upper: float, q: float) -> Draw:
+    return _rounded(uniform(lower, upper), q, lower, upper)
+
+
+def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> Draw:
+    return _rounded(loguniform(lower, upper), q, lower, upper)
+
+
+def qrandint(lower: int, upper: int, q: int = 1) -> Draw:
+    return _rounded(randint(lower, upper + 1), q, lower, upper)
+
+
+def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> Draw:
+    return _rounded(loguniform(lower, upper), q, lower, upper)
+
+
+def qrandn(mean: float, sd: float, q: float) -> Draw:
+    return _rounded(randn(mean, sd), q, -1e18 * q, 1e18 * q)
+
+
+def sample_from(func: Any) -> Draw:
+    """Its argument is None: one value cannot depend on another here."""
+
+    def draw(rng: Any) -> Any:
+        try:
+            return func(None)
+        except (AttributeError, TypeError) as error:
+            raise InputError(
+                f"sample_from cannot look at the rest of the config: {error}"
+            ) from None
+
+    return Draw(draw)
+
+
+def _range(kind: str, values: Sequence[Any]) -> Draw:
+    try:
+        found = read_range({kind: values})
+    except ValueError as error:
+        raise InputError(f"tune.{kind} {error}") from None
+    assert isinstance(found, Draw)
+    return found
+
+
+def _rounded(inner: Draw, q: float, lower: float, upper: float) -> Draw:
+    if not q > 0:
+        raise InputError(f"q is the step between values, and should be above 0, not {q!r}.")
+    least, most = math.ceil(lower / q - 1e-9), math.floor(upper / q + 1e-9)
+    return Draw(lambda rng: q * min(max(round(inner.draw(rng) / q), least), most))

@@ -1,0 +1,1 @@
+"""From the settings that a user gives to the complete config of a run."""

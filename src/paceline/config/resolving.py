@@ -1,0 +1,173 @@
+"""From what the user asked for to a complete description of a run.
+
+All settings share one flat namespace. In rising order of strength they come from: the defaults,
+a preset, a config file, the algorithm object, and keyword arguments or flags.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from paceline.agents.algorithm import Algorithm
+from paceline.config import demos, metric_names, policies
+from paceline.config.resuming import resumed
+from paceline.config.run_config import (
+    RUN_KEYS,
+    RunConfig,
+    algorithm_class,
+    mapping_rules_in,
+    split_settings,
+)
+from paceline.config.run_settings import RunSettings
+from paceline.envs.source import EnvSource
+from paceline.errors import InputError, suggestion
+from paceline.runs.folder import HAND_WRITTEN, RunFolder, StrPath, check_version
+from paceline.settings import text
+from paceline.settings.base import SettingError, refuse_search_range
+from paceline.settings.schedule import Schedule
+from paceline.settings.stored import storable
+from paceline.workers import system
+
+_PRESETS = Path(__file__).parent / "presets"
+_OFFLINE_EVALUATIONS = 5
+
+
+def resolve(
+    env: Any,
+    algo: Any,
+    given: Mapping[str, Any],
+    config: StrPath | None = None,
+    stored: Mapping[str, Any] | None = None,
+) -> RunConfig:
+    """`stored` is the config of the run being resumed."""
+    values, places = text.Document({}, {}) if config is None else _read(Path(config).expanduser())
+    if config is not None and "version" in values:
+        check_version(values.pop("version"), Path(config))
+    if stored is not None and stored.get(HAND_WRITTEN):
+        raise InputError(
+            "This folder belongs to a loop of your own, which train cannot resume. Choose another "
+            "--out, and pass this one as --initialize-from."
+        )
+    values.pop(HAND_WRITTEN, None)
+    if isinstance(algo, Mapping):
+        if "policies" in given:
+            raise InputError("A dict of algorithms is the same as policies. Give only one.")
+        algo, given = None, {**given, "policies": algo}
+    overrides = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
+    overrides = {key: value for key, value in overrides.items() if value is not None} | dict(given)
+    if isinstance(values.get("env_kwargs"), dict) and isinstance(given.get("env_kwargs"), dict):
+        overrides["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
+    try:
+        asked = _with_dotted_keys(values | overrides)
+        resolved = _fresh(asked) if stored is None else resumed(asked, stored)
+    except SettingError as error:
+        if error.key in places and error.key not in overrides:
+            raise SettingError(f"{places[error.key]}: {error}", error.key) from None
+        raise
+    for metric in resolved.settings.stop:
+        metric_names.require_known(metric, resolved, "stop")
+    source = replace(resolved.source, mapping_rules=mapping_rules_in(resolved.to_config()))
+    warnings = *resolved.warnings, *_outgrown_schedules(resolved, stored or values)
+    return replace(resolved, source=source, warnings=warnings)
+
+
+def _read(path: Path) -> text.Document:
+    folder = RunFolder(path.parent)
+    is_runs_own = path.name == folder.config.name and folder.identity.exists()
+    return text.read_file(path, is_typed=not is_runs_own)
+
+
+def _with_dotted_keys(asked: Mapping[str, Any]) -> dict[str, Any]:
+    """So that `self_play.window=5` reaches into a nested setting."""
+
+    def put(tree: Any, path: list[str], value: Any) -> Any:
+        if not path:
+            return value
+        if not isinstance(tree, Mapping):  # Such as `self_play: true`, or a bare algorithm.
+            tree = {"algo": tree} if isinstance(tree, str | Algorithm) else {}
+        return {**tree, path[0]: put(tree.get(path[0]), path[1:], value)}
+
+    nested = {key: value for key, value in asked.items() if "." not in key}
+    for key, value in asked.items():
+        nested = put(nested, key.split("."), value) if "." in key else nested
+    return nested
+
+
+def _outgrown_schedules(resolved: RunConfig, earlier: Mapping[str, Any]) -> Iterator[str]:
+    """Schedules are stored in absolute steps, which may surprise whoever changes the length."""
+    for key, value in resolved.algorithm:
+        spanned_the_run = isinstance(value, Schedule) and value.steps == earlier.get("steps")
+        if spanned_the_run and value.steps != resolved.settings.steps:
+            yield f"The schedule for {key} keeps its length of {value.steps:,} steps."
+
+
+def _fresh(asked: dict[str, Any]) -> RunConfig:
+    if asked.get("env") is None and not asked.get("demos"):
+        raise InputError("Name the env to train on, such as CartPole-v1.")
+    refuse_search_range("env", asked.get("env"))
+    kind = algorithm_class(asked.get("algo", "ppo"))
+    asked["offline"] = demos.is_offline(asked, kind)
+    settings, algorithm = split_settings(asked, kind)
+    entries = policies.read_entries(asked.get("policies"))
+    own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
+    source = EnvSource.of(asked.get("env") or "", settings.env_kwargs)
+    if source.game is not None and settings.teams:
+        raise SettingError("A game has its own teams. Remove teams.", "teams")
+    settings = settings.model_copy(update={"env_kwargs": storable(dict(source.kwargs))})
+    preset = _preset(settings.preset, source.name, kind)
+    chosen = {key for key, value in asked.items() if value is not None}
+    chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()
+    preset = {key: value for key, value in preset.items() if key not in chosen}
+
+    run = dict(settings) | {key: value for key, value in preset.items() if key in RUN_KEYS}
+    own_steps = [n for n in (settings.policy_steps, *(x.role.steps for x in own.values())) if n]
+    if settings.max_time is None and not own_steps:
+        run["steps"] = run["steps"] or kind.default_steps
+    if settings.offline:
+        run |= {"envs": 1, "save_replay": False}
+        if source.name and not settings.eval_every:
+            run["eval_every"] = max((run["steps"] or 10**5) // _OFFLINE_EVALUATIONS, 1000)
+    elif settings.envs is None:
+        instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
+        usual = max([x.algorithm.default_envs for x in own.values()] or [kind.default_envs])
+        run["envs"] = min(run["envs"] or (1 if source.game else usual), instances)
+    if (
+        source.game is not None
+        and source.game.path is None
+        and run["envs"] + bool(settings.eval_every) > 1
+        and not settings.offline
+    ):
+        raise InputError("The Editor is a single env. Use a build for more, or for evaluation.")
+    if settings.cluster:  # Its free CPUs decide, unless the user has.
+        pass
+    elif (
+        settings.workers is None and source.game is not None
+    ):  # A worker mostly waits for its game.
+        run["workers"] = run["envs"]
+    elif settings.workers is None:
+        run["workers"] = system.default_workers(run["envs"])
+    length = run["steps"] or max(own_steps, default=10**6)
+    run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
+    run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)
+
+    tuned = {key: value for key, value in preset.items() if key not in RUN_KEYS}
+    length = settings.policy_steps or run["steps"]
+    own = {
+        k: x
+        if x.role.plays_as_saved
+        else replace(x, algorithm=x.algorithm.resolved(x.role.steps or length))
+        for k, x in own.items()
+    }
+    algorithm = algorithm.resolved(length, tuned)
+    return demos.checked(RunConfig(source, algorithm, RunSettings(**run), own, (*preset,)), asked)
+
+
+def _preset(wanted: bool | str, env_name: str, kind: type[Algorithm]) -> dict[str, Any]:
+    """The one for this env, or else the one that is named."""
+    path = _PRESETS / f"{kind.name}.yaml"
+    known = text.read_file(path).values if wanted and kind.is_built_in() and path.exists() else {}
+    if isinstance(wanted, str) and wanted not in known:
+        hint = suggestion(wanted, known) if known else "Leave it out."
+        raise SettingError(f"{kind.name} has no preset {wanted!r}. {hint}", "preset")
+    return dict(known.get(env_name if wanted is True else str(wanted), {}))

@@ -1,0 +1,171 @@
+"""The recipe of a resumed run: the stored one, changed only where the result cannot be."""
+
+import reprlib
+from collections.abc import Mapping
+from typing import Any
+
+from paceline.agents.algorithm import Algorithm
+from paceline.config import policies
+from paceline.config.policies import PolicyConfig, Role
+from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
+from paceline.config.run_settings import CHANGEABLE_ON_RESUME
+from paceline.envs.source import PREFIX, EnvSource
+from paceline.settings import names
+from paceline.settings import stored as stored_values
+from paceline.settings.base import SettingError
+from paceline.settings.names import UNSTORED
+from paceline.settings.schedule import Schedule
+from paceline.workers import system
+
+
+def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
+    kind, warnings = algorithm_class(asked.get("algo", stored["algo"])), list[str]()
+    _require_same_algorithm(kind, stored["algo"])
+    if isinstance(asked.get("self_play"), Mapping):
+        asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
+    is_game = (stored["env"] or "").startswith(PREFIX)
+    if isinstance(asked.get("env_kwargs"), Mapping) and not is_game:
+        asked["env_kwargs"] = stored["env_kwargs"] | dict(asked["env_kwargs"])
+    wanted, wanted_algorithm = split_settings({**stored, "workers": None, **asked}, kind)
+    source = EnvSource.of(asked.get("env", stored["env"]) or "", wanted.env_kwargs)
+    is_game = is_game and source.game is not None
+    if not is_game:
+        _require_same_env(source.name, stored["env"] or "", warnings)
+        _require_same_env_kwargs(wanted.env_kwargs, stored["env_kwargs"], warnings)
+    algorithm = _continued(wanted_algorithm, stored, stored["steps"], warnings)
+
+    changes = {k: v for k, v in asked.items() if k in CHANGEABLE_ON_RESUME and v is not None}
+    if bool(changes.get("cluster")) != bool(stored["cluster"]):  # Only ever joined on request.
+        usual = None if changes.get("cluster") else system.default_workers(stored["envs"])
+        changes = {"workers": usual, "cluster": None, **changes}
+    if is_game:  # As with mlagents-learn: from the Editor to many builds, or to other lessons.
+        envs = 1 if source.game and source.game.path is None else wanted.envs or stored["envs"]
+        changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
+        changes |= {key: asked[key] for key in ("env_params", "pace") if key in asked}
+        wanted, _ = split_settings({**stored, **asked, **changes}, kind)
+    if (
+        stored.get("actions_in_input_normalized") is None
+        and wanted.actions_in_input_normalized is False
+    ):
+        changes["actions_in_input_normalized"] = False  # It reads the files as before.
+    if not is_game:  # The first release stored some values inexactly, and the given ones mend that.
+        changes["env_kwargs"] = {
+            key: x
+            if stored_values.fingerprints(x)
+            else stored_values.storable(wanted.env_kwargs[key])
+            for key, x in stored["env_kwargs"].items()
+        }
+    if "demos" in asked and len(wanted.demos) == len(stored["demos"]):  # They may have moved.
+        changes["demos"] = wanted.demos
+    changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
+    lost = [part.name for part in wanted.callbacks if part.is_lost]
+    warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
+    settings, _ = split_settings({**stored, **changes}, kind)
+    before, after = (RunConfig(source, algorithm, x).to_config() for x in (settings, wanted))
+    for key in RUN_KEYS - {"env_kwargs"}:
+        if not stored_values.matches(before[key], after[key]):
+            _require_same(key, before[key], after[key])
+
+    entries, own = policies.read_entries(asked.get("policies")), {}
+    if entries.keys() - stored["policies"].keys():
+        _require_same("policies", [*stored["policies"]], [*entries])
+    for name, earlier in stored["policies"].items():
+        try:
+            own[name] = _resumed_policy(
+                name, entries.get(name, {}), earlier, wanted_algorithm, stored, warnings
+            )
+        except SettingError as error:
+            cause = str(error).removeprefix(f"policies: {name}: ")
+            raise SettingError(f"For the policy {name}: {cause}", "policies") from None
+    return RunConfig(source, algorithm, settings, own, warnings=tuple(warnings))
+
+
+def _resumed_policy(
+    name: str,
+    asked: Mapping[str, Any],
+    earlier: Mapping[str, Any],
+    default: Algorithm,
+    stored: Mapping[str, Any],
+    warnings: list[str],
+) -> PolicyConfig:
+    kept = {key: earlier[key] for key in Role.model_fields}
+    if "frozen" in asked:
+        _require_same("frozen", kept["frozen"], asked["frozen"])
+    kept["steps"] = asked.get("steps") or kept["steps"]
+    kept["demos"] = asked.get("demos") or kept["demos"]
+    if Role(**kept).plays_as_saved:
+        return policies.split(name, {**earlier, **asked, **kept}, default)
+    code: dict[str, Any] = {key: x for key, x in default.parts().items() if earlier.get(key)}
+    code |= {} if earlier["algo"] == stored["algo"] else {"algo": earlier["algo"]}
+    if "algo" in asked:
+        _require_same_algorithm(algorithm_class(asked["algo"]), earlier["algo"])
+    own = {key: value for key, value in earlier.items() if key != "algo"}
+    given = policies.split(name, {**own, **code, **asked, **kept}, type(default).model_construct())
+    length = earlier["steps"] or stored["policy_steps"] or stored["steps"]
+    return PolicyConfig(given.role, _continued(given.algorithm, earlier, length, warnings))
+
+
+def _continued(
+    asked: Algorithm, stored: Mapping[str, Any], run_steps: int | None, warnings: list[str]
+) -> Algorithm:
+    """The stored algorithm, with the user's own code from `asked`, which may differ in no more."""
+    kind = type(asked)
+    _require_same_algorithm(kind, stored["algo"])
+    values = {key: value for key, value in stored.items() if key in kind.model_fields}
+    for key, part in asked.parts().items():
+        if values.get(key) and names.may_be_same(part.name, values[key]):
+            values[key] = part
+    algorithm = kind(**values)
+    before, after = algorithm.model_dump(mode="json"), asked.model_dump(mode="json")
+    for key, new in asked.chosen().items():
+        old, value = getattr(algorithm, key), after[key]
+        if isinstance(old, Schedule) and isinstance(new, Schedule) and not new.steps:
+            if new.fraction and new.over(run_steps or 1).steps != old.steps:
+                warnings.append(f"The schedule for {key} keeps its length of {old.steps:,} steps.")
+            value = {k: v for k, v in value.items() if k != "fraction"} | {"steps": old.steps}
+        _require_same(key, before[key], value)
+    return algorithm
+
+
+def _require_same_algorithm(kind: type[Algorithm], stored: str) -> None:
+    if not names.are_same(kind.name, stored):
+        _require_same("algo", stored, kind.name)
+
+
+def _require_same_env(name: str, stored: str, warnings: list[str]) -> None:
+    """Python objects have no lasting name. Their spaces are checked later."""
+    if UNSTORED not in name and UNSTORED not in stored and name != stored:
+        if not names.are_same(name, stored):
+            _require_same("env", stored, name)
+        warnings.append(f"The env was {stored}, and is now {name}.")
+
+
+def _require_same_env_kwargs(
+    given: Mapping[str, Any], stored: Mapping[str, Any], warnings: list[str]
+) -> None:
+    """Data that the folder could not store may have been updated on purpose, so it only warns."""
+    for key, value in given.items():
+        if key not in stored or not stored_values.matches(stored[key], value):
+            raise _changed("env_kwargs", {key: stored[key]} if key in stored else {}, {key: value})
+        before = stored_values.fingerprints(stored[key])
+        if before and sorted(before) != sorted(
+            stored_values.fingerprints(stored_values.storable(value))
+        ):
+            warnings.append(
+                f"The env's argument {key} differs from the one that the run began with."
+            )
+
+
+def _require_same(key: str, stored: Any, wanted: Any) -> None:
+    if key not in CHANGEABLE_ON_RESUME and wanted is not None and wanted != stored:
+        raise _changed(key, stored, wanted)
+
+
+def _changed(key: str, stored: Any, wanted: Any) -> SettingError:
+    had, gave = (reprlib.repr(x) if len(str(x)) > 200 else x for x in (stored, wanted))
+    return SettingError(
+        f"--resume cannot change {key}: the run has {had}, and you gave {gave}. Leave it "
+        "out, or start a new run with --initialize-from. Only these may change: "
+        f"{', '.join(CHANGEABLE_ON_RESUME)}.",
+        key,
+    )

@@ -1,0 +1,121 @@
+"""The complete description of a run, as config.yaml stores it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from paceline import algos
+from paceline.agents.algorithm import Algorithm
+from paceline.config.env_params import parameters_to_config
+from paceline.config.policies import PolicyConfig, Role
+from paceline.config.run_settings import RunSettings
+from paceline.envs.policy_mapping import MappingRules
+from paceline.envs.source import EnvSource
+from paceline.errors import InputError
+from paceline.settings.base import SettingError, refuse_search_range, unknown_key
+
+RUN_KEYS = RunSettings.model_fields.keys()
+
+Algo = Algorithm | str | Mapping[str, Any] | None
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    source: EnvSource
+    algorithm: Algorithm
+    """For every policy that `policies` does not name."""
+    settings: RunSettings
+    """Its `env_kwargs` are as config.yaml stores them. The env gets those of `source`."""
+    policies: Mapping[str, PolicyConfig] = field(default_factory=dict)
+    from_preset: tuple[str, ...] = ()
+    """The keys whose values a preset supplied."""
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def envs(self) -> int:
+        return self.settings.envs or 1
+
+    @property
+    def workers(self) -> int:
+        return min(self.settings.workers or 0, self.envs)
+
+    @property
+    def title(self) -> str:
+        """Such as "ppo" or "ppo+sac"."""
+        algorithms = [x.algorithm for x in self.policies.values() if not x.role.frozen] or [
+            self.algorithm
+        ]
+        return "+".join(dict.fromkeys(algorithm.name for algorithm in algorithms))
+
+    def policy(self, name: str) -> PolicyConfig:
+        return self.policies.get(name) or PolicyConfig(Role(agents=(name,)), self.algorithm)
+
+    def demos(self, name: str) -> tuple[str, ...]:
+        return self.policy(name).role.demos or self.settings.demos
+
+    def own_steps(self, name: str) -> int | None:
+        return self.policy(name).role.steps or self.settings.policy_steps
+
+    def steps_left(self, counts: Mapping[str, int]) -> float:
+        """At the least, given each learning policy's own count. Infinite if there is no limit."""
+        limits = {name: self.own_steps(name) or math.inf for name in counts}
+        own = sum(max(0, limit - counts[name]) for name, limit in limits.items())
+        left = min(own, (self.settings.steps or math.inf) - sum(counts.values()))
+        if left == math.inf and not self.settings.max_time:
+            raise InputError("Some policies have steps and some have not. Give policy_steps too.")
+        return max(0, left)
+
+    def require_storable(self) -> None:
+        """Refuse a setting of a user's own algorithm that a checkpoint would alter."""
+        for algorithm in (self.algorithm, *(x.algorithm for x in self.policies.values())):
+            if not algorithm.is_built_in():
+                algorithm.require_storable()
+
+    def to_config(self) -> dict[str, Any]:
+        """The contents of config.yaml."""
+        settings = dict(self.settings)
+        settings["callbacks"] = [part.name for part in self.settings.callbacks]
+        settings["env_params"] = parameters_to_config(self.settings.env_params)
+        settings["demos"] = list(self.settings.demos)
+        settings["teams"] = [list(team) for team in self.settings.teams]
+        settings["self_play"] = self.settings.self_play and self.settings.self_play.model_dump()
+        settings["policies"] = {name: policy.to_config() for name, policy in self.policies.items()}
+        head = {"env": self.source.name or None, "algo": algos.name_of(type(self.algorithm))}
+        return head | settings | self.algorithm.model_dump(mode="json")
+
+
+def mapping_rules_in(config: Mapping[str, Any]) -> MappingRules:
+    """From the contents of config.yaml."""
+    patterns = {name: entry["agents"] for name, entry in config.get("policies", {}).items()}
+    needs_teams = config.get("self_play") is not None
+    return MappingRules(patterns, config.get("teams", ()), needs_teams, config.get("max_agents"))
+
+
+def split_settings(
+    values: Mapping[str, Any], kind: type[Algorithm]
+) -> tuple[RunSettings, Algorithm]:
+    known = {"env", "algo", "policies", *RUN_KEYS, *kind.model_fields}
+    for key in kind.model_fields.keys() & {"env", "algo", *RUN_KEYS}:
+        raise InputError(f"{kind.__name__} has a setting {key!r}, and so has a run. Rename it.")
+    for key in values:
+        if key not in known:
+            owners = [
+                k.__name__ for k in map(algos.find, algos.CLASS_NAMES) if key in k.model_fields
+            ]
+            error = unknown_key(kind.__name__, key, known)
+            if owners:
+                raise SettingError(f"{key!r} belongs to {', '.join(owners)}. {error}", key)
+            raise error
+    run = {key: value for key, value in values.items() if key in RUN_KEYS}
+    if run.get("env_kwargs", {}) is None:
+        del run["env_kwargs"]
+    return RunSettings(**run), kind(**{k: v for k, v in values.items() if k in kind.model_fields})
+
+
+def algorithm_class(algo: Any) -> type[Algorithm]:
+    refuse_search_range("algo", algo)
+    try:
+        return algos.find(algo)
+    except InputError as error:
+        raise SettingError(str(error), "algo") from None

@@ -1,0 +1,113 @@
+"""What one kind of agent sees and does, and the record layouts that follow from that."""
+
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from paceline.core.spaces import Path, Space, describe
+
+_COUNTS = "max_agents", "streams", "max_group", "open_ended"
+
+
+def leaf_name(path: Path) -> str:
+    """The name of one array of an observation: "obs", "obs.position", "obs.0"."""
+    return ".".join(["obs", *map(str, path)])
+
+
+@dataclass(frozen=True)
+class Spec:
+    """One behaviour: the agents of an env that share observation and action spaces.
+
+    Inside Paceline every action is a continuous vector plus one choice per discrete branch,
+    and every observation is a flat dict of arrays. `core.codecs` converts at the edges.
+    """
+
+    observations: Space
+    actions: Space
+    max_agents: int = 1
+    """The most agents of this behaviour that one env holds at a time."""
+    streams: int = 1
+    """How many kinds of reward arrive with each step."""
+    max_group: int = field(default=0, compare=False)
+    """The most agents in one group, or 0 if that is not known."""
+    open_ended: bool = False
+    """As in a Unity game: few of the seats are taken, and agents never all end, nor repeat."""
+
+    @classmethod
+    def from_spaces(cls, observation_space: Any, action_space: Any) -> "Spec":
+        return cls(describe(observation_space, "observation"), describe(action_space, "action"))
+
+    def has_spaces_of(self, other: "Spec") -> bool:
+        """Whether one's agents could play the other's, however many there are."""
+        return self.observations.is_like(other.observations) and self.actions.is_like(other.actions)
+
+    @cached_property
+    def inputs(self) -> dict[str, Space]:
+        """The arrays of an observation, by name."""
+        return {leaf_name(path): leaf for path, leaf in self.observations.leaves()}
+
+    @cached_property
+    def continuous(self) -> int:
+        """The length of an action's continuous part."""
+        return sum(leaf.size for _, leaf in self.actions.leaves() if leaf.kind == "Box")
+
+    @cached_property
+    def branches(self) -> tuple[int, ...]:
+        """The number of choices in each of an action's discrete branches."""
+        leaves = [leaf for _, leaf in self.actions.leaves() if leaf.kind != "Box"]
+        return tuple(n for leaf in leaves for n in leaf.choices)
+
+    @cached_property
+    def branch_starts(self) -> np.ndarray[Any, Any]:
+        """Where each branch begins in a mask."""
+        return np.cumsum([0, *self.branches])[:-1]
+
+    @cached_property
+    def row_dtype(self) -> np.dtype[np.void]:
+        """One agent's arrival at an observation. `core.rows` explains the fields."""
+        obs = [(name, _stored_dtype(leaf), leaf.shape) for name, leaf in self.inputs.items()]
+        fields: list[Any] = [
+            *((name, np.int32) for name in ("env", "agent", "group", "team")),
+            ("reward", np.float32, (self.streams,)),
+            ("group_reward", np.float32),
+            ("status", np.uint8),
+            ("mask", np.bool_, (sum(self.branches),)),
+            *obs,
+        ]
+        return np.dtype(fields, align=True)
+
+    @cached_property
+    def action_dtype(self) -> np.dtype[np.void]:
+        discrete = ("discrete", np.int32, (len(self.branches),))
+        return np.dtype([("continuous", np.float32, (self.continuous,)), discrete])
+
+    def decision_dtype(self, memory: int) -> np.dtype[np.void]:
+        """An action, with what the policy knew when it chose: see `core.rows`."""
+        return _decision_dtype(self.action_dtype, memory)
+
+    def to_json(self) -> dict[str, Any]:
+        spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
+        return spaces | {key: getattr(self, key) for key in _COUNTS}
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Spec":
+        spaces = Space.from_json(data["observations"]), Space.from_json(data["actions"])
+        return cls(*spaces, *(data[key] for key in _COUNTS))
+
+    def __str__(self) -> str:
+        return f"observations {self.observations} and actions {self.actions}"
+
+
+@cache
+def _decision_dtype(action: np.dtype[np.void], memory: int) -> np.dtype[np.void]:
+    extras: list[Any] = [("log_prob", np.float32), ("memory", np.float32, (memory,))]
+    return np.dtype([("action", action), *extras, ("round", np.int64)])
+
+
+def _stored_dtype(leaf: Space) -> type[np.generic]:
+    if leaf.kind in ("Discrete", "MultiDiscrete"):
+        return np.int32
+    is_small = leaf.kind == "MultiBinary" or leaf.dtype in ("uint8", "bool")
+    return np.uint8 if is_small else np.float32

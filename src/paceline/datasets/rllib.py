@@ -1,0 +1,252 @@
+"""RLlib's JSON: on each line a batch of equally long columns, plain or packed, or one step."""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.core.codecs import ActionCodec
+from paceline.core.rows import Array, Records, Status
+from paceline.core.specs import Spec
+from paceline.datasets import columns, units, unpickling
+from paceline.datasets.columns import ColumnError
+from paceline.datasets.options import ReadOptions
+from paceline.errors import InputError
+from paceline.replay import recording
+from paceline.replay.recording import Recording
+from paceline.settings import text
+
+MAX_FILE_BYTES = 256 * 2**20
+"""RLlib itself starts a new file at 64 MiB."""
+_BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches is read as well.
+_NEEDED = "obs", "new_obs", "actions", "rewards"
+_POLICY_OUTPUTS = {"action_dist_inputs", "action_logp", "action_prob"}
+_ADVICE = "Use a sound recording of the same env."
+
+
+class Batch(NamedTuple):
+    place: str
+    columns: Mapping[str, Any]
+
+    @property
+    def ends(self) -> str:
+        """The name of the column of terminations."""
+        return "terminateds" if "terminateds" in self.columns else "dones"
+
+    @property
+    def is_one_step(self) -> bool:
+        """Whether the values lack the batch axis, as Ray Data writes them."""
+        return all(isinstance(self.columns[name], int | float) for name in ("rewards", self.ends))
+
+    def plain(self, name: str) -> Any:
+        """[count], not unpacked, for a column that may hold text."""
+        return [self.columns.get(name)] if self.is_one_step else self.columns.get(name)
+
+    def column(self, name: str) -> Any:
+        """[count, ...], with whatever is packed in it unpacked."""
+        try:
+            values = _unpacked(self.columns[name], depth=4)
+        except unpickling.PackingError as error:
+            raise ColumnError(f"{name} {error}") from None
+        return [values] if self.is_one_step else values
+
+    def numbers(self, name: str, count: int) -> Array:
+        """[count], zeros if there is no such column."""
+        if name not in self.columns:
+            return np.zeros(count)
+        return columns.shaped(name, self.column(name), count, ())
+
+
+def looks_like_json(start: bytes) -> bool:
+    """JSON's punctuation is ASCII, so the file's encoding need not be known."""
+    return start.decode("ascii", "ignore").lstrip("\0 \t\r\n")[:1] in ("{", "[", "")
+
+
+def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | None:
+    if (spec := spec or guess_spec([path], options)) is None:
+        return None
+    parts, size, first_place, is_from_policy = [], 0, "", False
+    episodes: dict[tuple[Any, Any], int] = {}
+    for batch in _batches(path, options.policy):
+        with _at(batch.place):
+            parts.append(_steps(batch, spec, episodes))
+        if (size := size + parts[-1][0].nbytes) > 2 * recording.MAX_BYTES:
+            raise recording.too_large(str(path))
+        first_place = first_place or batch.place
+        is_from_policy |= not _POLICY_OUTPUTS.isdisjoint(batch.columns)
+    if not parts:
+        return None  # A worker that had sampled nothing.
+    rows, *chosen = (np.concatenate(x) for x in zip(*parts, strict=True))
+    with _at(first_place):  # The units are judged from the whole file, as a line may be one step.
+        actions = _actions(chosen, spec, options.actions_normalized)
+    if options.actions_normalized is None and (
+        warning := units.ambiguity(chosen, spec.actions, is_from_policy)
+    ):
+        options.warn(str(path), warning)
+    order = np.argsort(rows["env"][:, 0], kind="stable")
+    rows, actions = rows[order], actions[order]
+    # A step's first row is dropped where the step before it ended at the same observation.
+    is_held = (rows["env"][1:, 0] == rows["env"][:-1, 1]) & (
+        rows["status"][:-1, 1] == Status.MIDDLE
+    )
+    for name in spec.inputs:
+        are_equal = rows[name][1:, 0] == rows[name][:-1, 1]
+        is_held &= are_equal.all(axis=tuple(range(1, are_equal.ndim)))
+    kept = np.ones(rows.shape, np.bool_)
+    kept[1:, 0] = ~is_held
+    return Recording.of(spec, rows[kept], actions[kept], str(path))
+
+
+def guess_spec(paths: Sequence[Path], options: ReadOptions) -> Spec | None:
+    """The observations are taken for boxes, and the actions' bounds are the widest seen."""
+    observations, actions, are_whole = None, None, True
+    for batch in (batch for path in paths for batch in _batches(path, options.policy)):
+        with _at(batch.place):
+            observations = observations or columns.guess_space(batch.column("obs"), None, False)
+            actions = columns.guess_space(chosen := batch.column("actions"), actions, True)
+            are_whole = are_whole and columns.are_whole(chosen)
+    if observations is None or actions is None:
+        return None
+    if options.actions_normalized:
+        return Spec(observations, columns.with_unit_bounds(actions))
+    if are_whole and actions.kind == "Box":
+        options.warn(
+            str(paths[0]),
+            "Its actions are whole numbers written as floats, such as 1.0, and are read as "
+            "continuous. If they are discrete, give the env or its spaces.",
+        )
+    return Spec(observations, actions)
+
+
+@contextlib.contextmanager
+def _at(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ColumnError as error:
+        raise InputError(f"{place}: {error}. {_ADVICE}") from None
+
+
+def _actions(chosen: list[Array], spec: Spec, are_normalized: bool | None) -> Records:
+    """[steps, 2], to match `_steps`: the action belongs to the row that it leads to."""
+    leaves = zip(chosen, spec.actions.leaves(), strict=True)
+    arrays = [units.in_env_units(x, leaf, are_normalized) for x, (_, leaf) in leaves]
+    actions = np.zeros((len(arrays[0]), 2), spec.action_dtype)
+    continuous, discrete = ActionCodec.of(spec).from_leaves(arrays)
+    actions["continuous"][:, 1], actions["discrete"][:, 1] = continuous, discrete
+    return actions
+
+
+def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Array, ...]:
+    """The rows, and then each array of the action as the file has it: [steps, *shape].
+
+    The rows are [steps, 2]: the one that a step begins from, and the one that it leads to.
+    """
+    rewards = columns.numeric("rewards", batch.column("rewards")).ravel()
+    if not (count := len(rewards)):
+        raise ColumnError("rewards is empty")
+    rows = recording.blank(spec, 2 * count, batch.place)[0].reshape(count, 2)
+    for side, name in enumerate(("obs", "new_obs")):
+        arrays = columns.leaves(name, batch.column(name), spec.observations, count)
+        for key, x in zip(spec.inputs, arrays, strict=True):
+            rows[key][:, side] = x
+        if "obs.action_mask" in spec.inputs and rows["obs.action_mask"][0, 0].size == sum(
+            spec.branches
+        ):
+            rows["mask"][:, side] = rows["obs.action_mask"][:, side].reshape(count, -1) > 0
+    chosen = columns.leaves("actions", batch.column("actions"), spec.actions, count)
+    timed_out = _timed_out(batch.plain("infos"), count)
+    terminated = (batch.numbers(batch.ends, count) != 0) & ~timed_out
+    truncated = (batch.numbers("truncateds", count) != 0) | timed_out
+    rows["status"][:, 1] = np.select(
+        [terminated, truncated], [Status.TERMINATED, Status.TRUNCATED], Status.MIDDLE
+    )
+    rows["reward"][:, 1, 0] = columns.as_floats("rewards", rewards)
+    ids = zip(*(_labels(batch, name, count) for name in ("eps_id", "agent_index")), strict=True)
+    rows["env"] = np.array([episodes.setdefault(key, len(episodes)) for key in ids])[:, None]
+    return rows, *chosen
+
+
+def _labels(batch: Batch, name: str, count: int) -> list[Any]:
+    values = batch.plain(name)
+    if isinstance(values, list) and len(values) == count and all(type(x) is str for x in values):
+        return values
+    return list(batch.numbers(name, count).tolist())
+
+
+def _timed_out(infos: Any, count: int) -> Array:
+    """Old files have only `dones`, and tell a time limit in this way."""
+    if not isinstance(infos, list) or len(infos) != count:
+        return np.zeros(count, np.bool_)
+    return np.array([isinstance(x, dict) and x.get("TimeLimit.truncated") is True for x in infos])
+
+
+def _unpacked(value: Any, depth: int) -> Any:
+    if isinstance(value, str):
+        return unpickling.unpack(value)
+    if isinstance(value, dict) and depth:
+        return {key: _unpacked(item, depth - 1) for key, item in value.items()}
+    if not (isinstance(value, list) and value and isinstance(value[0], str)):
+        return value
+    cells, size = [], 0
+    for cell in value:
+        cells.append(columns.numeric("a packed row", unpickling.unpack(str(cell))))
+        if (size := size + cells[-1].nbytes) > unpickling.MAX_BYTES:
+            raise unpickling.PackingError("unpacks to over the limit of 1 GiB")
+    return cells
+
+
+def _batches(path: Path, policy: str | None) -> Iterator[Batch]:
+    """Of `policy`, or of the file's only one."""
+    whole = _text(path)
+    found = (_by_policy(x) for _, x in _documents(path, whole)) if "policy_batches" in whole else ()
+    names = list(dict.fromkeys(name for group in found for name in group or ()))
+    if len(names) > 1 and policy not in names:
+        listed = ", ".join(names)[:200]
+        raise InputError(f"{path} has several policies. Give yours the name of one: {listed}.")
+    for place, batch in _documents(path, whole):
+        if (group := _by_policy(batch)) is not None:
+            batch = group.get(policy if policy in names else next(iter(names), ""), {"rewards": []})
+        if not isinstance(batch, dict):
+            raise InputError(f"{place} is JSON, but not one of RLlib's batches. {_ADVICE}")
+        if batch.get("rewards") == []:
+            continue
+        missing = [name for name in _NEEDED if name not in batch]
+        missing += [] if batch.keys() & {"terminateds", "dones"} else ["terminateds (or dones)"]
+        if missing:
+            raise InputError(
+                f"{place} is not one of RLlib's batches: it has no {', '.join(missing)}."
+            )
+        yield Batch(place, batch)
+
+
+def _by_policy(batch: Any) -> dict[str, Any] | None:
+    group = batch.get("policy_batches") if isinstance(batch, dict) else None
+    return group if isinstance(group, dict) else None
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise InputError(f"{path} is over the limit of 256 MiB. Split it by lines into a folder.")
+    return text.decode(path.read_bytes())
+
+
+def _documents(path: Path, whole: str) -> Iterator[tuple[str, Any]]:
+    """Each JSON object with its "file:line", however the file has been laid out."""
+    decoder, line, at, counted = json.JSONDecoder(), 1, 0, 0
+    while (at := _BETWEEN.match(whole, at).end()) < len(whole):  # type: ignore[union-attr]
+        line, counted = line + whole.count("\n", counted, at), at
+        try:
+            document, at = decoder.raw_decode(whole, at)
+        except json.JSONDecodeError as error:
+            is_cut = not whole[error.pos :].strip().count("\n") and not whole.rstrip().endswith("}")
+            cause = "the file is cut short" if is_cut else f"this is not JSON ({error.msg})"
+            raise InputError(
+                f"{path}:{error.lineno}, column {error.colno:,}: {cause}. Remove that line."
+            ) from None
+        except (RecursionError, ValueError):
+            raise InputError(f"{path}:{line} is not one of RLlib's batches. {_ADVICE}") from None
+        yield f"{path}:{line}", document

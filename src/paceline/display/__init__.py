@@ -1,0 +1,1 @@
+"""Text and charts for people: the console, notebooks and number formats."""

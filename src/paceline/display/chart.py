@@ -1,0 +1,162 @@
+"""Line charts as inline SVG, for reports and notebooks. Templates escape what they are given."""
+
+import functools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from paceline.core.rows import Array
+from paceline.display import units
+
+COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#8460c4", "#8c6d31"
+GREY = "#a8adb3"
+
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 8, 38
+_LOG_SPAN = 1000  # Else one run that diverged would flatten the others.
+_LARGEST = 1e250  # So that the difference of any two values is finite.
+
+
+class Line(NamedTuple):
+    """The mean of some runs, and their range. Every array is [points]."""
+
+    x: Array
+    mean: Array
+    low: Array
+    high: Array
+
+
+class Series(NamedTuple):
+    name: str
+    line: Line
+    rank: int = 0
+    """Chooses its colour. Past the last of those, it is grey and has no band."""
+
+
+class Mark(NamedTuple):
+    x: float
+    kind: str
+    """"fault", "edit" or "resume"."""
+    text: str
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+    start: float
+    stop: float
+    """The pixels at which `low` and `high` lie."""
+    is_log: bool = False
+    """Then those two are exponents of ten."""
+
+    @classmethod
+    def around(cls, values: Array, start: float, stop: float, margin: float = 0.0) -> "Axis":
+        low, high = float(values.min()), float(values.max())
+        is_flat = high - low <= 1e-6 * abs(high) + 1e-30
+        spare = 0.1 * (abs(high) + (abs(high) < 1e-30)) if is_flat else margin * (high - low)
+        return cls(low - spare, high + spare, start, stop)
+
+    def pixel(self, value: Any) -> Any:
+        share = ((np.log10(value) if self.is_log else value) - self.low) / (self.high - self.low)
+        return np.round(self.start + share * (self.stop - self.start), 1)
+
+    def ticks(self, most: int) -> list[tuple[float, str]]:
+        """Round values, as their pixels and labels."""
+        least = (self.high - self.low) / most
+        power = 10.0 ** math.floor(math.log10(least))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
+        step = math.ceil(step) if self.is_log else step
+        counts = range(math.ceil(self.low / step), math.floor(self.high / step) + 1)
+        values = (10.0 ** (n * step) if self.is_log else n * step for n in counts)
+        return [(self.pixel(value), units.short(value)) for value in values]
+
+
+def colour(rank: int) -> str:
+    return COLOURS[rank] if rank < len(COLOURS) else GREY
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < _LARGEST
+
+
+def line_of(runs: Iterable[Sequence[Mapping[str, Any]]], key: str, most: int = 200) -> Line | None:
+    """Against steps, from each run's records. Where some runs have ended, it is of the others."""
+    curves = []
+    for records in runs:
+        pairs = ((record.get("steps"), record.get(key)) for record in records)
+        if points := sorted(pair for pair in pairs if all(map(is_number, pair))):
+            curves.append(_thinned(np.array(points, np.float64), most).T)
+    if not curves:
+        return None
+    x = np.unique(np.concatenate([own for own, _ in curves]))
+    x = x[np.linspace(0, len(x) - 1, min(len(x), most)).round().astype(int)]
+    values = np.array([np.interp(x, own, y, np.nan, np.nan) for own, y in curves])
+    return Line(x, *(reduce(values, axis=0) for reduce in (np.nanmean, np.nanmin, np.nanmax)))
+
+
+def draw(
+    title: str,
+    series: Sequence[Series],
+    marks: Iterable[Mark] = (),
+    against: str = "steps",
+    size: tuple[int, int] = (560, 280),
+    may_be_log: bool = False,
+) -> Markup:
+    (width, height), marks = size, list(marks)
+    xs = np.concatenate([[0.0, *(mark.x for mark in marks)], *(own.line.x for own in series)])
+    ys = np.concatenate([part for own in series for part in own.line[1:]])
+    x = Axis.around(xs, _LEFT, width - _RIGHT)
+    is_log = may_be_log and 0 < _LOG_SPAN * ys.min() < ys.max()
+    y = Axis.around(np.log10(ys) if is_log else ys, height - _BOTTOM, _TOP, margin=0.05)
+    y = y._replace(is_log=bool(is_log))
+
+    def points(across: Array, up: Array) -> str:
+        return " ".join(f"{a:g},{b:g}" for a, b in zip(x.pixel(across), y.pixel(up), strict=True))
+
+    lines = [
+        {
+            "name": name,
+            "rank": rank,
+            "colour": colour(rank),
+            "points": points(*(np.resize(part, max(2, len(part))) for part in line[:2])),
+            "is_point": len(line.x) == 1,
+            "values": " ".join(f"{a:.10g},{b:.5g}" for a, b in zip(*line[:2], strict=True)),
+            "band": rank < len(COLOURS)
+            and (line.low < line.high).any()
+            and points(np.r_[line.x, line.x[::-1]], np.r_[line.low, line.high[::-1]]),
+        }
+        for name, line, rank in reversed(series)  # The best is drawn last, on top.
+    ]
+    crowds: dict[tuple[int, str], list[str]] = {}
+    for mark in marks:
+        crowds.setdefault((round(x.pixel(mark.x)), mark.kind), []).append(mark.text)
+    frame = {"title": title, "against": against, "width": width, "height": height, "x": x, "y": y}
+    return render("display", "chart.svg", lines=lines, marks=crowds, **frame)
+
+
+def render(package: str, template: str, **values: Any) -> Markup:
+    """Fill a template from the `templates` folder of one of Paceline's packages."""
+    return Markup(_templates(package).get_template(template).render(values))
+
+
+@functools.cache
+def _templates(package: str) -> jinja2.Environment:
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader(f"paceline.{package}"),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters |= {"number": units.number, "duration": units.duration, "colour": colour}
+    return templates
+
+
+def _thinned(points: Array, most: int) -> Array:
+    """[N, 2] -> [up to most, 2], as the means of neighbours."""
+    if len(points) <= most:
+        return points
+    return np.array([part.mean(axis=0) for part in np.array_split(points, most)])

@@ -1,0 +1,174 @@
+"""Which policy plays each of an env's agents, and on which team."""
+
+import re
+from collections import Counter
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import cached_property
+from typing import NamedTuple
+
+from paceline.core.specs import Spec
+from paceline.errors import InputError
+
+_USUAL_SEATS, _MOST_SEATS = 64, 1024
+
+
+class Place(NamedTuple):
+    behaviour: str
+    team: int
+    """From 1, or 0 for none. Agents with the same behaviour and team are a group."""
+
+
+@dataclass(frozen=True)
+class MappingRules:
+    """What the user asked for. Agents are matched by patterns, such as "red_*"."""
+
+    policies: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    teams: Sequence[Sequence[str]] = ()
+    needs_teams: bool = False
+    max_agents: int | None = None
+
+    def policy_of(self, agent: Hashable) -> str | None:
+        names, patterns = self._policy_patterns
+        found = patterns.matching(str(agent))
+        return names[min(found)] if found else None
+
+    @cached_property
+    def _policy_patterns(self) -> tuple[list[str], "_Patterns"]:
+        return list(self.policies), _Patterns(list(self.policies.values()))
+
+
+class PolicyMapping:
+    """`MappingRules`, applied to one env. An agent that no pattern names shares by its spaces."""
+
+    def __init__(
+        self, mapping_rules: MappingRules, known: Mapping[Hashable, Spec], is_complete: bool
+    ) -> None:
+        """Unless `known` is complete, agents with other names may join later."""
+        self._rules, self._spaces, self._shared = (
+            mapping_rules,
+            dict[str, Spec](),
+            dict[Spec, str](),
+        )
+        names = [str(agent) for agent in known]
+        self._is_settled = False
+        if is_complete:
+            _check_patterns(mapping_rules, names)
+        unnamed: dict[Spec, list[str]] = {spec: [] for spec in known.values()}
+        for agent, spec in known.items():
+            if not mapping_rules.policy_of(agent):
+                unnamed[spec].append(str(agent))
+        self._taken = set(mapping_rules.policies)
+        for spec, alike in unnamed.items():
+            if alike:
+                self._shared[spec] = self._take_name(alike)
+        teams = mapping_rules.teams or (
+            self._natural_teams(known) if mapping_rules.needs_teams else ()
+        )
+        self._teams = _Patterns(teams)
+        self.places = {agent: self.place(agent, spec) for agent, spec in known.items()}
+        """Of the known agents."""
+        self._is_settled = True
+        team_sizes = {behaviour: Counter[int]() for behaviour in self._spaces}
+        for place in self.places.values():
+            team_sizes[place.behaviour][place.team] += 1
+
+        self.specs, self.teams = dict[str, Spec](), dict[str, tuple[int, ...]]()
+        for behaviour, spaces in self._spaces.items():
+            sizes = team_sizes[behaviour]
+            count = sizes.total()
+            seats = min(count, _MOST_SEATS) if is_complete else max(count, _USUAL_SEATS)
+            seats = mapping_rules.max_agents or seats
+            group = min(seats, max(sizes.values())) if is_complete else seats
+            self.specs[behaviour] = Spec(spaces.observations, spaces.actions, seats, 1, group)
+            self.teams[behaviour] = tuple(sorted(sizes))
+
+    def place(self, agent: Hashable, spaces: Spec) -> Place:
+        behaviour = self._rules.policy_of(agent) or self._shared.get(spaces)
+        if behaviour is None or (self._is_settled and behaviour not in self._spaces):
+            raise InputError(
+                f"The agent {agent!r} is of a kind that the env did not start with. List one such "
+                "agent in possible_agents."
+            )
+        if self._spaces.setdefault(behaviour, spaces) != spaces:
+            raise InputError(
+                f"The policy {behaviour} would play {agent!r}, which has {spaces}, and others with "
+                f"{self._spaces[behaviour]}. Give them separate policies."
+            )
+        team = min(self._teams.matching(str(agent)), default=-1) + 1
+        if not team and self._teams.count:
+            raise InputError(f"The agent {agent!r} is in none of the teams. Add it to one.")
+        return Place(behaviour, team)
+
+    def _take_name(self, agents: list[str]) -> str:
+        stems = {_stem(agent) for agent in agents}
+        wishes = [*(stems if len(stems) == 1 else ["agent"]), re.sub(r"[^\w-]", "_", agents[0])]
+        taken = self._taken
+        name = next((name for name in wishes if name not in taken), f"{wishes[-1]}_{len(taken)}")
+        taken.add(name)
+        return name
+
+    def _natural_teams(self, known: Iterable[Hashable]) -> list[list[str]]:
+        """By name, as in red_0 and blue_0. Failing that, two agents are opponents."""
+        names = [str(agent) for agent in known]
+        stems = list(dict.fromkeys(map(_stem, names)))
+        if len(stems) > 1:
+            return [[f"{x}", f"{x}[0-9]*", f"{x}[_ .-][0-9]*"] for x in stems]
+        if len(names) == 2:
+            return [[name] for name in names]
+        raise InputError(
+            f"Self-play needs teams, and {_listed(names)} do not show theirs. Give them, as in "
+            f"teams: [[{names[0]}], [{names[-1]}]]."
+        )
+
+
+def family(name: str) -> list[str]:
+    """The patterns for a name, alone or with a suffix."""
+    return [name, f"{name}_*", f"{name}[0-9]*"]
+
+
+def _check_patterns(mapping_rules: MappingRules, names: list[str]) -> None:
+    wanted: list[Sequence[str]] = []
+    for patterns in (*mapping_rules.policies.values(), *mapping_rules.teams):
+        wanted += [patterns] if list(patterns) == family(patterns[0]) else [[x] for x in patterns]
+    matched = set[int]().union(*map(_Patterns(wanted).matching, names))
+    for index, own in enumerate(wanted):
+        if index not in matched:
+            raise InputError(f"No agent matches {own[0]}. The env has {_listed(names)}.")
+    for policy in mapping_rules.policies.keys() - set(map(mapping_rules.policy_of, names)):
+        raise InputError(f"Earlier policies take all the agents of {policy}. List it first.")
+    teams = _Patterns(mapping_rules.teams)
+    for name in names:
+        if len(teams.matching(name)) > 1:
+            raise InputError(f"The agent {name} is in several teams. Leave it in one.")
+
+
+class _Patterns:
+    """Lists of patterns, indexed by the text before any wildcard: each agent may have one."""
+
+    def __init__(self, lists: Sequence[Sequence[str]]) -> None:
+        self.count = len(lists)
+        self._by_prefix: dict[str, list[tuple[int, str]]] = {}
+        for index, patterns in enumerate(lists):
+            for pattern in patterns:
+                prefix = re.split(r"[*?\[]", pattern, maxsplit=1)[0]
+                self._by_prefix.setdefault(prefix, []).append((index, pattern))
+
+    def matching(self, name: str) -> set[int]:
+        """The indices of the lists that have a pattern for `name`."""
+        return {
+            index
+            for length in range(len(name) + 1)
+            for index, pattern in self._by_prefix.get(name[:length], ())
+            if name == pattern or fnmatchcase(name, pattern)
+        }
+
+
+def _stem(name: str) -> str:
+    """ "red" for red_0."""
+    return re.sub(r"[^\w-]", "_", re.sub(r"[_ .-]?\d+$", "", name)) or "agent"
+
+
+def _listed(names: list[str]) -> str:
+    return ", ".join(names[:12]) + ", ..." * (len(names) > 12)

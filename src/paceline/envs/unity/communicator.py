@@ -1,0 +1,102 @@
+"""The conversation with one game: the handshake, then a command and an answer in turn."""
+
+import contextlib
+import subprocess
+import time
+from typing import Any
+
+from paceline.core import seeds
+from paceline.envs.interface import Start
+from paceline.envs.unity import messages, player, side_channels
+from paceline.envs.unity.connection import Link
+from paceline.envs.unity.settings import EDITOR_PORT, UnityEnv
+from paceline.errors import EnvQuit, InputError
+
+_POLL_SECONDS, _PAUSE_SECONDS, _QUIT_SECONDS = 0.2, 5.0, 5.0
+
+
+class Replayed(Exception):
+    """The Editor was started afresh, so every episode in it is gone."""
+
+
+class Session:
+    def __init__(self, game: UnityEnv, start: Start) -> None:
+        self._game, self._start = game, start
+        executable = None if game.path is None else player.find_executable(game.path)
+        port = game.port and game.port + start.number
+        self._link = Link(game.host, port if executable else port or EDITOR_PORT)
+        self._process: subprocess.Popen[bytes] | None = None
+        self._has_met, self._unsent = False, b""
+        try:
+            if executable is None:
+                print(f"Listening on port {self._link.port}. Press Play in the Editor.", flush=True)
+            else:
+                self._process = player.launch(game, executable, self._link.port, start.number)
+            self._greet(self._receive())
+        except BaseException:
+            self.close()
+            raise
+
+    def exchange(self, command: int, message: Any, side_channel: bytes) -> Any:
+        """Returns the game's output. Raises Replayed, after which only a reset may follow."""
+        message.input.step.command = command
+        message.input.step.side_channel = self._unsent + side_channel
+        self._unsent = b""
+        self._link.reply(message)
+        answer = self._receive()
+        if answer.output.about.version and not answer.output.HasField("step"):
+            self._greet(answer)
+            raise Replayed
+        return answer.output
+
+    def close(self) -> None:
+        try:
+            self._link.hang_up()
+            if self._process is not None:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    self._process.wait(_QUIT_SECONDS if self._has_met else 0)
+                self._process.kill()
+                self._process.wait(_QUIT_SECONDS)
+        finally:
+            self._link.close()
+
+    def _greet(self, hello: Any) -> None:
+        about = hello.output.about
+        if about.version.split(".")[0] != messages.VERSION.split(".")[0]:
+            raise InputError(
+                f"The game speaks version {about.version or '?'} of the ML-Agents protocol, and "
+                f"Paceline {messages.VERSION}. Use ML-Agents' Unity package 1.0 or later."
+            )
+        self.package_version: str = about.package_version
+        reply = messages.new_message()
+        welcome = reply.input.welcome
+        welcome.seed = seeds.derive(self._start.seed, "game") % 2**31
+        welcome.version, welcome.package_version = messages.VERSION, "1.1.0"
+        welcome.num_areas = self._game.num_areas
+        for capability in welcome.capabilities.DESCRIPTOR.fields:
+            setattr(welcome.capabilities, capability.name, True)
+        self._link.reply(reply)
+        self._has_met, self._unsent = True, side_channels.engine_frames(self._game)
+        self._receive()  # It only asks for the first command.
+
+    def _receive(self) -> Any:
+        """The pool keeps the deadline, except for an Editor that has begun to play."""
+        began, has_told = time.monotonic(), False
+        while True:
+            if (message := self._link.receive(_POLL_SECONDS)) is not None:
+                break
+            if self._process is not None and (code := self._process.poll()) is not None:
+                hint = (
+                    "" if self._has_met else " before it connected. Try no_graphics, or see its log"
+                )
+                raise ChildProcessError(f"The game exited with code {code}{hint}.")
+            if self._process is None and self._has_met:
+                self._start.keep_alive()
+                if not has_told and time.monotonic() - began > _PAUSE_SECONDS:
+                    has_told = True
+                    print("The Editor seems to be paused. Waiting for it to go on.", flush=True)
+        if message.header.status == messages.OK:
+            return message
+        if self._process is None:
+            raise EnvQuit("the Editor left play mode")
+        raise ChildProcessError("The game quit by itself.")

@@ -1,0 +1,1 @@
+"""The replay buffer, which also holds the rollouts of on-policy algorithms."""

@@ -1,0 +1,69 @@
+"""`Buffer`: the experience that an agent learns from, whether a collector or a user fills it."""
+
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from paceline.errors import InputError
+from paceline.replay.adder import Adder
+from paceline.replay.recording import Recording
+from paceline.replay.staging import Batch, Staging
+from paceline.replay.storage import Cursor, ReplayStorage
+from paceline.settings.base import Settings
+from paceline.settings.values import Count
+
+if TYPE_CHECKING:
+    from paceline.agents.agent import Agent
+
+
+class _Arguments(Settings):
+    capacity: Count
+
+
+class Buffer(ReplayStorage, Adder):
+    """The latest `capacity` steps. It takes its spaces from the first agent that learns from it."""
+
+    def __init__(self, capacity: int = 1_000_000) -> None:
+        super().__init__(_Arguments(capacity=capacity).capacity)
+        self._staging = Staging(self.capacity)
+        self._recordings: list[Recording] = []  # These wait for an agent too.
+        self._reader: Callable[[], Agent | None] = lambda: None
+        self._cursors: weakref.WeakKeyDictionary[Agent, Cursor] = weakref.WeakKeyDictionary()
+
+    def __len__(self) -> int:
+        waiting = len(self._staging.waiting) + sum(x.steps for x in self._recordings)
+        return min(super().__len__() + waiting, self.capacity)
+
+    def add_episodes(self, episodes: Recording) -> None:
+        """Add what `read_episodes` returned. Its steps can be replayed, but earn no updates."""
+        if not isinstance(episodes, Recording):
+            raise InputError("add_episodes takes what paceline.read_episodes(path) returns.")
+        if episodes.steps + sum(x.steps for x in self._recordings) > self.capacity:
+            raise InputError(
+                f"{episodes.source} has {episodes.steps:,} steps, and there is room for "
+                f"{self.capacity:,} in all. Raise the buffer's capacity (replay_size)."
+            )
+        self._recordings.append(episodes)
+
+    def open_to(self, agent: "Agent") -> Batch | None:
+        """Make "new" mean new to `agent`. Stores and returns any steps that were added by hand."""
+        spec = agent.spec
+        if self.layout not in (None, (spec.row_dtype, spec.decision_dtype(agent.memory))):
+            raise InputError(
+                "This buffer was filled for an agent with other spaces or another memory. "
+                "Give this agent a buffer of its own."
+            )
+        if (reader := self._reader()) is not agent:
+            if reader is not None:
+                self._cursors[reader] = self.cursor
+            # An agent that has learned before, such as a reloaded one, takes over from the last.
+            self.cursor = self._cursors.get(agent, self.cursor if agent.steps else Cursor())
+            self._reader = weakref.ref(agent)
+        while self._recordings:
+            self.preload(self._recordings.pop(0).segment(spec, agent.memory))
+        if not self._staging.waiting:
+            return None
+        batch = self._staging.take(spec, agent.memory, agent.retrace)
+        self.steps += batch.dropped
+        self.amend_masks(self.extend(batch.segment)[batch.has_mask], batch.masks[batch.has_mask])
+        return batch

@@ -1,0 +1,26 @@
+"""Pointers between the rows of a ring, kept as distances, which take half the room of ids."""
+
+import numpy as np
+
+from paceline.core.rows import Array
+
+NO_ROW = -1
+
+
+class Links:
+    """For the id of each row that is held, the id of another row, or NO_ROW.
+
+    A row too far away to be held with it may come back as another such row.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._distances: Array = np.zeros(slots, np.int32 if slots < 2**31 else np.int64)
+
+    def __getitem__(self, ids: Array) -> Array:
+        distances = self._distances[ids % len(self._distances)]
+        return np.where(distances, ids + distances, NO_ROW)
+
+    def __setitem__(self, ids: Array, others: Array | int) -> None:
+        slots = len(self._distances)
+        distances = np.maximum(np.minimum(others - ids, slots), -slots)
+        self._distances[ids % slots] = np.where(others == NO_ROW, 0, distances)

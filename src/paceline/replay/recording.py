@@ -1,0 +1,140 @@
+"""Recorded episodes in memory, whichever kind of file they came from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from paceline.core.rows import Records, Segment, Status
+from paceline.core.spaces import Space
+from paceline.core.specs import Spec
+from paceline.errors import InputError
+
+MAX_BYTES = 4 * 2**30
+"""Of all the rows that are read together."""
+_OWN_SEAT = -1  # So that no recorded row is ever linked to one from a live env.
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Episodes one after another, each from a first row to a terminated or truncated one."""
+
+    spec: Spec = field(repr=False)
+    rows: Records = field(repr=False)
+    actions: Records = field(repr=False)
+    """What led to each row."""
+    source: str = "The recording"
+    """Where it came from."""
+
+    @classmethod
+    def of(cls, spec: Spec, rows: Records, actions: Records, source: str) -> "Recording":
+        """From rows in any order among seats. An episode that just stops counts as truncated."""
+        order = np.lexsort((rows["agent"], rows["env"]))
+        status, env, agent = (rows[key][order] for key in ("status", "env", "agent"))
+        follows = np.zeros(len(order), np.bool_)
+        follows[1:] = (env[1:] == env[:-1]) & (agent[1:] == agent[:-1])
+        follows[1:] &= (status[:-1] <= Status.MIDDLE) & (status[1:] != Status.FIRST)
+        follows &= status != Status.LOST
+        leads_on = np.append(follows[1:], False)[: len(order)]
+        status[~leads_on & (status == Status.MIDDLE)] = Status.TRUNCATED
+        status[~follows] = Status.FIRST
+        kept = follows | leads_on
+        rows, actions = rows[order[kept]], actions[order[kept]]
+        rows["status"], rows["env"] = status[kept], _OWN_SEAT
+        rows["agent"] = rows["group"] = rows["team"] = 0
+        rows["reward"][rows["status"] == Status.FIRST] = 0
+        actions[rows["status"] == Status.FIRST] = np.zeros((), actions.dtype)
+        return cls(Spec(spec.observations, spec.actions), rows, actions, source)
+
+    @classmethod
+    def join(cls, parts: Sequence["Recording"], source: str) -> "Recording":
+        first = parts[0]
+        for part in parts[1:]:
+            part.require_fit(first.spec, first.source)
+        rows, actions = (
+            np.concatenate(x) for x in zip(*((p.rows, p.actions) for p in parts), strict=True)
+        )
+        return cls(first.spec, rows, actions, source)
+
+    @property
+    def observation_space(self) -> Space:
+        """For `build`."""
+        return self.spec.observations
+
+    @property
+    def action_space(self) -> Space:
+        return self.spec.actions
+
+    @property
+    def steps(self) -> int:
+        return int(np.count_nonzero(self.rows["status"] != Status.FIRST))
+
+    @property
+    def returns(self) -> list[float]:
+        """One for each episode."""
+        starts = np.flatnonzero(self.rows["status"] == Status.FIRST)
+        rewards = self.rows["reward"][:, 0].astype(np.float64)
+        return [float(x) for x in np.add.reduceat(rewards, starts)] if len(starts) else []
+
+    def segment(self, spec: Spec, memory: int) -> Segment:
+        """For an agent's buffer. What the agent would have remembered is left blank."""
+        self.require_fit(spec, "the agent")
+        decisions = np.zeros(len(self.rows), spec.decision_dtype(memory))
+        decisions["action"], decisions["round"] = self.actions, np.arange(len(decisions))
+        return Segment(self.rows, decisions)
+
+    def require_fit(self, spec: Spec, owner: str) -> None:
+        for part, ours, theirs in (
+            ("observations", self.spec.observations, spec.observations),
+            ("actions", self.spec.actions, spec.actions),
+        ):
+            if not ours.is_like(theirs):
+                raise InputError(
+                    f"{self.source} has {part} of {ours}, and {owner} has {theirs}. Use a "
+                    "recording of the same env."
+                )
+
+    def first_flaw(self) -> tuple[int, str] | None:
+        """The first row whose values could not have been recorded, and what is wrong with it."""
+        spec, rows, actions = self.spec, self.rows, self.actions
+        flaws = {"the reward is not finite": ~np.isfinite(rows["reward"])}
+        for name, leaf in spec.inputs.items():
+            x = rows[name].reshape(len(rows), leaf.size)
+            if leaf.low:
+                flaws[f"{name} is outside {leaf}"] = (x < leaf.low) | (x > leaf.high)
+            elif x.dtype.kind == "f":
+                flaws[f"{name} is not finite"] = ~np.isfinite(x)
+        flaws["the action is not finite"] = ~np.isfinite(actions["continuous"])
+        chosen = actions["discrete"]
+        flaws[f"the action is outside {spec.actions}"] = (chosen < 0) | (chosen >= spec.branches)
+        found = ((int(x.any(axis=1).argmax()), text) for text, x in flaws.items() if x.any())
+        return min(found, default=None)
+
+    def place(self, row: int) -> str:
+        starts = np.flatnonzero(self.rows["status"][: row + 1] == Status.FIRST)
+        return f"step {row - starts[-1]:,} of episode {len(starts):,}"
+
+    def allow_chosen(self) -> None:
+        """A person may press what a mask forbids, and the step is then no less of an example."""
+        starts = self.spec.branch_starts
+        steps = np.flatnonzero(self.rows["status"] != Status.FIRST)
+        self.rows["mask"][steps[:, None] - 1, starts + self.actions["discrete"][steps]] = True
+
+
+def blank(spec: Spec, count: int, source: str) -> tuple[Records, Records]:
+    """Room for `count` rows and their actions, if that is within the limit."""
+    leaves = [leaf.size for leaf in spec.inputs.values()]
+    if min(leaves) <= 0:
+        raise InputError(
+            f"{source} has an array of no values in {spec.observations}. Remove that array."
+        )
+    is_sane = sum(leaves) + sum(spec.branches) < 2**26
+    if not is_sane or count * (spec.row_dtype.itemsize + spec.action_dtype.itemsize) > MAX_BYTES:
+        raise too_large(source)
+    rows = np.zeros(count, spec.row_dtype)
+    rows["mask"] = True
+    return rows, np.zeros(count, spec.action_dtype)
+
+
+def too_large(source: str) -> InputError:
+    return InputError(f"{source} is over the limit of 4 GiB of steps. Use fewer episodes.")

@@ -1,0 +1,359 @@
+"""How experience is stored: the replay of off-policy agents, and the rollouts of on-policy ones."""
+
+import math
+import weakref
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from paceline.core.rows import Array, Observations, Records, Segment, Status, observations
+from paceline.errors import InputError
+from paceline.replay.links import NO_ROW, Links
+from paceline.replay.priorities import SumTree
+from paceline.replay.snapshots import Block, BufferSnapshot
+
+BLOCK_BYTES = 4 * 2**20
+LINK_BYTES = 8
+"""What each row costs beyond its own bytes."""
+
+_MAX_REDRAWS = 1000
+_SPARE_BYTES, _SPARE_SHARE = 32 * 2**20, 16
+
+
+class Transitions(NamedTuple):
+    """A batch of steps. Every array starts with the shape of the ids that were asked for."""
+
+    obs: Observations
+    mask: Array  # [..., sum(branches)]
+    memory: Array  # [..., memory], as it was before `obs`
+    continuous: Array  # [..., continuous]
+    discrete: Array  # [..., len(branches)]
+    log_prob: Array  # [...], under the policy that acted
+    reward: Array  # [..., streams]
+    terminated: Array  # [...]
+    next_obs: Observations
+    next_mask: Array  # [..., sum(branches)]
+
+
+class StepOrigins(NamedTuple):
+    """Whose steps these are, and when they were taken. Every array is [N]."""
+
+    env: Array
+    agent: Array
+    group: Array
+    first_round: Array
+    last_round: Array
+    is_first: Array
+    """Whether the step began its episode."""
+    status: Array
+    is_open: Array
+    """Whether the agent has taken no later step, but is still playing."""
+
+
+class Cursor(NamedTuple):
+    """How much of a ring has been taken."""
+
+    rows: int = 0
+    steps: int = 0
+
+
+def slots_for(capacity: int, row_bytes: int) -> int:
+    """Room for `capacity` steps, and for the rows that only begin an episode.
+
+    That is enough for any episodes if it is cheap, or else for episodes of 16 steps or more.
+    """
+    return capacity + min(capacity + 1024, max(capacity // _SPARE_SHARE, _SPARE_BYTES // row_bytes))
+
+
+class ReplayStorage:
+    """The latest `capacity` steps, as rows linked into one chain for each seat of each env.
+
+    Rows never change once added. Each has an id that counts up for ever, and a step goes by the
+    id of the row that completed it. An episode's first observation takes a row but is no step.
+    """
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self.steps = 0
+        """How many steps were ever added."""
+        self.cursor = Cursor()
+        self._start = self._end = 0  # The ids of the oldest row held, and of the next to come.
+        self._held, self._slots = 0, 1
+        self._latest: dict[tuple[int, int], tuple[int, bool]] = {}  # By seat: id, and if running.
+        self._priorities: SumTree | None = None
+        self._lent: list[weakref.ref[Block]] = []
+        self._rows: Records = np.zeros(0, np.void)
+        self._decisions: Records = np.zeros(0, np.void)
+        self._previous = Links(1)  # In the same episode.
+        self._next = Links(1)  # In the same seat, whatever the episode.
+
+    def __len__(self) -> int:
+        return self._held
+
+    @property
+    def layout(self) -> tuple[np.dtype[Any], np.dtype[Any]] | None:
+        return (self._rows.dtype, self._decisions.dtype) if len(self._rows) else None
+
+    @property
+    def new_steps(self) -> int:
+        """How many steps were added since the last `take_new`."""
+        return self.steps - self.cursor.steps
+
+    def extend(self, segment: Segment) -> Array:
+        """Returns the ids of the steps that `segment` completes."""
+        if not len(self._rows):
+            self._slots = slots_for(self.capacity, sum(part.itemsize for part in segment))
+            self._rows, self._decisions = (np.zeros(self._slots, part.dtype) for part in segment)
+            self._previous, self._next = Links(self._slots), Links(self._slots)
+        starts = range(0, max(1, len(segment.rows)), self._slots)
+        parts = [self._append(*(part[at : at + self._slots] for part in segment)) for at in starts]
+        return np.concatenate(parts)
+
+    def preload(self, segment: Segment) -> None:
+        """Store recorded steps. A learner will take them in, but they earn it no updates."""
+        steps = self.steps
+        self.extend(segment)
+        self.steps = steps
+
+    def revisit(self, steps: int) -> None:
+        """Count `steps` as new although no row has come, as offline learning does."""
+        self.steps += steps
+
+    def amend_masks(self, ids: Array, masks: Array) -> None:
+        """Set the masks that the steps `ids` began from. Only a hand-filled ring needs this."""
+        is_held = (ids >= self._start) & self._is_step(ids)
+        self._rows["mask"][self._previous[ids[is_held]] % self._slots] = masks[is_held]
+
+    def take_new(self) -> Array:
+        """The ids of the steps added since the last call, as far as they are still held."""
+        ids = np.arange(max(self.cursor.rows, self._start), self._end)
+        self.skip_new()
+        return ids[self._is_step(ids)]
+
+    @property
+    def end(self) -> Cursor:
+        return Cursor(self._end, self.steps)
+
+    def skip_new(self) -> int:
+        """Pass over the new steps, which stay in the ring. Returns how many they were."""
+        skipped, self.cursor = self.new_steps, self.end
+        return skipped
+
+    def by_episode(self, ids: Array) -> tuple[Array, Array]:
+        """`ids` with each episode's steps adjacent, and whether each leads on to the next."""
+        slots = ids % self._slots
+        ids = ids[np.lexsort((ids, self._rows["agent"][slots], self._rows["env"][slots]))]
+        return ids, np.append(self._previous[ids[1:]] == ids[:-1], False)[: len(ids)]
+
+    def sample(self, rng: np.random.Generator, count: int, by_priority: bool = False) -> Array:
+        """The ids of `count` random steps, drawn with replacement."""
+        ids = np.empty(count, np.int64)
+        missing = np.arange(count)
+        for _ in range(_MAX_REDRAWS if self._held else 0):
+            if by_priority:
+                slots = self._tree().sample(rng, len(missing))
+                ids[missing] = self._start + (slots - self._start) % self._slots
+            else:
+                ids[missing] = rng.integers(self._start, self._end, len(missing))
+            missing = missing[~self._is_step(ids[missing])]
+            if not len(missing):
+                return ids
+        raise InputError("The buffer holds no whole step to learn from. Add steps, or enlarge it.")
+
+    def random_steps(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
+        return self.transitions(self.sample(rng, math.prod(shape)).reshape(shape))
+
+    def sample_sequences(
+        self, rng: np.random.Generator, count: int, length: int
+    ) -> tuple[Array, Array]:
+        """Ids, and whether each breaks with the one before it. Both are [count, length].
+
+        A sequence runs on into its seat's next episode, so there is no padding, and the first
+        steps of an episode are drawn as often as any other.
+        """
+        ids = np.empty((count, length), np.int64)
+        ids[:, 0] = self.sample(rng, count)
+        for at in range(1, length):
+            later = self._next[ids[:, at - 1]]
+            while (passed := (later != NO_ROW) & ~self._is_step(later)).any():
+                later[passed] = self._next[later[passed]]
+            if (has_run_out := later == NO_ROW).any():
+                later[has_run_out] = self.sample(rng, int(has_run_out.sum()))
+            ids[:, at] = later
+        restarts = np.ones(ids.shape, np.bool_)
+        restarts[:, 1:] = self._previous[ids[:, 1:]] != ids[:, :-1]
+        return ids, restarts
+
+    def follow(self, ids: Array, length: int) -> Array:
+        """[len(ids), length]: each step and those after it, then NO_ROW where the episode ends."""
+        chains = np.empty((len(ids), length), np.int64)
+        chains[:, 0] = ids
+        for at in range(1, length):
+            later = self._next[ids]
+            goes_on = (np.minimum(ids, later) != NO_ROW) & (self._previous[later] == ids)
+            ids = chains[:, at] = np.where(goes_on, later, NO_ROW)
+        return chains
+
+    def transitions(self, ids: Array, last_ids: Array | None = None) -> Transitions:
+        """The steps `ids`. With `last_ids`, each ends where that later step of its episode does."""
+        slots = ids % self._slots
+        before_slots = self._previous[ids] % self._slots
+        before, decisions = self._rows.take(before_slots), self._decisions.take(slots)
+        after = self._rows.take(slots if last_ids is None else last_ids % self._slots)
+        return Transitions(
+            obs=observations(before),
+            mask=before["mask"],
+            memory=self._decisions["memory"][before_slots],
+            continuous=decisions["action"]["continuous"],
+            discrete=decisions["action"]["discrete"],
+            log_prob=decisions["log_prob"],
+            reward=self.rewards(ids),
+            terminated=after["status"] == Status.TERMINATED,
+            next_obs=observations(after),
+            next_mask=after["mask"],
+        )
+
+    @property
+    def ids(self) -> range:
+        """Of the rows that are held."""
+        return range(self._start, self._end)
+
+    @property
+    def seats(self) -> int:
+        """How many chains have been begun."""
+        return len(self._latest)
+
+    def records(self, ids: Array) -> Segment:
+        return Segment(self._rows.take(ids % self._slots), self._decisions.take(ids % self._slots))
+
+    def statuses(self, ids: Array) -> Array:
+        return np.asarray(self._rows["status"][ids % self._slots])
+
+    def next_rows(self, ids: Array) -> Array:
+        """The row after each in its seat, whatever its episode, or NO_ROW."""
+        return self._next[ids]
+
+    def steps_during(self, ids: Array) -> Array:
+        """The steps older than all of `ids` that ended after one of those had begun."""
+        earlier = np.arange(self._previous[ids].min() + 1, ids.min())
+        return earlier[self._is_step(earlier)]
+
+    def origins(self, ids: Array) -> StepOrigins:
+        slots = ids % self._slots
+        before, rounds = self._previous[ids] % self._slots, self._decisions["round"]
+        env, agent, status = (self._rows[key][slots] for key in ("env", "agent", "status"))
+        return StepOrigins(
+            env,
+            agent,
+            group=self._rows["group"][before],
+            first_round=rounds[before],
+            last_round=rounds[slots],
+            is_first=self._rows["status"][before] == Status.FIRST,
+            status=status,
+            is_open=(status == Status.MIDDLE) & (self._next[ids] == NO_ROW),
+        )
+
+    def group_rewards(self, ids: Array) -> Array:
+        return np.asarray(self._rows["group_reward"][ids % self._slots])
+
+    def memories(self, ids: Array) -> Array:
+        """[..., memory], as each step left it."""
+        return np.asarray(self._decisions["memory"][ids % self._slots])
+
+    def rewards(self, ids: Array) -> Array:
+        """[..., streams]"""
+        return np.asarray(self._rows["reward"][ids % self._slots])
+
+    def priorities(self, ids: Array) -> Array:
+        return np.asarray(self._tree().weights[ids % self._slots])
+
+    def prioritize(self, ids: Array, priorities: Array) -> None:
+        self._tree().set(ids % self._slots, priorities)
+
+    def snapshot(self) -> BufferSnapshot:
+        """Blocks end at fixed ids, so a later snapshot repeats the full ones unchanged."""
+        block_rows = max(1, BLOCK_BYTES // max(1, self._rows.itemsize + self._decisions.itemsize))
+        blocks, start = [], self._start
+        while start < self._end:
+            slot = start % self._slots
+            size = min(block_rows - slot % block_rows, self._slots - slot, self._end - start)
+            view = Segment(self._rows[slot : slot + size], self._decisions[slot : slot + size])
+            blocks.append(Block(start, view))
+            start += size
+        self._lent = [ref for ref in self._lent if ref()] + [weakref.ref(b) for b in blocks]
+        counters = {"start": self._start, "steps": self.steps}
+        counters |= {"taken_end": self.cursor.rows, "taken_steps": self.cursor.steps}
+        ids = None if self._priorities is None else np.arange(self._start, self._end)
+        return BufferSnapshot(counters, blocks, None if ids is None else self.priorities(ids))
+
+    def restore(
+        self, counters: dict[str, Any], blocks: Iterable[Segment], priorities: Array | None
+    ) -> None:
+        """Fill an empty ring from the parts of a snapshot."""
+        self._start = self._end = counters["start"]
+        for block in blocks:
+            self.extend(block)
+        self.steps = counters["steps"]
+        self.cursor = Cursor(counters["taken_end"], counters["taken_steps"])
+        if priorities is not None:
+            self.prioritize(
+                np.arange(self._start, self._end), priorities[self._start - counters["start"] :]
+            )
+
+    def _is_step(self, ids: Array) -> Array:
+        return np.asarray(self._previous[ids] >= self._start)
+
+    def _append(self, rows: Records, decisions: Records) -> Array:
+        ids = np.arange(self._end, self._end + len(rows))
+        slots, (earlier, is_step) = ids % self._slots, self._link(rows)
+        self._evict_before(self._end + len(rows) - self._slots)
+        self._end += len(rows)
+        self._rows.put(slots, rows)
+        self._decisions.put(slots, decisions)
+        self._previous[ids], self._next[ids] = np.where(is_step, earlier, NO_ROW), NO_ROW
+        is_linked = earlier >= self._start
+        self._next[earlier[is_linked]] = ids[is_linked]
+        self.steps += int(np.count_nonzero(is_step))
+        self._held += int(np.count_nonzero(is_step & is_linked))
+        if self._priorities is not None:
+            self._priorities.set(slots, (is_step & is_linked) * self._priorities.largest)
+        while self._held > self.capacity:  # Each row is the beginning of one step at most.
+            self._evict_before(self._start + self._held - self.capacity)
+        return ids[is_step]
+
+    def _link(self, rows: Records) -> tuple[Array, Array]:
+        """For each new row: the id of its seat's previous row, and whether the two make a step."""
+        earlier, is_step = [], []
+        seats = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
+        statuses = rows["status"].tolist()
+        for row_id, (seat, status) in enumerate(zip(seats, statuses, strict=True), self._end):
+            latest, was_running = self._latest.get(seat, (NO_ROW, False))
+            earlier.append(latest)
+            is_step.append(was_running and Status.FIRST < status < Status.LOST)
+            self._latest[seat] = row_id, status <= Status.MIDDLE
+        return np.array(earlier, np.int64), np.array(is_step, np.bool_)
+
+    def _evict_before(self, start: int) -> None:
+        if start <= self._start:
+            return
+        ids = np.arange(self._start, start)
+        lost = self.follow(ids, 2)[:, 1]
+        lost = lost[lost != NO_ROW]
+        self._start, self._held = start, self._held - len(lost)
+        if self._priorities is not None:
+            self.prioritize(lost, np.zeros(len(lost)))
+        if self._lent:
+            blocks = [block for ref in self._lent if (block := ref())]
+            for block in blocks:
+                if block.start < start:
+                    block.detach()
+            self._lent = [weakref.ref(block) for block in blocks if block.start >= start]
+
+    def _tree(self) -> SumTree:
+        """Priorities cost nothing until somebody asks for them."""
+        if self._priorities is None:
+            self._priorities = SumTree(self._slots)
+            ids = np.arange(self._start, self._end)
+            self._priorities.set(ids % self._slots, self._is_step(ids))
+        return self._priorities

@@ -1,0 +1,1 @@
+"""Everything beside training: evaluating, checking, planning, exporting, sweeps and reports."""

@@ -1,0 +1,219 @@
+"""`check`: plays an env at random, under supervision, and reports what would spoil training."""
+
+import functools
+import math
+import statistics
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from paceline.actors.episodes import EpisodeTracker
+from paceline.config.run_settings import RunSettings
+from paceline.core import seeds
+from paceline.core.events import Event
+from paceline.core.rows import Records, needs_action, observations
+from paceline.core.specs import Spec
+from paceline.display import units
+from paceline.envs.source import EnvSource
+from paceline.envs.wrappers.check import NOTE, PROBLEM, STEP_SECONDS, CheckWrapper
+from paceline.errors import RunError
+from paceline.settings.base import Settings
+from paceline.settings.values import Count, Seconds
+from paceline.tools.task import SupervisedTask
+from paceline.workers.faults import ContractError, Halted
+from paceline.workers.pool import Pool
+
+_SEED, _SEED_STEPS, _ENOUGH_STEPS, _LONG_EPISODE = 1, 50, 2000, 1000
+_FIXES = {
+    "hang": "Put a time limit on whatever that line waits for, or raise the limit named.",
+    "crash": "Find out why that call ends the process; workers=0 lets a debugger in.",
+    "exception": "Fix the error at that line.",
+    "non_finite": "Look for a division by zero or a simulation that blows up, and guard it.",
+    "invalid": "",
+}
+
+
+@dataclass
+class Findings:
+    """Each entry has the cause and the fix."""
+
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    facts: list[str] = field(default_factory=list)
+    """The spaces, episode lengths and step times."""
+
+    @property
+    def ok(self) -> bool:
+        return not self.problems
+
+    def __str__(self) -> str:
+        lines = self.facts + [f"Note: {text}" for text in self.notes]
+        lines += [f"Problem: {text}" for text in self.problems]
+        return "\n".join(lines + ["No problems found."] * self.ok)
+
+
+class Budget(Settings):
+    steps: Count
+    max_time: Seconds
+
+
+def check(
+    env: Any,
+    *,
+    env_kwargs: Mapping[str, Any] | None = None,
+    steps: int = 10_000,
+    max_time: float = 20,
+    step_timeout: float = 60,
+    startup_timeout: float | None = None,
+) -> Findings:
+    """Play for up to `steps` or `max_time` seconds; less, once some episodes have ended.
+
+    `startup_timeout` is by default the same as `step_timeout`, but at least 10 seconds.
+    """
+    budget = Budget(steps=steps, max_time=max_time)
+    source = EnvSource.of(env, dict(env_kwargs or {}))
+    step_timeout = RunSettings(step_timeout=step_timeout).step_timeout
+    startup_timeout = startup_timeout or max(step_timeout, 10)
+    task = SupervisedTask(RunSettings(step_timeout=step_timeout, startup_timeout=startup_timeout))
+    findings = Findings()
+    examination = EnvCheck(source, task, findings)
+    try:
+        task.run(lambda: examination.run(budget), close=examination.pool.close)
+    except ContractError as error:
+        findings.problems.append(str(error))
+    except _SeenEnough:
+        pass
+    return findings
+
+
+class _SeenEnough(RunError):
+    """After a hang, a crash or an exception, more play would only repeat it."""
+
+
+class EnvCheck:
+    def __init__(self, source: EnvSource, task: SupervisedTask, findings: Findings) -> None:
+        self._task, self._findings = task, findings
+        inspected = EnvSource(functools.partial(CheckWrapper, source))
+        self.pool = Pool(inspected, 1, 1, 0, replace(task.supervision, notify=self._on_event))
+        self._step_seconds: list[float] = []
+
+    def run(self, budget: Budget) -> None:
+        self._task.thread.begin("waiting for the envs", is_timed=False)
+        description = self.pool.open()
+        for name, spec in description.specs.items():
+            is_alone = len(description.specs) == spec.max_agents == 1
+            who = "The env" if is_alone else f"The policy {name}"
+            count = "" if is_alone or spec.open_ended else f", for up to {spec.max_agents} agents"
+            self._findings.facts.append(f"{who} has {spec}{count}.")
+        ends_at = time.monotonic() + budget.max_time
+        if not any(spec.open_ended for spec in self.pool.description.specs.values()):
+            self._check_seeds(ends_at - budget.max_time / 2)  # A game is seeded only as it starts.
+        self._check_episodes(budget.steps, ends_at)
+        median, slowest = statistics.median(self._step_seconds), max(self._step_seconds)
+        self._findings.facts.append(
+            f"A step takes {1000 * median:.3g} ms (the slowest, {1000 * slowest:.3g} ms)."
+        )
+        if median > 0.001:
+            self._findings.notes.append(
+                f"One env gives at most {units.number(1 / median)} steps a second. Raise envs and "
+                "workers to go faster."
+            )
+
+    def _check_seeds(self, ends_at: float) -> None:
+        """The same seed and the same actions must give the same rows."""
+        first = list(self._play(_SEED_STEPS, ends_at))
+        for at, (once, again) in enumerate(
+            zip(first, self._play(len(first) - 1, math.inf), strict=True)
+        ):
+            if not all(_are_same(once[name], again[name]) for name in once):
+                where = "right after reset" if at == 0 else f"at step {at}"
+                self._findings.problems.append(
+                    "The seed is ignored: two episodes with the same seed and actions differ "
+                    f"{where}, "
+                    "so runs will not repeat. Call super().reset(seed=seed), draw every random "
+                    "number from self.np_random, np.random or random, and reset all state in reset."
+                )
+                return
+
+    def _check_episodes(self, most_steps: int, ends_at: float) -> None:
+        episodes, steps, has_reward = EpisodeTracker(), -1, False
+        trackers = {name: EpisodeTracker() for name in self.pool.description.specs}
+        for round_ in self._play(most_steps, ends_at):
+            steps += 1
+            for name, rows in round_.items():
+                episodes.note(trackers[name].add(rows))
+                has_reward = has_reward or bool(rows["reward"].any())
+            if episodes.count >= 3 and steps >= _ENOUGH_STEPS:
+                break
+        findings, limit = self._findings, self.pool.description.episode_limit
+        if episodes.count:
+            findings.facts.append(
+                f"Random play ended {episodes.count:,} episodes in {steps:,} steps, with mean "
+                f"length {units.number(episodes.length_mean)} and return "
+                f"{units.number(episodes.return_mean)}."
+            )
+        elif limit is None:
+            (findings.problems if steps >= _LONG_EPISODE else findings.notes).append(
+                f"No episode ended in {steps:,} steps. If episodes never end, no return can be "
+                "reported. Return truncated=True at a time limit, or wrap the env in "
+                "gymnasium.wrappers.TimeLimit."
+            )
+        if not has_reward:
+            findings.notes.append(
+                f"Every reward in {steps:,} random steps was zero, so there may be nothing to "
+                "learn from. Consider a reward for partial progress."
+            )
+
+    def _play(self, steps: int, ends_at: float) -> Iterator[dict[str, Records]]:
+        """The rows after a seeded reset, and after each step."""
+        rng, specs = seeds.generator(_SEED, "check"), self.pool.description.specs
+        self.pool.reset([_SEED])
+        yield (rows := self._receive())
+        for _ in range(steps):
+            self.pool.send({name: random_actions(specs[name], rows[name], rng) for name in specs})
+            yield (rows := self._receive())
+            if time.monotonic() > ends_at:
+                return
+
+    def _receive(self) -> dict[str, Records]:
+        if self._task.control.halt.is_set():
+            raise Halted
+        rows = dict(self.pool.receive())
+        for key, value in self.pool.info.take_means().items():
+            if key == STEP_SECONDS:
+                self._step_seconds.append(value)
+            elif key.startswith(PROBLEM):
+                self._findings.problems.append(key.removeprefix(PROBLEM))
+            else:
+                self._findings.notes.append(key.removeprefix(NOTE))
+        return rows
+
+    def _on_event(self, event: Event) -> None:
+        if event.kind != "fault":
+            self._task.logger.event(event)
+            return
+        text = f"{event.facts['cause'].rstrip('.')}. {_FIXES[event.facts['fault']]}\n{event.stack}"
+        self._findings.problems.append(text.rstrip())
+        if event.facts["call"] != "close":
+            raise _SeenEnough
+
+
+def random_actions(spec: Spec, rows: Records, rng: np.random.Generator) -> Records:
+    """Uniform within the bounds and the masks, for the rows that need an action."""
+    masks = rows["mask"][needs_action(rows)]
+    actions = np.zeros(len(masks), spec.action_dtype)
+    actions["continuous"] = rng.uniform(-1, 1, actions["continuous"].shape)
+    scores = np.where(masks, rng.random(masks.shape), -1)
+    for branch, part in enumerate(
+        np.split(scores, np.cumsum(spec.branches, dtype=int), axis=1)[:-1]
+    ):
+        actions["discrete"][:, branch] = part.argmax(axis=1)
+    return actions
+
+
+def _are_same(first: Records, second: Records) -> bool:
+    fields = ("status", "reward", "mask", *observations(first))
+    return all(np.array_equal(first[name], second[name]) for name in fields)

@@ -1,0 +1,65 @@
+"""`export`: an agent's acting as one ONNX file. It is derived from the traced acting function."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from paceline.agents.agent import Agent
+from paceline.core.archive import write_atomically
+from paceline.errors import InputError, require_extra
+from paceline.runs import loading
+from paceline.runs.folder import StrPath
+
+
+def export(
+    run: StrPath | Agent,
+    out: StrPath,
+    *,
+    form: Literal["plain", "unity"] | None = None,
+    sample: bool = False,
+    checkpoint: str | int = "last",
+    policy: str | None = None,
+    algo: Any = None,
+) -> Path:
+    """Write a model that acts as the agent does, once onnxruntime has confirmed that it does.
+
+    Args:
+        run: A run folder, an agent or its file, or what `train` returned.
+        form: "unity" follows ML-Agents' tensor names. It is the default for a game's agent.
+        sample: Draw actions, rather than taking the likeliest. The Unity form does both.
+        checkpoint, policy, algo: As for `load`. Without `algo`, config.yaml's parts are imported.
+    """
+    require_extra("onnx", "onnx", "onnxruntime")
+    from paceline.tools.export import forms, verify
+
+    path, agent = Path(out).expanduser(), _agent(run, checkpoint, policy, algo)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give the name of a file, such as policy.onnx.")
+    if path.exists() and path.suffix.lower() != ".onnx":
+        raise InputError(f"{path} exists, and is no .onnx file. Choose another --out.")
+    form = form or ("unity" if agent.spec.open_ended else "plain")
+    if form not in ("plain", "unity"):
+        raise InputError(f"There is no form {form!r}. Choose plain or unity.")
+    if sample and form == "unity":
+        raise InputError("The Unity form has both kinds of action. Leave out sample.")
+    layout = forms.Unity(agent) if form == "unity" else forms.Plain(agent, sample)
+    data = layout.model().SerializeToString()
+    verify.check(data, forms.Plain(agent, False) if sample else layout, agent, is_sampled=sample)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_atomically(path, data)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
+    return path
+
+
+def _agent(run: Any, checkpoint: str | int, policy: str | None, algo: Any) -> Agent:
+    if isinstance(run, Agent):
+        agents = {"agent": run}
+    elif hasattr(run, "agents") and (checkpoint == "last" or run.out is None):
+        agents = run.agents
+    else:
+        folder = getattr(run, "out", run)
+        return loading.load_named(folder, checkpoint, algo, [policy])[0].popitem()[1]
+    if checkpoint != "last":
+        raise InputError("An agent has no checkpoints to choose from. Give its run folder.")
+    return loading.choose(agents, policy)

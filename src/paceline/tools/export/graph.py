@@ -1,0 +1,176 @@
+"""From a JAX function to an ONNX graph, by following its trace.
+
+The function is traced on a batch of `BATCH` rows. That is a large prime, so a size that it divides
+is one that follows the batch, and the graph works that size out from its input.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+from paceline import __version__
+from paceline.core.rows import Array
+from paceline.errors import InputError
+from paceline.nets.tracing import follow
+
+BATCH = 100_003
+OPSET, IR_VERSION = 15, 8
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
+class Unsupported(NamedTuple):
+    """Stands for a result that cannot be exported. It matters only if an output needs it."""
+
+    operation: str
+
+
+Value = Tensor | Array | Unsupported
+Rule = Callable[..., Any]
+"""(graph, result, *inputs, **parameters) -> the name of the result, or a list of values."""
+
+
+def onnx_dtype(dtype: Any) -> np.dtype[Any]:
+    """Runtimes agree best on these three."""
+    return np.dtype({"f": np.float32, "b": np.bool_}.get(np.dtype(dtype).kind, np.int64))
+
+
+class Graph:
+    def __init__(self, rules: Mapping[str, Rule]) -> None:
+        self._rules, self._numbers = rules, itertools.count()
+        self._nodes: list[Any] = []
+        self._constants: list[Any] = []
+        self._inputs: list[Any] = []
+        self._outputs: list[Any] = []
+
+    def input(self, name: str, shape: tuple[int, ...], dtype: Any) -> Tensor:
+        """`shape` is one row's."""
+        self._inputs.append(_declaration(name, (BATCH, *shape), np.dtype(dtype)))
+        tensor = Tensor(name, (BATCH, *shape), np.dtype(dtype))
+        return Tensor(self.cast(tensor, onnx_dtype(dtype)), tensor.shape, tensor.dtype)
+
+    def noise(self, columns: int) -> Tensor:
+        """[N, columns], uniform and strictly between 0 and 1."""
+        blank = self.node("Expand", np.zeros((1, 1), np.float32), self.shape((BATCH, columns)))
+        name = self.node("RandomUniformLike", blank, low=1e-6, high=1 - 1e-6)
+        return Tensor(name, (BATCH, columns), np.dtype(np.float32))
+
+    def output(self, name: str, value: Value) -> None:
+        if isinstance(value, Unsupported):
+            raise InputError(
+                f"The operation {value.operation} cannot be exported. Write the encoder without it."
+            )
+        self._nodes.append(helper.make_node("Identity", [self.name(value)], [name]))
+        self._outputs.append(_declaration(name, value.shape, onnx_dtype(value.dtype)))
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function` applied to trees of values. Returns a tree of values."""
+        leaves, structure = jax.tree.flatten(arguments, is_leaf=_is_value)
+        shapes = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in leaves]
+        traced, results = jax.make_jaxpr(function, return_shape=True)(
+            *jax.tree.unflatten(structure, shapes)
+        )
+        return jax.tree.unflatten(jax.tree.structure(results), follow(traced, leaves, self._apply))
+
+    def model(self) -> Any:
+        needed, nodes = {output.name for output in self._outputs}, []
+        for node in reversed(self._nodes):
+            if needed.intersection(node.output):
+                needed.update(node.input)
+                nodes.append(node)
+        constants = [constant for constant in self._constants if constant.name in needed]
+        graph = helper.make_graph(nodes[::-1], "policy", self._inputs, self._outputs, constants)
+        versions = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": IR_VERSION}
+        model = helper.make_model(
+            graph, producer_name="paceline", producer_version=__version__, **versions
+        )
+        onnx.checker.check_model(model, full_check=True)
+        return model
+
+    # For rules
+
+    def node(self, operator: str, *inputs: Any, **attributes: Any) -> str:
+        name = f"{operator}_{next(self._numbers)}"
+        self._nodes.append(
+            helper.make_node(operator, map(self.name, inputs), [name], name, **attributes)
+        )
+        return name
+
+    def name(self, value: Any) -> str:
+        """Of a tensor, or of a new constant."""
+        if isinstance(value, str | Tensor):
+            return value if isinstance(value, str) else value.name
+        array, name = np.asarray(value), f"constant_{next(self._numbers)}"
+        self._constants.append(numpy_helper.from_array(array.astype(onnx_dtype(array.dtype)), name))
+        return name
+
+    def cast(self, value: Any, dtype: Any) -> str:
+        if getattr(value, "dtype", None) == dtype:
+            return self.name(value)
+        return self.node("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(dtype)))
+
+    def reshape(self, value: Any, shape: Sequence[int]) -> str:
+        if getattr(value, "shape", None) == tuple(shape):
+            return self.name(value)
+        if sum(map(follows_batch, shape)) > 1:
+            raise NotImplementedError
+        return self.node(
+            "Reshape", value, np.array([-1 if follows_batch(n) else n for n in shape], int)
+        )
+
+    def shape(self, shape: Sequence[int]) -> Any:
+        sizes, is_batch = np.array(shape), np.array([follows_batch(n) for n in shape])
+        if not is_batch.any():
+            return sizes
+        rows = self.node("Gather", self.node("Shape", self._inputs[0].name), [0], axis=0)
+        return self.node(
+            "Add", self.node("Mul", rows, sizes // BATCH * is_batch), sizes * ~is_batch
+        )
+
+    def _apply(self, equation: Any, inputs: list[Value]) -> list[Value]:
+        name, parameters = equation.primitive.name, equation.params
+        kinds = [variable.aval for variable in equation.outvars]
+        if problems := [x for x in inputs if isinstance(x, Unsupported)]:
+            return [problems[0]] * len(kinds)
+        is_fixed = not any(follows_batch(n) for kind in kinds for n in kind.shape)
+        if is_fixed and all(isinstance(x, np.ndarray) for x in inputs) and name != "scan":
+            results = equation.primitive.bind(*map(jax.numpy.asarray, inputs), **parameters)
+            return [
+                np.asarray(x)
+                for x in (results if equation.primitive.multiple_results else [results])
+            ]
+        try:
+            if name not in self._rules:
+                raise NotImplementedError
+            names = self._rules[name](self, kinds[0], *inputs, **parameters)
+        except NotImplementedError:
+            return [Unsupported(name)] * len(kinds)
+        pairs = zip([names] if isinstance(names, str) else names, kinds, strict=True)
+        return [
+            Tensor(x, kind.shape, kind.dtype) if kind.size else np.zeros(kind.shape, kind.dtype)
+            for x, kind in pairs
+        ]
+
+
+def follows_batch(size: int) -> bool:
+    return size > 0 and size % BATCH == 0
+
+
+def _is_value(node: Any) -> bool:
+    return isinstance(node, Tensor | Unsupported)
+
+
+def _declaration(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+    sizes = ["batch" if follows_batch(size) else size for size in shape]
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), sizes)

@@ -1,0 +1,64 @@
+"""Runs an exported model beside the agent, on made-up observations like those it has seen."""
+
+from typing import Any
+
+import numpy as np
+import onnxruntime
+
+from paceline.agents.agent import Agent
+from paceline.core.rows import Array, Observations
+from paceline.errors import RunError
+from paceline.tools.export.forms import Form
+
+_ROWS = 16
+_TOLERANCE = 1e-3
+
+
+def check(model: bytes, form: Form, agent: Agent, is_sampled: bool) -> None:
+    """A model that only samples cannot be compared, so its deterministic twin is."""
+    rng, spec = np.random.default_rng(0), agent.spec
+    obs, mask = _observations(agent, rng), rng.random((_ROWS, sum(spec.branches))) < 0.7
+    mask[:, np.cumsum(spec.branches, dtype=int) - 1] = True
+    memory = rng.uniform(-1, 1, (_ROWS, agent.memory)).astype(np.float32)
+    inputs = form.feed(obs, mask, memory[:, : form.memory])
+    outputs = _run(model, inputs)
+    if is_sampled:
+        outputs = _run(form.model().SerializeToString(), inputs)
+    decision = agent.policy()(obs, mask, memory, np.zeros((_ROWS, 2), np.uint32), True)
+    for name, wanted in form.expected(decision).items():
+        scale = max(1.0, float(np.abs(wanted).max()))
+        is_wrong = ~(np.abs(outputs[name] - np.asarray(wanted)) <= _TOLERANCE * scale)
+        # Rounding may tip a near tie between two choices.
+        if is_wrong.reshape(_ROWS, -1).any(axis=1).sum() > (outputs[name].dtype.kind == "i"):
+            raise RunError(f"The exported {name} differs from the agent's, so nothing was written.")
+
+
+def _run(model: bytes, inputs: dict[str, Array]) -> dict[str, Array]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    return dict(zip(names, session.run(None, inputs), strict=True))
+
+
+def _observations(agent: Any, rng: np.random.Generator) -> Observations:
+    features, obs = agent.normalizer.features, {}
+    for name, leaf in agent.spec.inputs.items():
+        dtype, shape = agent.spec.row_dtype[name].base, (_ROWS, *leaf.shape)
+        if leaf.low:
+            x = rng.integers(leaf.low, np.add(leaf.high, 1), (_ROWS, leaf.size))
+        elif dtype == np.uint8:
+            x = rng.integers(2 if leaf.dtype == "bool" else 256, size=shape)
+        else:
+            mean, deviation = features.mean.get(name, 0), features.deviation.get(name, 1)
+            x = mean + deviation * rng.normal(
+                size=(_ROWS * leaf.size // np.size(mean), np.size(mean))
+            )
+        obs[name] = x.reshape(shape).astype(dtype)
+        if leaf.kind == "Sequence":
+            is_there = np.square(obs[name][..., :-1]).sum(axis=-1) > rng.choice(
+                [0.1, np.inf], shape[:2]
+            )
+            obs[name][..., -1] = 1
+            obs[name][~is_there] = 0
+    return obs

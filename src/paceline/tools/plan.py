@@ -1,0 +1,251 @@
+"""`plan`: times the real env and the real update for a few seconds, and predicts the run."""
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import psutil
+
+from paceline.actors.buffers import buffer_bytes
+from paceline.actors.collector import LocalCollector
+from paceline.actors.factory import LocalEnvs
+from paceline.config.resolving import resolve
+from paceline.config.run_config import Algo
+from paceline.core.rows import Segment, blank_segment
+from paceline.display import units
+from paceline.errors import InputError
+from paceline.nets import runtime
+from paceline.runs.folder import StrPath
+from paceline.supervision.threads import WatchedThread
+from paceline.tools.task import SupervisedTask
+from paceline.training import forecast
+from paceline.training.build import RunContext, build
+from paceline.training.counters import Counters
+from paceline.training.learner import Learner
+from paceline.training.loop import Loop
+from paceline.training.policy_learner import PolicyLearner
+from paceline.training.reports import ReportQueue
+from paceline.workers import system
+
+_SAMPLE_SECONDS = 1.5
+_FEWEST_SEGMENTS = 8
+_LARGE_UPDATE = 0.002
+# A new process would have to import all this too. The bound is for programs that did other things.
+_IMPORT_SECONDS = min(time.process_time(), 3.0)
+
+
+@dataclass(frozen=True)
+class Plan:
+    steps: int | None
+    warmup_steps: int
+    steps_per_second_in_warmup: float
+    steps_per_second: float
+    """Once learning has begun."""
+    seconds: float
+    """For the whole run, start-up included, and evaluation not."""
+    memory_bytes: int
+    bottleneck: str
+    """"env" or "learner"."""
+    workers: int
+    """The suggested number."""
+    advice: list[str]
+
+    def __str__(self) -> str:
+        rate = f"{units.number(self.steps_per_second)} steps/s"
+        if self.warmup_steps:
+            warming = units.number(self.steps_per_second_in_warmup)
+            rate = f"{warming} steps/s during warm-up ({self.warmup_steps:,} steps), then {rate}"
+        lines = {
+            "Speed": rate,
+            "Time": units.duration(self.seconds)
+            + (f" for {self.steps:,} steps" if self.steps else ""),
+            "Memory": units.size(self.memory_bytes),
+            "Bottleneck": f"the {self.bottleneck}",
+            "Workers": f"{self.workers} suggested",
+        }
+        return "\n".join([*(f"{key:<11} {text}" for key, text in lines.items()), *self.advice])
+
+
+def plan(
+    env: Any = None,
+    algo: Algo = None,
+    *,
+    config: StrPath | None = None,
+    **settings: Any,
+) -> Plan:
+    """Predict what `train` would do with the same arguments. Nothing is written."""
+    began = time.monotonic() - _IMPORT_SECONDS
+    resolved = resolve(env, algo, settings, config)
+    if resolved.settings.offline:
+        raise InputError(
+            "plan weighs the env against the learner, and an offline run has only the learner. "
+            "Start it: its progress line soon has the time left."
+        )
+    if resolved.settings.cluster:
+        raise InputError("plan times this machine alone. Leave out cluster.")
+    task = SupervisedTask(resolved.settings)
+    envs = LocalEnvs(resolved, task.supervision, task.thread)
+    with contextlib.closing(WatchedThread("learner", task.control.fail)) as learner_thread:
+        threads = task.thread, learner_thread
+        run = RunContext(resolved, None, task.control, task.logger, envs, Counters(envs), *threads)
+        return task.run(lambda: Planner(run, began).predict(), close=envs.close)
+
+
+class Planner:
+    def __init__(self, run: RunContext, began: float) -> None:
+        runtime.start(run.config.settings.threads, run.config.settings.device)
+        self._run, self._config, self._parts = run, run.config, build(run)
+        self._policy_map, scheduler, self._learners, collector = self._parts
+        assert isinstance(collector, LocalCollector)
+        self._collector, self._startup = collector, time.monotonic() - began
+        self._snapshot = scheduler.snapshot(
+            {k: x.policy() for k, x in self._policy_map.agents.items()}
+        )
+
+    def predict(self) -> Plan:
+        resolved, settings, cadence = self._config, self._config.settings, self._policy_map.cadence
+        cpu_before, began = self._workers_cpu(), time.monotonic()
+        collecting = self._time(self._collect())
+        busy_cores = (self._workers_cpu() - cpu_before) / (time.monotonic() - began)
+        env_share = self._collector.seconds["env"] / sum(self._collector.seconds.values())
+        sample = self._collector.cut().segments
+        learning = self._time_learning(sample)
+        longest = [
+            x.cadence.segment_steps * len(self._learners)
+            for x in self._policy_map.learning.values()
+        ]
+        affordable = int(2 * _SAMPLE_SECONDS / max(collecting, learning))
+        if affordable >= _FEWEST_SEGMENTS * max(*longest, resolved.envs):
+            per_step = self._time_loop(affordable)
+        else:
+            costs = forecast.Costs(collecting, learning, *self._time_both(sample))
+            per_step = costs.per_step(settings.pace)
+
+        seconds = settings.max_time or math.inf
+        if (length := self._policy_map.length) is not None:
+            training = forecast.seconds_between(0, length, cadence, collecting, per_step)
+            seconds = min(seconds, self._startup + training)
+        round_seconds = collecting * env_share * resolved.envs
+        workers = self._suggest_workers(round_seconds, busy_cores / env_share)
+        is_learner = learning > collecting
+        advice = [
+            forecast.learner_advice(resolved)
+            if is_learner
+            else forecast.env_advice(resolved, round_seconds)
+        ]
+        cores = system.usable_cores()
+        if (
+            is_learner
+            and learning / cadence.updates_per_step > _LARGE_UPDATE
+            and cores > settings.threads
+        ):
+            advice.append(
+                f"threads={cores} would let the learner use every core. It changes the last bits "
+                "of the result."
+            )
+        return Plan(
+            steps=length if seconds != settings.max_time else int(seconds / per_step),
+            warmup_steps=cadence.warmup_steps,
+            steps_per_second_in_warmup=1 / collecting,
+            steps_per_second=1 / per_step,
+            seconds=seconds,
+            memory_bytes=self._memory(),
+            bottleneck="learner" if is_learner else "env",
+            workers=resolved.workers if is_learner else workers,
+            advice=advice,
+        )
+
+    def _collect(self) -> Iterator[float]:
+        """Yields the steps that each piece of work was worth, as `_learn` does."""
+        longest = math.ceil(self._policy_map.cadence.segment_steps / self._config.envs)
+        while True:
+            before = self._collector.steps
+            self._collector.play(
+                self._snapshot, min(longest, self._collector.most_rounds(self._snapshot))
+            )
+            yield self._collector.steps - before
+
+    def _learn(self, learner: PolicyLearner, sample: Segment) -> Iterator[float]:
+        """Updates of the real size, on `sample` repeated as often as that takes."""
+        agent, cadence = learner.agent, learner.agent.cadence
+        length = max(cadence.segment_steps, self._config.envs)
+        segment = blank_segment(agent.spec, agent.memory, length)
+        for name in agent.spec.inputs if len(sample.rows) else ():
+            segment.rows[name] = sample.rows[name][np.arange(length + 1) % len(sample.rows)]
+        while True:
+            learner.buffer.extend(segment)
+            agent.policy()
+            for progress in agent.advance(
+                learner.buffer, max(1, round(length * cadence.updates_per_step))
+            ):
+                if progress.updates:
+                    yield progress.updates / cadence.updates_per_step
+
+    def _time_learning(self, sample: Mapping[str, Segment]) -> float:
+        """Seconds for each of the run's steps."""
+        shares = self._policy_map.shares
+        return sum(
+            shares[k] * self._time(self._learn(x, sample[k])) for k, x in self._learners.items()
+        )
+
+    def _time(self, work: Iterator[float]) -> float:
+        """Seconds for each step."""
+        next(work)
+        steps, began = 0.0, time.perf_counter()
+        while (elapsed := time.perf_counter() - began) < _SAMPLE_SECONDS or not steps:
+            self._run.control.raise_if_halted()
+            steps += next(work)
+        return elapsed / steps
+
+    def _time_loop(self, steps: int) -> float:
+        """Seconds for each step of the real loop, where its segments are short enough to time."""
+        for learner in self._learners.values():
+            learner.buffer.steps += learner.agent.cadence.warmup_steps
+            learner.buffer.skip_new()
+        settings = self._config.settings.model_copy(update={"report_every": None})
+        run, reports = (
+            self._run._replace(config=replace(self._config, settings=settings)),
+            ReportQueue(),
+        )
+        loop = Loop(
+            run, self._parts, Learner(run, self._parts), reports, lambda x: steps - sum(x.values())
+        )
+        reports.acknowledge()
+        began = time.perf_counter()
+        loop.run()
+        if settings.pace != "realtime":
+            run.control.result(run.learner_thread.drained())
+        return (time.perf_counter() - began) / loop.steps
+
+    def _time_both(self, sample: Mapping[str, Segment]) -> tuple[float, float]:
+        """Seconds for each step of collecting and of learning, while the other is going on."""
+        learning = self._run.learner_thread.submit("learning", lambda: self._time_learning(sample))
+        collecting = self._time(self._collect())
+        self._run.acting_thread.begin("waiting for the learner")
+        return collecting, self._run.control.result(learning)
+
+    def _suggest_workers(self, round_seconds: float, busy_cores: float) -> int:
+        resolved = self._config
+        if round_seconds < forecast.SLOW_ROUND:
+            return resolved.workers
+        mostly_waits = busy_cores < 0.5 * min(max(1, resolved.workers), system.usable_cores())
+        return resolved.envs if mostly_waits else min(resolved.envs, system.usable_cores())
+
+    def _processes(self) -> list[psutil.Process]:
+        workers = pool.activity() if (pool := self._run.envs.pool) else []
+        return [psutil.Process(worker["pid"]) for worker in workers if "pid" in worker]
+
+    def _workers_cpu(self) -> float:
+        tree = [
+            p for worker in self._processes() for p in (worker, *worker.children(recursive=True))
+        ]
+        return sum(sum(process.cpu_times()[:2]) for process in tree)
+
+    def _memory(self) -> int:
+        processes = {psutil.Process(), *self._processes()}
+        resident = sum(process.memory_info().rss for process in processes)
+        return resident + sum(buffer_bytes(x.agent, self._config) for x in self._learners.values())

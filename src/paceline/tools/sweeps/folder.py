@@ -1,0 +1,189 @@
+"""A sweep's folder: `sweep.json`, `results.csv`, and a run folder for each trial and seed."""
+
+import collections
+import dataclasses
+import enum
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from paceline.agents.algorithm import Algorithm
+from paceline.config import stop_conditions
+from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
+from paceline.core.archive import write_atomically
+from paceline.errors import InputError
+from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_version, entry, to_json
+from paceline.runs.lines import read_lines
+from paceline.settings import names
+from paceline.tools.sweeps.table import Results, Run, Trial
+
+_LENGTHS = "steps", "policy_steps", "max_time", "stop"
+_KEYS = {"settings", "metric", "mode", "seeds", "trials", "listed", "runs"}
+_TAIL_BYTES = 2**20
+
+
+class SweepFolder(RunFolder):
+    index: Path = entry("sweep.json")
+    table: Path = entry("results.csv")
+
+    def __init__(self, path: StrPath) -> None:
+        super().__init__(path)
+        self._state: dict[str, Any] = {}
+        self._finished: dict[str, Run] = {}
+
+    def load(self) -> None:
+        if state := self.read_json(self.index):
+            check_version(state.get("version"), self.index)
+        if not state or not state.keys() >= _KEYS:
+            raise InputError(f"{self.path} holds no sweep that can be read. Choose another folder.")
+        self._state = state
+
+    def require_resumable(self, resume: bool, fixed: Mapping[str, Any]) -> None:
+        if not resume or not any(x for x in self.root.glob("*") if not x.name.startswith(".")):
+            return
+        self.load()
+        before, now = self._state["settings"], _plain(fixed)
+        for key in (before.keys() | now.keys()) - {*CHANGEABLE_ON_RESUME}:
+            if before.get(key) != now.get(key):
+                raise InputError(
+                    f"--resume cannot change {key}: the sweep has {before.get(key)}, and you gave "
+                    f"{now.get(key)}. Put it back, or choose another --out."
+                )
+        self._require_no_shorter(before, now)
+        if any(before.get(key) != now.get(key) for key in _LENGTHS):
+            self._state["runs"] = {}  # Each run decides anew whether it has more to do.
+
+    def begin(
+        self,
+        fixed: Mapping[str, Any],
+        trials: Sequence[Mapping[str, Any]],
+        seeds: Sequence[int],
+        metric: str,
+        mode: str,
+    ) -> list[str]:
+        """Returns the trials' names. One that was here before keeps its name, and its runs."""
+        known: dict[str, Any] = self._state.get("trials", {})
+        listed = _enrol(trials, known)
+        self._state = {
+            "version": FORMAT_VERSION,
+            "settings": _plain(fixed),
+            "metric": metric,
+            "mode": mode,
+            "seeds": list(seeds),
+            "trials": known,
+            "listed": listed,
+            "runs": self._state.get("runs", {}),
+        }
+        with self.refusing_if_unwritable():
+            self._save()
+        return listed
+
+    def is_done(self, run: str) -> bool:
+        return self._state["runs"].get(run) == "" and (self.root / run / "summary.json").exists()
+
+    def note(self, run: str, error: str) -> None:
+        self._state["runs"][run] = error
+        self._finished.pop(run, None)
+        self._save()
+
+    def score(self, run: str) -> float | None:
+        records = read_lines(RunFolder(self.root / run).metrics, _TAIL_BYTES)
+        values = (record.get(self._state["metric"]) for record in reversed(records))
+        return next((x for x in values if x is not None), None)
+
+    def results(self) -> Results:
+        state = self._state
+        trials = [
+            Trial(name, state["trials"][name], [self._run(name, seed) for seed in state["seeds"]])
+            for name in state["listed"]
+        ]
+        return Results.ranked(self.path, state["metric"], state["mode"], trials)
+
+    def _require_no_shorter(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+        """The runs that have gone further would not compare with the rest."""
+        old, new = (RunSettings(**{k: x[k] for k in _LENGTHS if k in x}) for x in (before, now))
+        why = "since its runs would no longer compare. Put it back, or choose another --out."
+        for key in "steps", "policy_steps":
+            length, wanted = getattr(old, key), getattr(new, key)
+            if wanted and not length:  # Each run has worked out its own.
+                runs = (RunFolder(x.parent) for x in self.root.glob("trial-*/*/config.yaml"))
+                length = max((_length_of(run, key) for run in runs), default=0)
+            if length and (wanted or 0) < length:
+                raise InputError(f"--resume needs the sweep's {key} of {length:,} or more, {why}")
+        if met_sooner := stop_conditions.first_easier(new.stop, old.stop):
+            raise InputError(f"--resume cannot have the sweep stop sooner, at {met_sooner}, {why}")
+
+    def _run(self, trial: str, seed: int) -> Run:
+        error = self._state["runs"].get(name := f"{trial}/seed-{seed}")
+        if error is None:
+            return Run(self.path / name, seed, "unfinished", None)
+        if error:
+            return Run(self.path / name, seed, "failed", None, error)
+        if name not in self._finished:
+            summary = self.read_json(RunFolder(self.root / name).summary) or {}
+            met = summary.get("reason") if summary.get("status") == "finished" else None
+            self._finished[name] = Run(
+                self.path / name, seed, "finished", self.score(name), "", met or ""
+            )
+        return self._finished[name]
+
+    def _save(self) -> None:
+        write_atomically(self.index, to_json(self._state, 1).encode())
+        write_atomically(self.table, self.results().to_csv().encode(), durable=False)
+
+
+def _enrol(trials: Sequence[Mapping[str, Any]], known: dict[str, Any]) -> list[str]:
+    """Returns their names, and adds the new ones to `known`."""
+    earlier = collections.defaultdict[str, list[str]](list)
+    for name, values in known.items():
+        earlier[json.dumps(values, sort_keys=True)].append(name)
+    # Objects that are stored alike, such as lambdas, are told apart only by their order.
+    plain = [_plain(values) for values in trials]
+    keys = [json.dumps(values, sort_keys=True) for values in plain]
+    for key, count in collections.Counter(keys).items():
+        if names.UNSTORED in key and len(earlier[key]) not in (0, count):
+            raise InputError(
+                f"--resume cannot tell which trials it has run with {key}: there were "
+                f"{len(earlier[key])}, and now there are {count}. Search the same list, or "
+                "choose another --out."
+            )
+    listed = []
+    for key, values in zip(keys, plain, strict=True):
+        name = earlier[key].pop(0) if earlier[key] else f"trial-{len(known) + 1}"
+        known[name] = values
+        listed.append(name)
+    return listed
+
+
+def _length_of(run: RunFolder, key: str) -> int:
+    config = run.read_config()
+    if key == "steps" and not (config.get("steps") or config.get("policy_steps")):
+        # With only a time limit, it is as long as it got.
+        return int((run.read_json(run.summary) or {}).get("steps") or 0)
+    return int(config.get(key) or 0)
+
+
+def _plain(value: Any, holders: tuple[int, ...] = ()) -> Any:
+    """As JSON gives it back. The user's own code leaves its name."""
+    if isinstance(value, enum.Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if isinstance(value, type) or id(value) in holders:
+        return names.name_of(value)
+    holders += (id(value),)
+    if isinstance(value, Algorithm):
+        value = {"algo": value.name, **value.model_dump(mode="json", exclude_unset=True)}
+    elif hasattr(value, "model_dump"):
+        value = value.model_dump(mode="json", exclude_none=True)
+    elif dataclasses.is_dataclass(value):
+        fields = {x.name: getattr(value, x.name, None) for x in dataclasses.fields(value) if x.init}
+        value = {type(value).__name__: fields}
+    elif hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(key): _plain(item, holders) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, holders) for item in value]
+    if isinstance(value, str | int | float | None):
+        return json.loads(to_json(value))
+    return str(value) if hasattr(value, "__fspath__") else names.name_of(value)

@@ -1,0 +1,202 @@
+"""`sweep`: train with many settings and seeds, and rank the results."""
+
+import contextlib
+import functools
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator
+
+from paceline.agents.algorithm import Algorithm
+from paceline.config import metric_names
+from paceline.config.resolving import resolve
+from paceline.config.run_config import Algo, RunConfig
+from paceline.display import console, units
+from paceline.errors import InputError, RunError
+from paceline.runs.folder import StrPath
+from paceline.settings import text
+from paceline.settings.base import SettingError, Settings, setting_meant
+from paceline.settings.values import Count, Seconds, Whole
+from paceline.tools.sweeps import queue, space
+from paceline.tools.sweeps.folder import SweepFolder
+from paceline.tools.sweeps.job import Job, Outcome
+from paceline.tools.sweeps.table import Results, titled
+from paceline.training.trainer import train
+
+_LEAST_PATIENCE = 10.0
+
+
+def _seeds(value: Any) -> Any:
+    with contextlib.suppress(SettingError):
+        is_list = isinstance(value, list | tuple | range)
+        seeds = value if is_list else range(_Seeds(count=value).count)
+        if checked := _Seeds(each=tuple(seeds[: space.MAX_RUNS + 1])).each:
+            return tuple(dict.fromkeys(checked))
+    raise ValueError("should be a count such as 3, or a list such as [0, 1, 2]")
+
+
+class _Seeds(Settings):
+    count: Count = 1
+    each: tuple[Whole, ...] = ()
+
+
+class SweepSettings(Settings):
+    """Beside `search`, which `space` reads."""
+
+    samples: Count = 1
+    """How many times the ranges are drawn from, at each point of the grid."""
+    seeds: Annotated[tuple[Whole, ...], BeforeValidator(_seeds)] = (0,)
+    """How many runs each trial has, or a list of their seeds."""
+    search_seed: Whole = 0
+    metric: str = "return_mean"
+    """Its last value in each run is that run's score."""
+    mode: Literal["max", "min"] = "max"
+    parallel: Count | None = None
+    """Runs at once: by default, as many as there are cores for."""
+    run_timeout: Seconds | None = None
+    """A run that takes longer is stopped, and counts as failed."""
+    cluster: str | None = None
+    """The address of a Ray cluster to spread the runs over."""
+
+
+def sweep(
+    env: Any = None,
+    algo: Algo = None,
+    *,
+    out: StrPath,
+    config: StrPath | None = None,
+    resume: bool = False,
+    force: bool = False,
+    progress: bool = True,
+    **settings: Any,
+) -> Results:
+    """Train once for each trial and seed. The arguments are `train`'s, and those of docs/sweeps.md.
+
+    For example, `sweep("CartPole-v1", search={"lr": [1e-3, 1e-4]}, seeds=3, out="sweeps/lr")`.
+    """
+    given = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
+    plan = _read_plan({k: x for k, x in given.items() if x is not None} | settings, config)
+    folder, own, failures = SweepFolder(out), plan.settings, list[Outcome]()
+    folder.require_resumable(resume, plan.fixed)
+    say = console.out.line if progress else lambda line: None
+
+    def on_end(job: Job, outcome: Outcome) -> None:
+        folder.note(job.name, outcome.error)
+        title = titled(job.name, plan.trials[names.index(job.name.partition("/")[0])])
+        if outcome.error:
+            failures.append(outcome)
+            console.warn(f"Warning: {title} failed. {outcome.error}")
+        else:
+            say(f"{title}: {own.metric} {units.number(folder.score(job.name))}")
+
+    with queue.opened(folder, plan.cores, own.parallel, own.cluster, resume, force) as turns:
+        names = folder.begin(plan.fixed, plan.trials, own.seeds, own.metric, own.mode)
+        jobs = plan.jobs(folder, names)
+        for at, error in plan.problems.items():  # Said now, rather than hours from now.
+            runs = [job for job in jobs if job.name.startswith(f"{names[at]}/")]
+            jobs = [job for job in jobs if job not in runs]
+            for job in runs:
+                on_end(job, Outcome(error=str(error), is_bad_input=True))
+        work = f"{len(jobs):,} runs to do, {turns.size} at a time"
+        say(f"{len(names):,} trials x {len(own.seeds)} seeds: {work}, into {folder.path}")
+        try:
+            turns.run(jobs, on_end)
+        except (KeyboardInterrupt, SystemExit):
+            console.warn(f"The sweep in {folder.path} was stopped. Continue it with --resume.")
+            raise
+        say(str(results := folder.results()))
+    if results.best is not None:
+        return results
+    if not failures:
+        raise RunError(f"No run has reported {own.metric}. Check metric, or raise steps.")
+    kind = InputError if all(outcome.is_bad_input for outcome in failures) else RunError
+    raise kind(f"No run has a score. {failures[0].error}")
+
+
+def _read_plan(given: Mapping[str, Any], config: StrPath | None) -> "_Plan":
+    if config is None:
+        return _Plan(given)
+    values, places = text.read_file(Path(config).expanduser())
+    try:
+        return _Plan({**values, **given})
+    except SettingError as error:
+        place = places.get(error.key) or places.get(f"search.{error.key}")
+        if place is None or error.key in given:
+            raise
+        raise SettingError(f"{place}: {error}", error.key) from None
+
+
+class _Plan:
+    """Every trial, checked before anything starts."""
+
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        keys = SweepSettings.model_fields
+        self.fixed = {key: value for key, value in values.items() if key not in keys}
+        ranges = space.read_search(self.fixed.pop("search", None))
+        own = {key: value for key, value in values.items() if key in keys}
+        if "seed" in self.fixed and "seeds" not in own:
+            own["seeds"] = [self.fixed.pop("seed")]
+        self.settings = settings = SweepSettings(**own)
+        if "seed" in self.fixed or "seed" in ranges:
+            raise SettingError("A sweep's runs get their seeds from seeds. Leave out seed.", "seed")
+        if settings.samples > 1 and not any(isinstance(x, space.Draw) for x in ranges.values()):
+            raise SettingError(
+                "samples has no effect without a random range. Use seeds.", "samples"
+            )
+        for key in ranges.keys() & self.fixed.keys():
+            raise SettingError(f"{key} is both given a value and searched. Keep one.", key)
+        found = space.trials(ranges, settings.samples, settings.search_seed, len(settings.seeds))
+        self.trials = list({repr(values): values for values in found}.values())
+        checked = [self._checked(values) for values in self.trials]
+        self._configs = [x for x in checked if isinstance(x, RunConfig)]
+        self.problems = {at: x for at, x in enumerate(checked) if isinstance(x, InputError)}
+        """A trial that cannot work costs only itself, unless none can."""
+        if not self._configs:
+            raise self.problems[0]
+        self.cores = max(1, *(resolved.workers for resolved in self._configs))
+
+    def jobs(self, folder: SweepFolder, names: list[str]) -> list[Job]:
+        """All the trials get a first seed before any gets a second."""
+        patience = max(_LEAST_PATIENCE, *(2 * x.settings.step_timeout for x in self._configs))
+        jobs = []
+        for seed in self.settings.seeds:
+            for trial, values in zip(names, self.trials, strict=True):
+                if not folder.is_done(name := f"{trial}/seed-{seed}"):
+                    work = functools.partial(_train, self._arguments(values) | {"seed": seed})
+                    jobs.append(
+                        Job.of(name, folder.root / name, work, patience, self.settings.run_timeout)
+                    )
+        return jobs
+
+    def _arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        # A resumed run would keep a stop condition that is merely left out.
+        arguments = {"workers": 1, "stop": {}, **self.fixed, **values}
+        if isinstance(algo := arguments.get("algo"), Algorithm):
+            arguments = algo.chosen() | arguments | {"algo": type(algo)}
+        return arguments
+
+    def _checked(self, values: Mapping[str, Any]) -> RunConfig | InputError:
+        try:
+            resolved = resolve(None, None, self._arguments(values))
+            metric_names.require_known(
+                self.settings.metric, resolved, "metric", with_evaluations=True
+            )
+        except SettingError as error:
+            meant = "no setting" in str(error) and setting_meant(
+                error.key, ["search", *SweepSettings.model_fields]
+            )
+            if meant and "Did you mean" not in str(error):
+                return SettingError(
+                    f"A sweep has no setting {error.key!r}. Did you mean {meant!r}?", error.key
+                )
+            return error
+        except InputError as error:
+            return error
+        return resolved
+
+
+def _train(arguments: Mapping[str, Any], folder: Path) -> None:
+    summary = train(out=folder, resume=True, progress=False, **arguments).summary
+    if summary["status"] != "finished" and summary["reason"] != "max_time":
+        raise RunError(f"It was stopped by {summary['reason']}.")

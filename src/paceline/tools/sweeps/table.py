@@ -1,0 +1,159 @@
+"""A sweep's results: its trials, ranked, as objects, as text and as CSV."""
+
+import csv
+import io
+import json
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from paceline.display import units
+
+_FORMULA_STARTS = "=", "+", "-", "@", "\t", "\r"
+_COSTS = "steps", "episodes", "updates", "seconds"
+
+
+@dataclass(frozen=True)
+class Run:
+    out: Path
+    seed: int
+    status: str
+    """"finished", "failed", or "unfinished" if the sweep was stopped first."""
+    score: float | None
+    error: str = ""
+    stopped_by: str = ""
+    """The stop condition that it met, if any."""
+
+
+@dataclass(frozen=True)
+class Trial:
+    name: str
+    settings: dict[str, Any]
+    """Those that were searched."""
+    runs: list[Run]
+
+    @property
+    def scores(self) -> list[float]:
+        """Of its runs that finished."""
+        return [x.score for x in self.runs if x.status == "finished" and x.score is not None]
+
+    @property
+    def stopped(self) -> int:
+        """How many of its runs met a stop condition. The others ran out of steps or time."""
+        return sum(bool(run.stopped_by) for run in self.runs)
+
+    @property
+    def error(self) -> str:
+        """One line on the first of its runs that failed."""
+        return next((_gist(run.error) for run in self.runs if run.error), "")
+
+    @property
+    def mean(self) -> float | None:
+        return statistics.fmean(self.scores) if self.scores else None
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        return interval(self.scores)
+
+
+def interval(scores: Sequence[float]) -> tuple[float, float] | None:
+    """The 95% interval of the mean, by Student's t. One score has none."""
+    if len(scores) < 2:
+        return None
+    from scipy.special import stdtrit
+
+    half = (
+        float(stdtrit(len(scores) - 1, 0.975)) * statistics.stdev(scores) / math.sqrt(len(scores))
+    )
+    return statistics.fmean(scores) - half, statistics.fmean(scores) + half
+
+
+@dataclass(frozen=True)
+class Results:
+    out: Path
+    metric: str
+    mode: str
+    trials: list[Trial]
+    """The best first. One that lost a seed comes after all that are whole."""
+
+    @classmethod
+    def ranked(cls, out: Path, metric: str, mode: str, trials: Sequence[Trial]) -> "Results":
+        def rank(trial: Trial) -> tuple[bool, int, float]:
+            score = -math.inf if trial.mean is None else trial.mean * (1 if mode == "max" else -1)
+            fell_short = len(trial.runs) - trial.stopped if _is_a_race(metric, mode) else 0
+            return len(trial.scores) < len(trial.runs), fell_short, -score
+
+        return cls(out, metric, mode, sorted(trials, key=rank))
+
+    @property
+    def best(self) -> Path | None:
+        """The folder of the best run of the best trial, for `load` and `evaluate`."""
+        runs = [x for x in self.trials[0].runs if x.status == "finished" and x.score is not None]
+        if _is_a_race(self.metric, self.mode):
+            runs = [run for run in runs if run.stopped_by] or runs
+        choose = max if self.mode == "max" else min
+        return choose(runs, key=lambda run: run.score or 0).out if runs else None
+
+    def to_csv(self) -> str:
+        text, keys = io.StringIO(), list(self.trials[0].settings)
+        rows: list[list[Any]] = [
+            ["rank", "trial", *keys, "mean", "low", "high", "finished", "seeds", "stopped", "error"]
+        ]
+        for rank, trial in enumerate(self.trials, 1):
+            figures = (
+                trial.mean,
+                *(trial.interval or (None, None)),
+                len(trial.scores),
+                len(trial.runs),
+            )
+            values = map(trial.settings.get, keys)
+            rows.append([rank, trial.name, *values, *figures, trial.stopped, trial.error])
+        csv.writer(text).writerows([csv_cell(value) for value in row] for row in rows)
+        return text.getvalue()
+
+    def __str__(self) -> str:
+        keys = list(self.trials[0].settings)
+        rows = [["Trial", *keys, self.metric, "95% interval", "Seeds"]]
+        if _is_a_race(self.metric, self.mode) or any(trial.stopped for trial in self.trials):
+            rows[0].append("Met a condition")
+        for trial in self.trials:
+            span = " to ".join(map(units.number, trial.interval or ())) or "-"
+            figures = units.number(trial.mean), span, f"{len(trial.scores)} of {len(trial.runs)}"
+            rows.append([trial.name, *(shown(trial.settings.get(key)) for key in keys), *figures])
+            rows[-1] += [f"{trial.stopped} of {len(trial.runs)}"] * (len(rows[0]) - len(rows[-1]))
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join(lines + [f"The best run is {self.best}"] * (self.best is not None))
+
+
+def _is_a_race(metric: str, mode: str) -> bool:
+    """Then a run that was cut off short of its stop condition has a score that flatters it."""
+    return mode == "min" and metric.rpartition("/")[2] in _COSTS
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return (
+        value if isinstance(value, str) and value.isprintable() else json.dumps(value, default=str)
+    )
+
+
+def titled(name: str, settings: Mapping[str, Any]) -> str:
+    return " ".join([name, *(f"{key}={shown(value)}" for key, value in settings.items())])
+
+
+def _gist(error: str) -> str:
+    """A traceback has its cause last."""
+    return error.splitlines()[-1 if error.startswith("Traceback") else 0]
+
+
+def csv_cell(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula is marked as text."""
+    if value is None or isinstance(value, int | float):
+        return value
+    text = value if isinstance(value, str) else shown(value)
+    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text

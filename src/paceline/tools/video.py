@@ -1,0 +1,104 @@
+"""Pictures to a video file, one at a time, so that a long video takes no memory."""
+
+import contextlib
+from collections.abc import Iterator
+from fractions import Fraction
+from pathlib import Path
+from typing import IO, Any
+
+from PIL import GifImagePlugin, Image
+
+from paceline.envs.wrappers.video import Frame
+from paceline.errors import InputError, RunError, require_extra
+from paceline.runs.folder import StrPath
+
+_CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
+_LEAST_SIDE = 192  # Smaller pictures are enlarged, with their pixels kept sharp.
+_SHORTEST_GIF_DELAY = 2  # In hundredths of a second. Browsers slow down anything quicker.
+
+
+class Video:
+    """All frames take the size and the rate of the first."""
+
+    def __init__(self, file: IO[bytes], suffix: str) -> None:
+        self._file, self._suffix = file, suffix
+        self._writer: _Gif | _Movie | None = None
+
+    def add(self, frame: Frame) -> None:
+        image = Image.fromarray(frame.pixels)
+        if self._writer is None:
+            scale = max(1, _LEAST_SIDE // max(image.size))
+            width, height = (scale * side + scale * side % 2 for side in image.size)  # For codecs.
+            self._size = width, height
+            kind = _Gif if self._suffix == ".gif" else _Movie
+            self._writer = kind(self._file, self._suffix, self._size, frame.rate)
+        self._writer.add(image.resize(self._size, Image.Resampling.NEAREST))
+
+    def close(self) -> None:
+        if self._writer is not None:
+            self._writer.close()
+
+
+@contextlib.contextmanager
+def writing(file: StrPath) -> Iterator[Video]:
+    """The file appears only once it is whole."""
+    path = Path(file).expanduser()
+    if (suffix := path.suffix.lower()) not in (".gif", *_CODECS) or path.is_dir():
+        raise InputError(f"--video is {path}. Give the name of a .gif, .mp4 or .webm file.")
+    if suffix != ".gif":
+        try:
+            require_extra("video", "av")
+        except InputError as error:
+            raise InputError(f"A .gif needs nothing more, but {suffix} does. {error}") from None
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as opened, contextlib.closing(Video(opened, suffix)) as video:
+            yield video
+        partial.replace(path)
+    except OSError as error:
+        kind = RunError if partial.exists() else InputError
+        raise kind(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+class _Gif:
+    def __init__(self, file: IO[bytes], suffix: str, size: tuple[int, int], rate: float) -> None:
+        self._file, self._delay = file, 100 / rate
+        self._frames = self._shown_until = 0
+        file.writelines(GifImagePlugin.getheader(Image.new("P", size), info={"loop": 0})[0])
+
+    def add(self, image: Image.Image) -> None:
+        self._frames += 1
+        delay = round(self._frames * self._delay) - self._shown_until
+        if delay >= _SHORTEST_GIF_DELAY:
+            self._shown_until += delay
+            paletted = image.quantize(method=Image.Quantize.FASTOCTREE)
+            options: dict[str, Any] = {"duration": 10 * delay, "include_color_table": True}
+            self._file.writelines(GifImagePlugin.getdata(paletted, **options))
+
+    def close(self) -> None:
+        self._file.write(b";")
+
+
+class _Movie:
+    def __init__(self, file: IO[bytes], suffix: str, size: tuple[int, int], rate: float) -> None:
+        import av
+
+        self._container, self._frame_of = av.open(file, "w", suffix[1:]), av.VideoFrame.from_image
+        self._stream = self._container.add_stream(
+            _CODECS[suffix],
+            Fraction(rate).limit_denominator(1000),
+            options={"preset": "veryfast"} if suffix == ".mp4" else {"deadline": "realtime"},
+        )
+        self._stream.width, self._stream.height = size
+        self._stream.pix_fmt = "yuv420p"
+
+    def add(self, image: Image.Image) -> None:
+        self._container.mux(self._stream.encode(self._frame_of(image)))
+
+    def close(self) -> None:
+        self._container.mux(self._stream.encode())
+        self._container.close()

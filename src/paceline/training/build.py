@@ -1,0 +1,147 @@
+"""Builds what a run trains with: its envs, agents, buffers and collector, all compiled."""
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from paceline.actors.agent_slots import compile_acting
+from paceline.actors.collector import Collector
+from paceline.actors.evaluator import match_agents
+from paceline.actors.factory import CollectorFactory
+from paceline.agents.agent import Agent
+from paceline.config.run_config import RunConfig
+from paceline.core import archive
+from paceline.core.events import Event
+from paceline.core.rows import blank_segment
+from paceline.core.specs import Spec
+from paceline.errors import InputError, RunError
+from paceline.replay.buffer import Buffer
+from paceline.runs.folder import RunFolder
+from paceline.runs.logger import Logger
+from paceline.supervision.control import Control
+from paceline.supervision.threads import WatchedThread
+from paceline.training.counters import Counters
+from paceline.training.policy_learner import PolicyLearner
+from paceline.training.policy_map import PolicyMap
+from paceline.training.restore import Restored
+from paceline.training.scheduling.curriculum import Curriculum
+from paceline.training.scheduling.scheduler import Scheduler
+
+_BLANK_STEPS = 64
+_seconds_per_update: dict[object, float] = {}  # So that runs in a loop need not time it again.
+
+
+class RunContext(NamedTuple):
+    """What exists from the first moment of a run, before anything has been started."""
+
+    config: RunConfig
+    folder: RunFolder | None
+    control: Control
+    logger: Logger
+    envs: CollectorFactory
+    counters: Counters
+    acting_thread: WatchedThread
+    learner_thread: WatchedThread
+
+    def warn(self, kind: str, message: str) -> None:
+        self.logger.event(Event(kind, message))
+
+
+class Components(NamedTuple):
+    policy_map: PolicyMap
+    scheduler: Scheduler
+    learners: dict[str, PolicyLearner]
+    """For each policy that learns."""
+    collector: Collector
+
+
+def build(run: RunContext, restored: Restored | None = None) -> Components:
+    """Call on the acting thread, once JAX has started. `train` and `plan` both use this."""
+    settings, counters = run.config.settings, run.counters
+    checkpoint, buffers = (restored.checkpoint, restored.buffers) if restored else (None, {})
+    curriculum = Curriculum(settings.env_params, run.logger.event)
+    if checkpoint:  # Before the envs start, so that their first episodes are of the right lesson.
+        curriculum.restore(checkpoint.header["curriculum"])
+    agents = restored.policy_map.agents if restored else {}
+    description = run.envs.start(curriculum.samplers, counters.steps, agents)
+
+    run.acting_thread.begin("building the agent")
+    policy_map = _policy_map(run, description.specs, restored)
+    scheduler = Scheduler(settings, policy_map, description, curriculum, run.logger.event)
+    if checkpoint:
+        scheduler.restore(checkpoint)
+    buffers = {k: _buffer(run, k, x, buffers.get(k)) for k, x in policy_map.learning.items()}
+
+    # Learning and acting compile side by side.
+    run.acting_thread.begin("compiling")
+    twins, draws = {k: x.twin() for k, x in policy_map.learning.items()}, run.folder is not None
+    timings = run.learner_thread.submit(
+        "compiling", lambda: {name: compile_learning(x, draws) for name, x in twins.items()}
+    )
+    policies = {name: agent.policy() for name, agent in policy_map.agents.items()}
+    for name, agent in policy_map.agents.items() if settings.eval_every else ():
+        compile_acting(policies[name], description.specs[name], agent.memory, 1, True)
+    collector = run.envs.collector(policy_map.agents, scheduler.snapshot(policies), counters.steps)
+    run.acting_thread.begin("waiting for the learner", is_timed=False)
+    seconds = run.control.result(timings)
+    run.control.raise_if_halted()
+    learners = {k: PolicyLearner(x, buffers[k], seconds[k]) for k, x in policy_map.learning.items()}
+    return Components(policy_map, scheduler, learners, collector)
+
+
+def compile_learning(twin: Agent, with_pictures: bool = False) -> float:
+    """Run the update on zeros, in a throwaway agent. Returns the seconds for a gradient step."""
+    algorithm = twin.algorithm
+    if not algorithm.is_built_in() or algorithm.parts():
+        return _time_update(twin, with_pictures)
+    key = algorithm.name, algorithm.model_dump_json(), twin.spec, twin.spec.max_group, with_pictures
+    if key not in _seconds_per_update:
+        _seconds_per_update[key] = _time_update(twin, with_pictures)
+    return _seconds_per_update[key]
+
+
+def _time_update(twin: Agent, with_pictures: bool) -> float:
+    usual = math.ceil(twin.cadence.segment_steps * twin.cadence.updates_per_step)
+    fresh = twin.arrays()
+    for updates in (1, usual):  # The first compiles, and the second is timed.
+        twin.restore(fresh)
+        buffer = Buffer(2 * _BLANK_STEPS)
+        buffer.extend(blank_segment(twin.spec, twin.memory, _BLANK_STEPS))
+        began, progress = time.perf_counter(), None
+        with contextlib.suppress(RunError):  # Diverging on zeros says nothing of the real run.
+            progress = next((p for p in twin.update(buffer, updates) if p.updates), None)
+    seconds = (time.perf_counter() - began) / max(1, progress.updates if progress else 1)
+    if with_pictures:
+        twin.pictures(buffer)
+    return seconds
+
+
+def _policy_map(run: RunContext, specs: Mapping[str, Spec], restored: Restored | None) -> PolicyMap:
+    if restored is None:
+        policy_map = PolicyMap.new(run.config, specs, lambda text: run.warn("policies", text))
+    elif list(match_agents(restored.policy_map.agents, specs).values()) == list(specs):
+        policy_map = restored.policy_map
+    else:
+        raise InputError(f"The env's policies are now {', '.join(specs)}. Use the run's own env.")
+    for agent in policy_map.agents.values() if run.folder else ():
+        archive.checked(agent.arrays())  # Now, rather than at the first checkpoint.
+    for agent in policy_map.learning.values():
+        if (warmup := agent.cadence.warmup_steps) >= (policy_map.length or math.inf):
+            run.warn(
+                "warmup",
+                f"The run ends at step {policy_map.length:,}, before warmup_steps={warmup:,} is "
+                "over, so nothing will be learned.",
+            )
+    return policy_map
+
+
+def _buffer(run: RunContext, name: str, agent: Agent, restored: Buffer | None) -> Buffer:
+    episodes = run.envs.read_demos(name, agent.spec)
+    buffer = run.envs.new_buffer(agent, episodes) if restored is None else restored
+    now = episodes.steps if episodes else 0
+    if (before := run.counters.demo_steps.setdefault(name, now)) != now:
+        run.warn("demos", f"demos had {before:,} steps when the run began, and now has {now:,}.")
+    run.envs.supply_demos(name, agent, episodes, buffer)
+    return buffer

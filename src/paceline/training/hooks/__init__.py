@@ -1,0 +1,1 @@
+"""What happens between updates: edits, metrics, evaluation, checkpoints and callbacks."""

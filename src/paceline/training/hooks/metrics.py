@@ -1,0 +1,101 @@
+"""The hook that counts steps and episodes, makes the reports, and checks the stop conditions."""
+
+from paceline.actors.episodes import RECENT
+from paceline.config import stop_conditions
+from paceline.core.metrics import MAX_KEYS, MetricAccumulator
+from paceline.runs.saver import Saver
+from paceline.training.build import Components, RunContext
+from paceline.training.hooks.callbacks import Callbacks
+from paceline.training.reports import Report
+from paceline.training.task import Hook, LearnerTask
+
+
+class MetricsHook(Hook):
+    def __init__(
+        self, run: RunContext, parts: Components, callbacks: Callbacks, saver: Saver | None
+    ) -> None:
+        self._run, self._counters, self._settings = run, run.counters, run.config.settings
+        self._policy_map, self._scheduler, self._learners, _ = parts
+        self._callbacks, self._saver = callbacks, saver
+        self._info, self._has_warned_of_keys = MetricAccumulator(), False
+        self._at_last_report = self._totals()
+
+    def after_update(self, task: LearnerTask) -> None:
+        episodes = self._counters.add(task.batch.segments, task.policy_steps)
+        self._callbacks.episodes(episodes)
+        self._scheduler.observe(task, episodes)
+        self._info.merge(task.batch.info)
+        if task.is_complete and task.ends_report:
+            self._report()
+
+    def _report(self) -> None:
+        counters, episodes, updates = (
+            self._counters,
+            self._counters.episodes,
+            self._policy_map.updates,
+        )
+        before, now = self._at_last_report, self._totals()
+        since, self._at_last_report = {key: now[key] - before[key] for key in now}, now
+        metrics = {
+            **self._policy_metrics(since),
+            "updates": updates,
+            "episodes": episodes.count,
+            "seconds": counters.seconds,
+            "return_mean": episodes.return_mean,
+            "length_mean": episodes.length_mean,
+            "steps_per_second": since["steps"] / since["seconds"],
+            "updates_per_step": since["updates"] / since["steps"],
+            **self._scheduler.metrics(),
+            **{key: value for key, value in since.items() if key.startswith("time/")},
+            **self._info_metrics(),
+        }
+        metrics.pop("steps", None)
+        self._run.logger.metrics(counters.steps, metrics)
+        self._save_if_best()
+        with_steps = metrics | {"steps": counters.steps}
+        counters.stopped_by = stop_conditions.first_met(self._settings.stop, with_steps)
+        counts = counters.steps, updates, episodes.count
+        report = Report(counters.run_id, *counts, episodes.return_mean, now["seconds"], metrics)
+        self._callbacks.report(report, self._policy_map.to_archive())
+
+    def _policy_metrics(self, since: dict[str, float]) -> dict[str, float]:
+        metrics: dict[str, float] = {}
+        for name, own in self._counters.policy_metrics(self._policy_map.agents).items():
+            if learner := self._learners.get(name):
+                own |= learner.settings | learner.metrics.take_means()
+                own["updates"] = learner.agent.updates
+                own["updates_per_step"] = since[f"updates/{name}"] / max(1, since[f"steps/{name}"])
+            metrics |= {self._policy_map.key(name, key): value for key, value in own.items()}
+        return metrics
+
+    def _info_metrics(self) -> dict[str, float]:
+        info = self._info.take_means()
+        if len(info) >= MAX_KEYS and not self._has_warned_of_keys:
+            self._has_warned_of_keys = True
+            message = f"info has over {MAX_KEYS} numeric keys. Each report keeps the first ones."
+            self._run.warn("info_keys", message)
+        return {f"info/{key}": value for key, value in info.items()}
+
+    def _save_if_best(self) -> None:
+        """By Elo in self-play, and else by the training return if there are no evaluations."""
+        episodes, elo, settings = self._counters.episodes, self._scheduler.elo, self._settings
+        if len(elo) == 1:  # With two ratings, one side's gain is the other's loss.
+            score, judged_by = max(elo.values()), "elo"
+        # The first episodes to end are the shortest, which is no fair sample.
+        elif not (elo or settings.eval_every) and episodes.count > RECENT + (settings.envs or 1):
+            score, judged_by = episodes.return_mean, "training"
+        else:
+            return
+        if self._saver is not None and self._saver.is_best(score):
+            self._saver.save_best(
+                self._policy_map.to_archive(), score, self._counters.steps, judged_by
+            )
+
+    def _totals(self) -> dict[str, float]:
+        counters = self._counters
+        totals = {f"time/{key}_s": seconds for key, seconds in counters.time_spent.items()}
+        for name, agent in self._policy_map.learning.items():
+            totals[f"steps/{name}"] = counters.policy_steps.get(name, 0)
+            totals[f"updates/{name}"] = agent.updates
+        counts = {"steps": counters.steps, "updates": self._policy_map.updates}
+        return {"seconds": counters.seconds, **counts, **totals}

@@ -1,0 +1,1 @@
+"""What changes as a run goes on: self-play opponents and curriculum lessons."""

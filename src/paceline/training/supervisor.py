@@ -1,0 +1,441 @@
+"""One start of a run, from setting up to writing its summary.
+
+The supervisor's thread does no work of its own. It hands each stage to another thread and watches
+it. So whichever thread gets stuck, one is left to save the run and say why.
+"""
+
+import contextlib
+import dataclasses
+import math
+import threading
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, NamedTuple
+
+from paceline.actors.evaluator import Evaluator
+from paceline.actors.factory import collector_factory
+from paceline.config.run_config import RunConfig
+from paceline.core.events import Event
+from paceline.display import console
+from paceline.errors import DivergedError, InputError, RunError
+from paceline.nets import runtime
+from paceline.replay.buffer import Buffer
+from paceline.runs import notebook, status
+from paceline.runs.edits import EditRequests
+from paceline.runs.folder import Claim
+from paceline.runs.lock import BEAT_SECONDS
+from paceline.runs.logger import Logger
+from paceline.runs.saver import Saver
+from paceline.runs.sinks import folder_sinks
+from paceline.supervision import interpreter
+from paceline.supervision.control import POLL_SECONDS, Control
+from paceline.supervision.threads import WatchedThread
+from paceline.supervision.watchdog import Watchdog
+from paceline.training.build import Components, RunContext, build
+from paceline.training.counters import Counters
+from paceline.training.hooks.callbacks import Callbacks
+from paceline.training.hooks.checkpoint import CheckpointHook
+from paceline.training.hooks.edits import Edit, EditHook, PendingEdits
+from paceline.training.hooks.evaluation import EvaluationHook
+from paceline.training.hooks.metrics import MetricsHook
+from paceline.training.learner import Learner
+from paceline.training.loop import WAITING_FOR_CALLER, Loop
+from paceline.training.policy_map import PolicyMap
+from paceline.training.progress import ProgressDisplay, log_start
+from paceline.training.reports import ReportQueue
+from paceline.training.restore import Restored, restore
+from paceline.training.summary import OUT_OF_TIME, summarize, summary_line
+from paceline.workers import stacks, system
+from paceline.workers.faults import Supervision
+
+# Once the run has been told to stop, the seconds that these get to finish:
+_THREAD_GRACE = 3.0
+_EVALUATION_GRACE = 5.0  # Only after a signal, an error or max_time. Otherwise all that they need.
+_ON_END_GRACE = 30.0  # It often has an upload to finish.
+
+
+class Threads(NamedTuple):
+    acting: WatchedThread
+    learner: WatchedThread
+    evaluator: WatchedThread
+    saver: WatchedThread
+    callbacks: WatchedThread
+    closer: WatchedThread
+    logger: WatchedThread
+
+
+class Training(NamedTuple):
+    """A run that is ready to train."""
+
+    parts: Components
+    edits: EditHook
+    checkpoints: CheckpointHook | None
+    learner: Learner
+    loop: Loop
+
+
+class Supervisor:
+    def __init__(self, config: RunConfig, claim: Claim | None, is_quiet: bool) -> None:
+        settings, folder = config.settings, claim.folder if claim else None
+        self.control, self.reports, self.edits = Control(), ReportQueue(), PendingEdits()
+        self.curve, self.summary = notebook.Curve(folder), dict[str, Any]()
+        self.is_ready, self.has_ended = threading.Event(), threading.Event()
+        # Setting up fills these in, as far as it gets. A finished run has no `training`.
+        self.policy_map: PolicyMap | None = None
+        self.training: Training | None = None
+        self._evaluations: EvaluationHook | None = None
+        self._progress: ProgressDisplay | None = None
+
+        self._threads = threads = Threads(
+            *(WatchedThread(x, self.control.fail) for x in Threads._fields)
+        )
+        sinks = *folder_sinks(folder), self.curve
+        self._logger = logger = Logger(sinks, threads.logger, is_quiet, lambda: self.steps)
+        limits = settings.warn_after, settings.stall_timeout
+        self._watchdog = Watchdog(threads, *limits, self.control, logger.event)
+        supervision = Supervision(
+            settings.limits, logger.event, logger.env_output, self.control.halt
+        )
+        self._evaluation_halt = threading.Event()  # Evaluation goes on for a while after a stop.
+        for_evaluation = dataclasses.replace(supervision, halt=self._evaluation_halt)
+        self._evaluator = Evaluator(config.source, settings, threads.evaluator, for_evaluation)
+        envs = collector_factory(
+            config,
+            supervision,
+            threads.acting,
+            lambda: self.control.result(self._evaluator.describe()),
+        )
+        self.context = RunContext(
+            config,
+            folder,
+            self.control,
+            logger,
+            envs,
+            Counters(envs),
+            threads.acting,
+            threads.learner,
+        )
+        keep = settings.keep_checkpoints
+        self._saver = Saver(folder, keep, threads.saver, logger.event) if folder else None
+        self._callbacks = Callbacks(threads.callbacks, self.control, self.reports, self.edits)
+        self._claim, self._is_quiet, self._earlier_summary = claim, is_quiet, dict[str, Any]()
+        self._requests: EditRequests | None = None
+        self._ends_at = time.monotonic() + (settings.max_time or math.inf)
+        self._heartbeat: futures.Future[None] | None = None
+        self._next_heartbeat_at, self._warn_caller_after = 0.0, settings.warn_after
+        self._thread = threading.Thread(target=self._supervise, name="paceline-run", daemon=True)
+
+    @property
+    def steps(self) -> int:
+        counters = self.context.counters
+        return (
+            self.training.loop.steps
+            if self.training and not counters.stopped_by
+            else counters.steps
+        )
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def join(self, seconds: float) -> bool:
+        """Whether the run has ended. Its own deadlines see to it that it will."""
+        if has_ended := self.has_ended.wait(seconds):
+            self._thread.join(1)
+        return has_ended
+
+    def _supervise(self) -> None:
+        threads = self._threads
+        try:
+            self._run_on(threads.acting, "setting up", self._set_up)
+            if (training := self.training) is not None and not self.control.halt.is_set():
+                self._progress = ProgressDisplay(
+                    self.context,
+                    training.parts,
+                    lambda: self.steps,
+                    self.curve,
+                    self._is_quiet,
+                    self._ends_at,
+                )
+                self.is_ready.set()
+                with interpreter.responsive():
+                    self._run_on(threads.acting, "training", training.loop.run)
+            self._shut_down()
+        except BaseException as error:
+            self.control.fail(error)
+        finally:
+            self._next_heartbeat_at = math.inf
+            self._evaluation_halt.set()
+            self._run_on(threads.logger, "releasing the folder", self._release_folder, math.inf)
+            for thread in threads:
+                thread.close()
+            self._free_buffers()
+            console.flush()
+            self.reports.close()
+            self.has_ended.set()
+            self.is_ready.set()
+
+    # Setting up, on the acting thread
+
+    def _set_up(self) -> None:
+        run, folder = self.context, self.context.folder
+        if folder is not None:
+            if not folder.config.exists():  # Written early, so that `status` works.
+                run.config.require_storable()
+                folder.write_config(run.config.to_config())
+            self._earlier_summary = folder.read_json(folder.summary) or {}
+            run.counters.run_id = folder.run_id()
+        if not runtime.start(threads := run.config.settings.threads, run.config.settings.device):
+            run.warn(
+                "threads",
+                f"JAX was already running, so threads={threads} cannot apply and the result may "
+                "depend on this machine's cores. Train before any other use of JAX, or set "
+                f"PJRT_NPROC={threads} before Python starts.",
+            )
+        restored = self._restore()
+        if restored is not None and self._has_no_steps_left:
+            self._logger.begin(run.counters.steps)
+            self._start_evaluations(restored.policy_map, restored)
+            return
+        self._call_back(lambda: self._callbacks.load(run.config.settings.callbacks))
+        parts = build(run, restored)
+        self.policy_map = parts.policy_map
+        if folder is not None:
+            folder.write_config(run.config.to_config())
+            folder.summary.unlink(missing_ok=True)
+            self._requests = EditRequests(folder, run.counters.applied_requests, self._logger.event)
+            self._take_requests()
+        self._call_back(lambda: self._callbacks.start(run, parts.policy_map))
+        self._logger.begin(run.counters.steps)
+        log_start(run, self._claim.moved_aside if self._claim else None)
+        self.training = self._assemble(parts, self._start_evaluations(parts.policy_map, restored))
+
+    def _restore(self) -> Restored | None:
+        run, saver = self.context, self._saver
+        if saver is None:
+            return None
+        restored = restore(run.config, saver.store, run.logger.event, run.envs.heartbeat)
+        if restored is not None:
+            run.counters.restore(restored.checkpoint)
+            if run.counters.stopped_by not in map(" ".join, run.config.settings.stop.items()):
+                run.counters.stopped_by = ""  # The resume has lifted that condition.
+            self.policy_map = restored.policy_map
+        return restored
+
+    def _start_evaluations(
+        self, policy_map: PolicyMap, restored: Restored | None
+    ) -> EvaluationHook:
+        hook = EvaluationHook(self.context, policy_map, self._evaluator, self._saver)
+        if restored is not None:
+            hook.restore(restored.checkpoint)
+        if hook.waiting:
+            self._earlier_summary = {}  # Its best agent may change.
+        self._evaluations = hook
+        return hook
+
+    def _assemble(self, parts: Components, evaluations: EvaluationHook) -> Training:
+        run, saver = self.context, self._saver
+        edits = EditHook(run, parts.policy_map, self.edits)
+        metrics = MetricsHook(run, parts, self._callbacks, saver)
+        checkpoints = CheckpointHook(run, parts, evaluations, saver) if saver else None
+        hooks = edits, metrics, evaluations, checkpoints
+        learner = Learner(run, parts, [hook for hook in hooks if hook is not None])
+        loop = Loop(run, parts, learner, self.reports, parts.policy_map.steps_left)
+        return Training(parts, edits, checkpoints, learner, loop)
+
+    def _call_back(self, job: Callable[[], None]) -> None:
+        self._threads.acting.begin("waiting for a callback", is_timed=False)
+        self.control.result(self._threads.callbacks.submit("loading callbacks", job))
+        self._threads.acting.begin("setting up")
+
+    # Shutting down
+
+    @property
+    def _has_no_steps_left(self) -> bool:
+        counters, policy_map = self.context.counters, self.policy_map
+        return policy_map is not None and bool(
+            counters.stopped_by or not policy_map.steps_left(counters.policy_steps)
+        )
+
+    @property
+    def _is_bad_input(self) -> bool:
+        return isinstance(self.control.error, InputError) and not self.steps
+
+    def _shut_down(self) -> None:
+        """The checkpoint comes first, in case whoever stopped the run will not wait for more."""
+        threads = self._threads
+        if self.training is not None:
+            self._save_last(self.training)
+        self._finish_evaluations()
+        self._wait(threads.saver, threads.saver.drained(), math.inf)
+        self._run_on(threads.closer, "closing", self._close_envs, math.inf)
+        self._wait(threads.callbacks, threads.callbacks.drained())
+        self._write_summary()
+        self._wait(threads.callbacks, self._callbacks.end(self.summary), _ON_END_GRACE)
+
+    def _save_last(self, training: Training) -> None:
+        learner, checkpoints = training.learner, training.checkpoints
+
+        def stop_learning() -> None:
+            learner.is_stopped = True
+            learner.abandon()
+            training.edits.apply(0 if self._has_no_steps_left else math.inf)
+
+        is_between_updates = self._run_on(self._threads.learner, "stopping", stop_learning)
+        learner.is_stopped = True
+        learner.was_cut_short |= not is_between_updates
+        if (progress := self._progress) is not None:
+            self._progress = None
+            progress.close()
+        if checkpoints is None:
+            return
+        if isinstance(self.control.error, DivergedError):
+            saved = checkpoints.roll_back()
+        elif is_between_updates and not learner.has_failed:
+            saved = checkpoints.save()
+        else:
+            saved = checkpoints.save_fallback()
+        if self._wait(self._threads.saver, saved, math.inf) and (problem := saved.result()):
+            self.control.fail(RunError(problem))
+
+    def _finish_evaluations(self) -> None:
+        """Those that a hurried stop has no time for are in the checkpoint, for a resume to make."""
+        control, thread, hook = self.control, self._threads.evaluator, self._evaluations
+
+        def can_wait() -> bool:
+            is_hurried = control.is_hurried or time.monotonic() >= self._ends_at
+            return not is_hurried and thread not in self._watchdog.stalled
+
+        if hook is not None and hook.waiting:
+            made = thread.drained()
+            if control.halt.is_set():
+                self._logger.info(f"Finishing the evaluations that wait: {len(hook.waiting)}.")
+            while can_wait() and not self._wait(thread, made, 3 * POLL_SECONDS):
+                pass
+            self._wait(thread, made, _EVALUATION_GRACE)
+        self._evaluation_halt.set()
+        self._wait(thread, thread.drained())
+        if hook is not None and hook.waiting and self._claim is not None:
+            self._logger.info("Some evaluations were not finished. A resume makes them.")
+
+    def _close_envs(self) -> None:
+        self._threads.closer.begin("closing the envs", is_timed=False)
+        is_hurried = self.control.signals > 0
+        try:
+            self.context.envs.close(is_hurried)
+        finally:
+            self._evaluator.close(is_hurried)
+
+    def _write_summary(self) -> None:
+        training, earlier = self.training, self._earlier_summary
+        was_cut_short = (training and training.learner.was_cut_short) or (
+            self._evaluations and self._evaluations.waiting
+        )
+        is_finished = self._has_no_steps_left and not was_cut_short
+        elo, best = (
+            training.parts.scheduler.elo if training else {},
+            self._saver.best if self._saver else None,
+        )
+        self.summary = summarize(self.context, self.policy_map, is_finished, elo, best)
+        if training is None and is_finished and earlier.get("steps") == self.steps:
+            if earlier["status"] == "failed":  # At its very last step.
+                self.control.fail(RunError(earlier["reason"]))
+                self.summary = earlier
+            else:
+                self.summary = earlier | {"status": "finished", "reason": self.summary["reason"]}
+        if self._is_bad_input or (earlier and self.policy_map is None):
+            return  # Nothing has happened to the run that the folder holds.
+        error, line = self.control.error, summary_line(self.summary, self._claim is not None)
+        self._logger.event(Event(self.summary["status"], line, "record" if error else "info"))
+        if error is not None:
+            self._logger.log(f"{line}\n{error}")
+        self._logger.summary(self.summary)
+
+    def _release_folder(self) -> None:
+        self._logger.close()
+        if self._claim is not None:
+            self._claim.lock.release()
+            if self._is_bad_input:
+                self._claim.undo()
+
+    def _free_buffers(self) -> None:
+        """Now, rather than whenever the garbage collector finds the cycle that holds them."""
+        for learner in self.training.parts.learners.values() if self.training else ():
+            learner.buffer = Buffer(1)
+        system.return_freed_memory()
+
+    # Watching
+
+    def _run_on(
+        self,
+        thread: WatchedThread,
+        label: str,
+        job: Callable[[], None],
+        grace: float = _THREAD_GRACE,
+    ) -> bool:
+        return self._wait(thread, thread.submit(label, job), grace)
+
+    def _wait(
+        self, thread: WatchedThread, job: futures.Future[Any], grace: float = _THREAD_GRACE
+    ) -> bool:
+        """Whether `job` got done before its thread stalled, or outlasted a stop by `grace`."""
+        began = time.monotonic()
+        while not futures.wait([job], POLL_SECONDS).done:
+            now = time.monotonic()
+            if thread in self._watchdog.stalled or now > max(began, self.control.halted_at) + grace:
+                return False
+            if now >= self._ends_at:
+                self.control.stop(OUT_OF_TIME)
+            self._watchdog.check()
+            self._warn_if_paused()
+            if self._progress is not None:
+                self._progress.refresh()
+            if now >= self._next_heartbeat_at and (
+                self._heartbeat is None or self._heartbeat.done()
+            ):
+                self._next_heartbeat_at = now + BEAT_SECONDS
+                self._heartbeat = self._threads.logger.submit("writing the heartbeat", self._beat)
+        return True
+
+    def _warn_if_paused(self) -> None:
+        seconds = self._watchdog.seconds_in(self._threads.acting, WAITING_FOR_CALLER)
+        if seconds >= self._warn_caller_after and (caller := self.reports.caller) is not None:
+            self._warn_caller_after *= 4  # A loop body that is always slow gets few warnings.
+            message = (
+                f"Training has been paused for {seconds:.1f} s, until your loop asks for the next "
+                "report. Call close() if you are done with this trainer."
+            )
+            self._logger.event(
+                Event("slow", message, stack=stacks.render(stacks.of_thread(caller)))
+            )
+
+    def _beat(self) -> None:
+        if self._claim is None:
+            return
+        hidden = {"closer", "logger"} | (set() if self._callbacks.are_in_use else {"callbacks"})
+        processes = [thread.describe() for thread in self._threads if thread.name not in hidden]
+        if (caller := self.reports.caller) is not None:
+            stack = stacks.of_thread(caller)
+            processes.append(
+                {"name": "your thread", "doing": "looping over reports", "stack": stack}
+            )
+        pools = {"worker": self.context.envs.pool, "evaluation worker": self._evaluator.pool}
+        for role, pool in pools.items():
+            workers = enumerate(pool.activity() if pool else [])
+            processes += [{"name": f"{role} {index}", **worker} for index, worker in workers]
+        figures = progress.figures() if (progress := self._progress) else {"steps": self.steps}
+        figures |= {
+            "time": time.time(),
+            "restarts": self.context.counters.totals()["restarts"],
+            "processes": processes,
+        }
+        status.write_heartbeat(self._claim, self._logger, figures)
+        if self.is_ready.is_set():
+            self._take_requests()
+
+    def _take_requests(self) -> None:
+        """Look for edits from `paceline set`."""
+        if self._requests is not None and self.policy_map is not None:
+            with contextlib.suppress(OSError):
+                for name, settings in self._requests.take(self.policy_map.check_edit):
+                    self.edits.add(Edit(settings, request=name))

@@ -1,0 +1,102 @@
+"""Carrying an env's source to another process, with no re-run of the user's script."""
+
+import copy
+import functools
+import inspect
+import pickle
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from paceline.envs import global_random, instances
+from paceline.envs.source import EnvSource
+from paceline.errors import InputError
+
+
+class PickledEnvFactory(NamedTuple):
+    source: bytes
+    registrations: list[bytes]
+    """The envs that this process has registered with Gymnasium."""
+
+    @classmethod
+    def pack(cls, source: EnvSource) -> "PickledEnvFactory":
+        try:
+            pickled = instances.dumps(source)
+        except InputError:
+            raise
+        except Exception as error:
+            raise InputError(_explain(source.name, source.target, source.kwargs, error)) from None
+        return cls(pickled, list(_pack_registrations()))
+
+    def open(self) -> EnvSource:
+        source: EnvSource = pickle.loads(self.source)
+        if self.registrations:
+            import gymnasium
+
+            for spec in map(pickle.loads, self.registrations):
+                gymnasium.registry.setdefault(spec.id, spec)
+        return source
+
+
+def _pack_registrations() -> Iterator[bytes]:
+    registry = getattr(sys.modules.get("gymnasium"), "registry", {})
+    for spec in list(registry.values()):
+        entry = spec.entry_point
+        if isinstance(entry, str) and entry.startswith("__main__:"):
+            entry = getattr(sys.modules["__main__"], entry.partition(":")[2], entry)
+        spec = copy.copy(spec)
+        try:
+            # Unpickled only on use: most registered envs are not wanted, and may import anything.
+            if callable(entry):
+                spec.entry_point = functools.partial(_call_pickled, cloudpickle.dumps(entry))
+            yield cloudpickle.dumps(spec)
+        except Exception as error:
+            spec.entry_point = functools.partial(
+                _refuse, _explain(spec.id, entry, spec.kwargs, error)
+            )
+            spec.kwargs = {}
+            yield cloudpickle.dumps(spec)
+
+
+def _call_pickled(pickled: bytes, /, **kwargs: Any) -> Any:
+    with global_random.fixed_state():
+        make = pickle.loads(pickled)
+    return make(**kwargs)
+
+
+def _refuse(message: str, /, **kwargs: Any) -> None:
+    raise InputError(message)
+
+
+def _explain(name: str, target: Any, kwargs: Mapping[str, Any], error: Exception) -> str:
+    culprit = _find_unpicklable({**_contents(target), **kwargs})
+    return (
+        f"Cannot send the env {name} to a worker process: "
+        f"{repr(culprit) if culprit else 'it'} cannot be pickled ({error}). "
+        "Create that object inside the env's constructor, or set workers=0."
+    )
+
+
+def _find_unpicklable(values: Mapping[str, Any], depth: int = 4) -> str | None:
+    """The name of the innermost variable or attribute that cannot be pickled."""
+    for name, value in values.items():
+        try:
+            cloudpickle.dumps(value)
+        except Exception:
+            return (_find_unpicklable(_contents(value), depth - 1) if depth else None) or name
+    return None
+
+
+def _contents(value: Any) -> dict[str, Any]:
+    if isinstance(value, functools.partial):
+        return {
+            "function": value.func,
+            "arguments": value.args[0] if value.args else None,
+        } | value.keywords
+    if inspect.isfunction(value):
+        used = inspect.getclosurevars(value)
+        return {k: v for k, v in {**used.globals, **used.nonlocals}.items() if k != "__class__"}
+    machinery = ("__dict__", "__weakref__", "_abc_impl")
+    return {k: v for k, v in getattr(value, "__dict__", {}).items() if k not in machinery}

@@ -1,0 +1,87 @@
+"""The entry point of a worker process."""
+
+import faulthandler
+import functools
+import itertools
+import os
+import signal
+import socket
+import threading
+import time
+from types import FrameType
+from typing import NoReturn
+
+from paceline.workers import system
+from paceline.workers.channel import Channel
+from paceline.workers.env_server import EnvServer, Stop
+from paceline.workers.heartbeat import Heartbeat
+
+DEATH_MARK = "Fatal Python error"
+"""Stands in the dump only if the stack after it is the one at the moment of death."""
+STOPPED_EXIT_CODE = 143
+
+_exit = os._exit
+
+
+def main(connection: int, heartbeat_handle: int, rows_handle: int) -> None:
+    channel = Channel(
+        socket.socket(fileno=connection), timeout=None
+    )  # The janitor is its deadline.
+    heartbeat_file, rows_file = map(system.inherited_file, (heartbeat_handle, rows_handle))
+    for number in system.signals_named("SIGINT", "SIGHUP"):  # The trainer decides what follows.
+        signal.signal(number, lambda number, frame: None)
+    try:
+        env_factory, envs, dump_every = channel.receive()
+        channel.send(None)
+    except OSError:
+        return
+    heartbeat = Heartbeat(heartbeat_file, envs)
+    _keep_stack_visible(heartbeat, heartbeat_file, dump_every)
+    host = EnvServer(functools.cache(env_factory.open), rows_file, heartbeat, envs)
+    was_stopped = threading.Event()
+
+    def stop(number: int, frame: FrameType | None) -> None:
+        if not was_stopped.is_set():
+            was_stopped.set()
+            if not host.is_closing:
+                raise Stop
+
+    signal.signal(system.STOP_SIGNAL, stop)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=_forget_worker_role)
+    has_closed = host.serve(channel)
+    code = STOPPED_EXIT_CODE if was_stopped.is_set() else int(not has_closed)
+    was_stopped.set()
+    # Exit handlers get their turn, but a thread that an env left running cannot hold the process.
+    last_resort = threading.Timer(1, _exit, [code])
+    last_resort.daemon = True
+    last_resort.start()
+    raise SystemExit(code)
+
+
+def _forget_worker_role() -> None:
+    """For a process that an env forks, which must answer to `terminate()` as usual."""
+    signal.signal(system.STOP_SIGNAL, signal.SIG_DFL)
+    faulthandler.disable()
+    os._exit = _exit
+
+
+def _keep_stack_visible(heartbeat: Heartbeat, file: int, every: float) -> None:
+    """Keep a fresh dump of the stacks in `heartbeat`, with no signal that could disturb the env."""
+
+    def refresh() -> None:
+        for tick in itertools.count():
+            # Fires only if this thread cannot come back, because C code is holding the GIL.
+            faulthandler.dump_traceback_later(2 * every, file=file)
+            if heartbeat.seconds_in_call() > every / 2 or tick % 10 == 0:
+                heartbeat.dump_stacks()
+            time.sleep(every)
+
+    def exit_with_stack(status: int) -> NoReturn:
+        os.write(file, f"{DEATH_MARK}: os._exit\n".encode())
+        faulthandler.dump_traceback(file)
+        _exit(status)
+
+    threading.Thread(target=refresh, name="paceline-stacks", daemon=True).start()
+    faulthandler.enable(file)
+    os._exit = exit_with_stack
