@@ -140,5 +140,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGHUP, lambda number, frame: None)  # Trainers must not inherit nohup.
     with tempfile.TemporaryDirectory() as temporary:
         main(Path(temporary))

@@ -1,5 +1,6 @@
 """Work survives however a run ends: by divergence, a signal, an exit, or a folder that moves."""
 
+import functools
 import gzip
 import itertools
 import json
@@ -62,7 +63,8 @@ def test_ruined_weights_that_stay_finite_are_never_the_best_nor_resumed(out, jud
 
 def long_run(out, *more, program=helpers.PACELINE):
     arguments = "train", "toys:Match", "--steps", "1e9", *SMALL_FLAGS, "--out", out, *more
-    return helpers.started(*arguments, program=program)
+    heed_sighup = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    return helpers.started(*arguments, program=program, preexec_fn=heed_sighup)
 
 
 def steps_of(out):
@@ -168,10 +170,10 @@ def test_evaluations_that_a_hurried_stop_leaves_are_made_by_the_resume(
 ):
     monkeypatch.setattr("paceline.training.supervisor._EVALUATION_GRACE", 0)
     gate, options = tmp_path / "gate", {"steps": steps, "lr": 1e-2}
-    with pytest.raises(KeyboardInterrupt), gated(out, gate, **options) as running:  # noqa: PT012
+    with pytest.raises(SystemExit), gated(out, gate, **options) as running:  # noqa: PT012
         for report in running:
             if report.steps == 192:
-                signal.raise_signal(signal.SIGINT)
+                signal.raise_signal(signal.SIGTERM)
     assert (running.summary["status"], evaluated_steps(out)) == ("interrupted", [])
 
     gate.touch()

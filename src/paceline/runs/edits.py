@@ -57,7 +57,7 @@ def set(run: StrPath, /, **settings: Any) -> str:
 
 
 def _check(config: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """An algorithm of the user's own may not be importable here, so its run checks instead."""
+    """Refuse a bad edit at once. A user's own algorithm is not imported, so its run checks it."""
     if config.get("algo") is None:
         raise InputError("This run was not given an agent, so it has no settings to change.")
     entries = {k: x for k, x in config.get("policies", {}).items() if not x["frozen"]} | {

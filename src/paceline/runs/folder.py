@@ -1,4 +1,4 @@
-"""A run folder: the names in it, and the rules for taking one over."""
+"""A run folder: the names in it, and the rules for using one that exists."""
 
 import contextlib
 import errno
@@ -130,7 +130,7 @@ class RunFolder:
 
 
 class Claim:
-    """The right to write a run folder, and the means to undo having taken it."""
+    """Creates or reuses a run folder, and takes its lock."""
 
     def __init__(self, folder: RunFolder, resume: bool, force: bool) -> None:
         self.folder, self.last_root = folder, folder.root

@@ -1,4 +1,4 @@
-"""From a saved file or a run folder back to an agent. Nothing in the file is ever run."""
+"""Loading an agent from its file or from a run folder. Nothing in the file is ever run."""
 
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -128,7 +128,8 @@ def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> A
     step = str(checkpoint).replace("_", "").replace(",", "")
     if step.isdigit() and int(step) in store.steps():
         return archive.read(store.path(int(step)))
-    choices = ["last"] * bool(store.steps()) + ["best"] * store.best.exists() + store.steps()
+    exists = {"last": bool(store.steps()), "best": store.best.exists()}
+    choices = [*filter(exists.get, exists), *store.steps()]
     if not choices:
         raise InputError(f"{path} has no checkpoint yet. Wait for one, or resume the run.")
     raise InputError(

@@ -19,7 +19,7 @@ from paceline.errors import InputError
 
 BEAT_SECONDS = 1.0
 SILENT_SECONDS = 15.0
-"""After this long without a beat, a holder on another host counts as dead."""
+"""After this long without a heartbeat, a holder on another host counts as dead."""
 
 _WATCH_SECONDS = 3 * BEAT_SECONDS
 
@@ -59,7 +59,7 @@ class Lock:
         return not self._file.closed and self._is_at(self.folder() / self._path.name)
 
     def beat(self) -> bool:
-        """Returns `is_mine`, giving a disk that fails for a moment the benefit of the doubt."""
+        """Write the heartbeat. Returns False if the lock is lost, but not for a disk error."""
         with contextlib.suppress(OSError):
             if not self.is_mine():
                 return False
@@ -89,7 +89,7 @@ def refuse_if_held(folder: Path) -> None:
 
 
 def holder(folder: Path) -> str | None:
-    """Who holds the lock, if anybody who is alive does."""
+    """The process that holds the lock, as text, or None if no living one does."""
     for path in _lock_files(folder)[-1:]:
         try:
             text, beat = path.read_text(), path.stat().st_mtime

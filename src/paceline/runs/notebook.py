@@ -1,4 +1,4 @@
-"""What a run shows in a notebook: a line of figures, and its curve."""
+"""What a run shows in a notebook: a line of progress, and its curve."""
 
 import importlib
 import sys

@@ -57,12 +57,12 @@ class RunLog:
         self._finalizer = weakref.finalize(self, self._writer.close, "interrupted", "never closed")
 
     def write(self, steps: int, metrics: Mapping[str, Any] | None = None, **more: Any) -> None:
-        """Log numbers and pictures. Edits from `paceline set` reach the agent here."""
+        """Log numbers and images. Edits from `paceline set` reach the agent here."""
         self._require_open()
         given = {str(key): x for key, x in {**(metrics or {}), **more}.items()}
-        pictures = {key: np.array(x) for key, x in given.items() if _is_picture(x)}
-        values = {key: _number(key, x) for key, x in given.items() if key not in pictures}
-        self._writer.write(_Position(steps=steps).steps, values, pictures)
+        images = {key: np.array(x) for key, x in given.items() if _is_image(x)}
+        values = {key: _number(key, x) for key, x in given.items() if key not in images}
+        self._writer.write(_Position(steps=steps).steps, values, images)
 
     def save(self) -> None:
         """Add a checkpoint of the agent. The last three are kept."""
@@ -114,33 +114,36 @@ class _Writer:
         earlier = [r for r in read_lines(folder.metrics) if not agent or r["steps"] <= agent.steps]
         self._latest: dict[str, Any] = earlier[-1] if earlier else {}
         self._steps: int = agent.steps if agent else self._latest.get("steps", 0)
-        self._began, self._beat_at = time.monotonic() - self._latest.get("seconds", 0), -math.inf
+        self._began, self._heartbeat_at = (
+            time.monotonic() - self._latest.get("seconds", 0),
+            -math.inf,
+        )
         folder.summary.unlink(missing_ok=True)
         self._logger.begin(self._steps)
         self._store.set_aside_after(self._steps if agent else math.inf)
         self._logger.event(Event("resume" if is_resumed else "start", "Logging.", "record"))
-        self._included = self._store.newest_header().get("edits", [])
-        self._requests = edits.EditRequests(folder, self._included, self._logger.event)
+        self._applied_requests = self._store.newest_header().get("edits", [])
+        self._requests = edits.EditRequests(folder, self._applied_requests, self._logger.event)
         self._edit_log = edits.EditLog(agent.algorithm, self._logger.event) if agent else None
 
-    def write(self, steps: int, values: dict[str, float], pictures: dict[str, Any]) -> None:
+    def write(self, steps: int, values: dict[str, float], images: dict[str, Any]) -> None:
         self._steps = steps
         record = {"seconds": time.monotonic() - self._began, **values}
         record.pop("steps", None)
         if self._agent is not None:
             record["updates"] = self._agent.updates
         self._latest |= record
-        if time.monotonic() >= self._beat_at + lock.BEAT_SECONDS:
-            self._beat()
+        if time.monotonic() >= self._heartbeat_at + lock.BEAT_SECONDS:
+            self._heartbeat()
         self._logger.metrics(steps, record)
-        self._logger.images(steps, pictures)
+        self._logger.images(steps, images)
         self._note_edits()
 
     def save(self) -> None:
         if self._agent is None:
             raise InputError("This RunLog has no agent to save. Give it one: RunLog(out, agent).")
         header, arrays = self._agent.to_archive()
-        state = Archive(header | {"edits": self._included}, arrays)
+        state = Archive(header | {"edits": self._applied_requests}, arrays)
         self._store.save(self._agent.steps, state, {}, _KEPT_CHECKPOINTS, lambda: None)
 
     def close(self, status: str, reason: str | None) -> None:
@@ -150,31 +153,35 @@ class _Writer:
             stack.callback(self._claim.lock.release)
             self._note_edits()
             summary = {"version": FORMAT_VERSION, "run_id": self.run_id, "status": status}
-            summary |= {"reason": reason, **self._figures(), "updates": self._latest.get("updates")}
+            summary |= {
+                "reason": reason,
+                **self._progress(),
+                "updates": self._latest.get("updates"),
+            }
             if (agent := self._agent) is not None:
                 self.save()
                 summary |= {"updates": agent.updates, "weights_sha256": agent.weights_sha256()}
             self._logger.summary(summary)
 
-    def _beat(self) -> None:
-        self._beat_at = time.monotonic()
-        write_heartbeat(self._claim, self._logger, self._figures())
+    def _heartbeat(self) -> None:
+        self._heartbeat_at = time.monotonic()
+        write_heartbeat(self._claim, self._logger, self._progress())
         if (agent := self._agent) is not None:
             self._note_edits()
             for name, settings in self._requests.take(agent.check_edit):
                 agent.set(**settings)
-                self._included.append(name)
+                self._applied_requests.append(name)
                 self._note_edits(settings, name)
 
     def _note_edits(self, keys: Any = (), request: str = "") -> None:
         if self._agent is not None and self._edit_log is not None:
             self._edit_log.note(self._agent.algorithm, self._agent.steps, keys, request)
 
-    def _figures(self) -> dict[str, Any]:
+    def _progress(self) -> dict[str, Any]:
         seconds = time.monotonic() - self._began
         steps = max(self._steps, self._agent.steps if self._agent else 0)
-        figures = {key: self._latest.get(key) for key in ("episodes", "return_mean")}
-        return {"steps": steps, **figures, "seconds": seconds, "steps_per_second": steps / seconds}
+        progress = {key: self._latest.get(key) for key in ("episodes", "return_mean")}
+        return {"steps": steps, **progress, "seconds": seconds, "steps_per_second": steps / seconds}
 
 
 def _require_own(folder: RunFolder, agent: Agent | None) -> None:
@@ -209,7 +216,7 @@ def _number(key: object, value: Any) -> float:
     return number + 0  # True becomes 1.
 
 
-def _is_picture(value: Any) -> bool:
+def _is_image(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
 
 

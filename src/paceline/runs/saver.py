@@ -92,7 +92,7 @@ class Saver:
             self._has_warned = True
             message = (
                 f"By step {step:,} some weights are NaN or over {divergence.MAX_WEIGHT:g}, so "
-                "learning has probably diverged. A resume goes back to the last checkpoint before that."
+                "learning has probably diverged. A resume goes back to before that."
             )
             self._notify(Event("large_weights", message))
 

@@ -92,7 +92,7 @@ class TensorBoard(Sink):
             Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
             path = self._folder.pictures / (re.sub(r"[^\w.-]", "_", name) + ".png")
             write_atomically(path, png.getvalue(), durable=False)
-            event = self._events.picture(step, name, png.getvalue(), pixels.shape)
+            event = self._events.image(step, name, png.getvalue(), pixels.shape)
             append(self._folder.root / self._events.name, event)
 
 

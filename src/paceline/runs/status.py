@@ -17,7 +17,7 @@ from paceline.workers import stacks
 _RECENT_FAULTS = 5
 
 
-def write_heartbeat(claim: Claim, logger: Logger, figures: Mapping[str, Any]) -> None:
+def write_heartbeat(claim: Claim, logger: Logger, progress: Mapping[str, Any]) -> None:
     """Inside the run, once a second: renew its lock, and replace status.json."""
     if not claim.lock.beat():
         logger.close()
@@ -28,7 +28,7 @@ def write_heartbeat(claim: Claim, logger: Logger, figures: Mapping[str, Any]) ->
     if (root := claim.folder.root) != claim.last_root:
         claim.last_root = root
         logger.event(Event("moved", f"The run folder has moved. It goes on in {root}."))
-    logger.status({"version": FORMAT_VERSION, **figures})
+    logger.status({"version": FORMAT_VERSION, **progress})
 
 
 def status(run: StrPath) -> dict[str, Any]:

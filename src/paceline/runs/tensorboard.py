@@ -29,7 +29,7 @@ class EventFile:
     def scalars(self, step: int, values: Mapping[str, float]) -> bytes:
         return self._summary(step, {tag: _field(_NUMBER, float(x)) for tag, x in values.items()})
 
-    def picture(self, step: int, tag: str, png: bytes, shape: tuple[int, ...]) -> bytes:
+    def image(self, step: int, tag: str, png: bytes, shape: tuple[int, ...]) -> bytes:
         image = _field(_HEIGHT, shape[0]) + _field(_WIDTH, shape[1]) + _field(_PNG, png)
         return self._summary(step, {tag: _field(_IMAGE, image)})
 

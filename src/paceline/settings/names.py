@@ -10,7 +10,7 @@ from typing import Any
 from paceline.errors import InputError, require_extra, suggestion
 
 UNSTORED = "<Python object: "
-"""How a stored config begins the name of something that it could not hold."""
+"""The start of the placeholder for a value that config.yaml cannot store."""
 
 FORMS = "module:name or path/file.py:name"
 

@@ -19,7 +19,7 @@ class Part:
 
     @property
     def is_lost(self) -> bool:
-        """Whether it came from a file which could only describe it."""
+        """Whether only a placeholder was stored, as for a class defined in a notebook."""
         return self.given is None and self.name.startswith(names.UNSTORED)
 
     def get(self, role: str) -> Any:

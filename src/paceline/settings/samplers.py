@@ -1,4 +1,4 @@
-"""An env parameter's value: a constant, or a recipe for drawing one at each reset."""
+"""An env parameter's value: a constant, or a distribution to draw from at each reset."""
 
 import reprlib
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""Keeps Python's own habits from stalling the acting thread."""
+"""Keeps the garbage collector and the GIL's switch interval from stalling the acting thread."""
 
 import contextlib
 import gc
@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 
 _SWITCH_SECONDS = 0.001  # A round gives up the GIL about ten times, and waits this long for it.
-_COLLECTING_SHARE = 0.03  # Of the time, however short the runs are.
+_COLLECTING_SHARE = 0.03  # The most of the time that collections between runs may take.
 
 _lock = threading.Lock()
 _runs = 0
@@ -17,9 +17,10 @@ _usual_switch_seconds = sys.getswitchinterval()
 
 
 def collect_earlier_runs() -> None:
-    """Runs in a loop leave the garbage collector no other chance at what they have frozen.
+    """Collect the objects that earlier runs froze. With runs in a loop, nothing else would.
 
-    One that is still going may have been dropped inside a cycle, and so cannot wait its turn.
+    That is rate-limited, unless a run is still going: its trainer may have been dropped inside a
+    reference cycle, and only a collection can close it.
     """
     global _collect_at
     if _has_frozen and ((began := time.monotonic()) >= _collect_at or _runs):
@@ -30,7 +31,7 @@ def collect_earlier_runs() -> None:
 
 @contextlib.contextmanager
 def responsive() -> Iterator[None]:
-    """With JAX loaded, a full collection takes 0.1 s or more. So what exists now is left out."""
+    """With JAX loaded, a full collection takes 0.1 s or more. So freeze all existing objects."""
     global _runs, _has_frozen, _usual_switch_seconds
     with _lock:
         if not _runs:
