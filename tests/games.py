@@ -80,7 +80,7 @@ class Sacrifice(Game):
         rewards = {"agent_1": float(self.has_left and self.time == 4)}
         if "agent_0" in actions:
             rewards["agent_0"] = 0.02 * (not leaves)
-        return rewards, ["agent_0"] * bool(leaves)
+        return rewards, ["agent_0"] if leaves else []
 
 
 class Visitors(Game):

@@ -71,13 +71,13 @@ def started(*arguments, program=PACELINE, **options):
 
 @contextlib.contextmanager
 def pool_of(env, envs=1, workers=1, env_kwargs=None, **limits):
-    """A started pool, with the events that it has given so far as `.events`."""
+    """An open pool, with the events that it has given so far as `.events`."""
     events = []
     supervision = Supervision(Limits(**limits), events.append, lambda text: None, threading.Event())
     pool = Pool(EnvSource.of(env, env_kwargs or {}), envs, workers, 0, supervision)
     pool.events = events
     try:
-        pool.start()
+        pool.open()
         yield pool
     finally:
         pool.close()
@@ -91,7 +91,8 @@ def compilations():
     compiled = []
 
     def note(event, seconds, **_):
-        compiled.extend([event] * ("backend_compile" in event))
+        if "backend_compile" in event:
+            compiled.append(event)
 
     jax.monitoring.register_event_duration_secs_listener(note)
     try:

@@ -53,6 +53,10 @@ DOCUMENTED = {  # These have other methods too, which are for Paceline's own use
     pl.Buffer: "add add_batch add_episodes by_episode sample take_new transitions",
     pydantic.BaseModel: "",
     pl.Cadence: "segment_steps updates_per_step warmup_steps replay_size",
+    pl.Simulator: "teams episode_limit resets_itself can_reseed reset step close draw_env_params",
+    pl.Spec: "from_spaces",
+    pl.StepStatus: "FIRST MIDDLE TERMINATED TRUNCATED",
+    pl.StepWriter: "add record",
     pl.VectorEnv: "call get_attr render reset set_attr step",
     table.Results: "best",
     Recording: "steps returns observation_space action_space",
@@ -75,6 +79,8 @@ def arguments(name, function):
 def members(name, kind):
     if issubclass(kind, pydantic.BaseModel):
         yield from (f"{name}({key}) setting" for key in kind.model_fields)
+    elif kind in (pl.Spec, pl.StepWriter):  # Users do not call their constructors.
+        pass
     elif dataclasses.is_dataclass(kind) and kind is not Recording:
         yield from (f"{name}.{x.name}" for x in dataclasses.fields(kind) if x.name[0] != "_")
     elif kind not in RETURNED and inspect.isfunction(kind.__init__):

@@ -6,7 +6,13 @@ import helpers
 import pytest
 
 EXAMPLES = helpers.TESTS.parent / "examples"
-RETURNS = {"manual_loop": 475, "custom_parts": 0.95, "torch_agent": 150, "runs_in_a_loop": 80}
+RETURNS = {
+    "own_simulator": 4,
+    "manual_loop": 475,
+    "custom_parts": 0.95,
+    "torch_agent": 150,
+    "runs_in_a_loop": 80,
+}
 
 
 def final_return(script, folder):

@@ -15,6 +15,7 @@ from gymnasium import spaces
 
 from paceline.core.rows import Status
 from paceline.core.specs import Spec
+from paceline.envs.interface import Simulator
 
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (2,), np.float32)
 
@@ -222,17 +223,17 @@ class Parent(Faulty):
 
 
 class Licensed(Faulty):
-    """Only `seats` copies may be open at once, and the first `refusals` tries fail."""
+    """Only `licences` copies may be open at once, and the first `refusals` tries fail."""
 
-    def __init__(self, folder, seats=99, refusals=0, **options):
+    def __init__(self, folder, licences=99, refusals=0, **options):
         import fcntl
 
         refused = list(Path(folder).glob("refusal-*"))
         if len(refused) < refusals:
             Path(folder, f"refusal-{len(refused)}").write_text(str(time.monotonic()))
             raise ConnectionError("the licence server is busy")
-        for seat in range(seats):
-            self.licence = Path(folder, f"seat-{seat}").open("w")  # noqa: SIM115
+        for number in range(licences):
+            self.licence = Path(folder, f"licence-{number}").open("w")  # noqa: SIM115
             try:
                 fcntl.flock(self.licence, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 break
@@ -268,14 +269,13 @@ class Timed(Faulty):
         return super().step(action)
 
 
-class Crowd:
-    """Paceline's own `Env` interface: two behaviours, whose agents come, go and take turns.
+class Crowd(Simulator):
+    """Two behaviours, whose agents come, go and take turns.
 
-    Runner n joins at tick n, lasts three steps, and is replaced at once. The judge decides on
-    every second tick. A runner's observation is [its age, its last action]; its reward, the action.
+    Runner n joins at step n, lasts three steps, and is replaced at once. The judge decides on
+    every second step. A runner's observation is [its age, its last action]; its reward, the action.
     """
 
-    episode_limit = None
     teams = {"runner": (2,), "judge": (0,)}  # noqa: RUF012
 
     def __init__(self):
@@ -284,28 +284,25 @@ class Crowd:
         self.specs = {"runner": Spec(runner.observations, runner.actions, 3, 2), "judge": judge}
 
     def reset(self, seed, out):
-        self.tick, self.ages = 0, {0: 0}
+        self.time, self.ages = 0, {0: 0}
         out.add("runner", 0, Status.FIRST, 0, [0, 0], group=1, team=2)
         out.add("judge", 0, Status.FIRST, 0, 0)
 
     def step(self, actions, out):
-        self.tick += 1
-        for seat, action in zip(list(self.ages), actions["runner"], strict=True):
-            age = self.ages[seat] = self.ages[seat] + 1
+        self.time += 1
+        for slot, action in zip(list(self.ages), actions["runner"], strict=True):
+            age = self.ages[slot] = self.ages[slot] + 1
             status = Status.TERMINATED if age == 3 else Status.MIDDLE
-            out.add("runner", seat, status, [action, -1], [age, action], group=1, team=2)
+            out.add("runner", slot, status, [action, -1], [age, action], group=1, team=2)
             if age == 3:
-                self.ages[seat] = 0
-                out.add("runner", seat, Status.FIRST, 0, [0, 0], group=1, team=2)
-        if self.tick < 3:
-            self.ages[self.tick] = 0
-            out.add("runner", self.tick, Status.FIRST, 0, [0, 0], group=1, team=2)
-        if self.tick % 2 == 0:
+                self.ages[slot] = 0
+                out.add("runner", slot, Status.FIRST, 0, [0, 0], group=1, team=2)
+        if self.time < 3:
+            self.ages[self.time] = 0
+            out.add("runner", self.time, Status.FIRST, 0, [0, 0], group=1, team=2)
+        if self.time % 2 == 0:
             out.add("judge", 0, Status.MIDDLE, 1, 1)
         return False
-
-    def close(self):
-        pass
 
 
 class Recall(gym.Env):
@@ -329,7 +326,7 @@ class Recall(gym.Env):
 
 
 class Everything(gym.Env):
-    """A picture shows a side and goes dark. Then each part of the action must match the side.
+    """An image shows a side and goes dark. Then each part of the action must match the side.
 
     The best return is 1. Choice 2 of the first branch is always forbidden.
     """
@@ -346,9 +343,9 @@ class Everything(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time, self.side = 0, int(self.np_random.integers(2))
-        picture = np.zeros((3, 6, 6), np.uint8)
-        picture[1, :, 3 * self.side : 3 * self.side + 3] = 200
-        return {"camera": picture, "other": (5, np.int8([0, 1]))}, self.INFO
+        image = np.zeros((3, 6, 6), np.uint8)
+        image[1, :, 3 * self.side : 3 * self.side + 3] = 200
+        return {"camera": image, "other": (5, np.int8([0, 1]))}, self.INFO
 
     def step(self, action):
         if action not in self.action_space or action[0][0] == 2:

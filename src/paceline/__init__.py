@@ -21,8 +21,12 @@ if TYPE_CHECKING:
     from paceline.algos.sac import SAC as SAC
     from paceline.algos.simpleq import SimpleQ as SimpleQ
     from paceline.core.policy import Decision as Decision
+    from paceline.core.specs import Spec as Spec
     from paceline.datasets.reading import read_episodes as read_episodes
     from paceline.datasets.writer import EpisodeWriter as EpisodeWriter
+    from paceline.envs.interface import Simulator as Simulator
+    from paceline.envs.interface import StepStatus as StepStatus
+    from paceline.envs.interface import StepWriter as StepWriter
     from paceline.envs.unity.settings import UnityEnv as UnityEnv
     from paceline.errors import InputError as InputError
     from paceline.errors import RunError as RunError
@@ -68,6 +72,10 @@ _HOMES = {
     "SAC": "algos.sac",
     "Schedule": "settings.schedule",
     "SimpleQ": "algos.simpleq",
+    "Simulator": "envs.interface",
+    "Spec": "core.specs",
+    "StepStatus": "envs.interface",
+    "StepWriter": "envs.interface",
     "Trainer": "training.trainer",
     "UnityEnv": "envs.unity.settings",
     "VectorEnv": "tools.vector_env",

@@ -17,7 +17,7 @@ from paceline.supervision.threads import WatchedThread
 def runner_policy(obs, mask, memory, keys, deterministic):
     """Its memory counts its decisions in the episode."""
     count = len(keys)
-    assert count == 6  # Always the full block: two envs of three seats.
+    assert count == 6  # Always the full block: two envs of three slots.
     return Decision(np.zeros((count, 0)), keys[:, :1] % 5, np.zeros(count), memory + 1)
 
 
@@ -29,7 +29,6 @@ def judge_policy(obs, mask, memory, keys, deterministic):
 def collect(workers):
     thread = WatchedThread("test", print)
     with helpers.pool_of(toys.Crowd, envs=2, workers=workers) as pool:
-        pool.wait()
         snapshot = PolicySnapshot({"runner": runner_policy, "judge": judge_policy})
         collector = LocalCollector(pool, {"runner": 1, "judge": 0}, snapshot, 0, thread)
         for _ in range(12):
@@ -50,7 +49,7 @@ def test_agents_may_come_go_and_take_turns():
     taken = buffer.transitions(buffer.take_new())
     age = taken.obs["obs"][:, 0]
     assert (taken.next_obs["obs"][:, 0] == age + 1).all()
-    assert (taken.memory[:, 0] == age).all()  # It starts afresh when a seat is reused.
+    assert (taken.memory[:, 0] == age).all()  # It starts afresh when a slot is reused.
     assert (taken.terminated == (age == 2)).all()
     assert (taken.reward == np.column_stack([taken.discrete[:, 0], -np.ones(len(age))])).all()
     assert len(set(taken.discrete[:, 0])) == 5

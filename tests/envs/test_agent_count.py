@@ -74,21 +74,21 @@ def lines_run(work):
     return count
 
 
-SIDES = {
+RULES = {
     "shared": lambda names: MappingRules(),
     "a policy each": lambda names: MappingRules(policies={name: [name] for name in names}),
     "a team each": lambda names: MappingRules(teams=[[name] for name in names]),
 }
 
 
-@pytest.mark.parametrize("sides", SIDES)
+@pytest.mark.parametrize("rules", RULES)
 @pytest.mark.parametrize("kind", [Parallel, TurnBased])
-def test_four_times_the_agents_take_four_times_the_work(kind, sides):
+def test_four_times_the_agents_take_four_times_the_work(kind, rules):
     def play(count):
         env = kind(count)
-        adapted = pettingzoo.adapt(env, SIDES[sides]([str(name) for name in env.possible_agents]))
+        adapted = pettingzoo.adapt(env, RULES[rules]([str(name) for name in env.possible_agents]))
         adapted.reset(0, rows := Rows())
         for _ in range(2 * count if kind is TurnBased else 2):  # Every agent acts twice.
-            adapted.step(rows.actions, rows := Rows())
+            adapted.step({k: np.array(x) for k, x in rows.actions.items()}, rows := Rows())
 
     assert lines_run(lambda: play(120)) < 5 * lines_run(lambda: play(30))

@@ -41,7 +41,7 @@ def test_a_game_trains_evaluates_and_is_closed(build, out, tmp_path):
 
 
 @pytest.mark.parametrize("flags", [[], ["--old"]], ids=["channels first", "channels last"])
-def test_pictures_sets_and_masks_arrive_alike_from_old_and_new_games(build, flags):
+def test_images_sets_and_masks_arrive_alike_from_old_and_new_games(build, flags):
     with helpers.pool_of(pl.UnityEnv(build, args=["--rich", *flags])) as pool:
         (row, *_), spec = pool.receive()["My Agent"], pool.description.specs["My Agent"]
     plane = np.arange(48).reshape(6, 8)
@@ -58,7 +58,7 @@ def test_teams_and_behaviours_that_show_up_late_are_waited_for(build):
     options = {"policies": {"Goalie": "poca"}, "self_play": {"team_change": 64}, "steps": 900}
     summary = pl.train(game, "poca", progress=False, **options, **helpers.SMALL["ppo"]).summary
     assert (summary["restarts"], list(summary["policies"])) == (0, ["Goalie", "Striker"])
-    assert all(figures["updates"] for figures in summary["policies"].values())
+    assert all(metrics["updates"] for metrics in summary["policies"].values())
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,6 @@ def test_the_editor_may_pause_and_play_again_and_ends_the_run_by_stopping(out):
 
 def test_it_listens_on_loopback_and_names_the_holder_of_a_port(build):
     with helpers.pool_of(f"unity:{build}") as pool:
-        pool.wait()
         sockets = psutil.Process(pool.activity()[0]["pid"]).net_connections()
         addresses = {x.laddr.ip.removeprefix("::ffff:") for x in sockets if x.status == "LISTEN"}
     assert {"127.0.0.1"} <= addresses <= {"127.0.0.1", "::1"}

@@ -61,10 +61,10 @@ def frames(path):
 )
 def test_every_step_of_every_episode_is_filmed(tmp_path, env, name, shape):
     pl.evaluate(agent_for(env()), env, episodes=2, video=tmp_path / name, workers=0)
-    times, pictures = zip(*frames(tmp_path / name), strict=True)
-    np.testing.assert_allclose([x.mean() for x in pictures], [20, 80, 140, 200] * 2, atol=4)
+    times, images = zip(*frames(tmp_path / name), strict=True)
+    np.testing.assert_allclose([x.mean() for x in images], [20, 80, 140, 200] * 2, atol=4)
     np.testing.assert_allclose(times, np.arange(8) / 10, atol=0.01)
-    assert pictures[0].shape == shape
+    assert images[0].shape == shape
 
 
 def test_filming_leaves_the_returns_as_they_were(tmp_path):

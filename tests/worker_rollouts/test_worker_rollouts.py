@@ -43,12 +43,12 @@ def test_numpy_chooses_as_the_compiled_policy_does(env, algo):
     mask[:, np.cumsum(agent.spec.branches, dtype=int) - 1] = True
     memory = rng.normal(size=(rows, agent.memory)).astype(np.float32)
     inputs = obs, mask, memory, rng.integers(2**32, size=(rows, 2), dtype=np.uint32), False
-    portable = pickle.loads(pickle.dumps(to_numpy_policy(agent.policy(), rows)))
-    for ours, compiled in zip(portable(*inputs), agent.policy()(*inputs), strict=True):
+    numpy_policy = pickle.loads(pickle.dumps(to_numpy_policy(agent.policy(), rows)))
+    for ours, compiled in zip(numpy_policy(*inputs), agent.policy()(*inputs), strict=True):
         np.testing.assert_allclose(np.broadcast_to(ours, compiled.shape), compiled, atol=1e-4)
 
 
-def test_a_users_dense_encoder_is_portable_too():
+def test_a_users_dense_encoder_runs_in_numpy_too():
     agent = agent_for(toys.Match(), pl.PPO(encoder=eqx.nn.Linear(2, 4, key=jax.random.key(0))))
     inputs = *agent._inputs([[1, 2], [3, -4]], [None] * 2, None), np.ones((2, 2), np.uint32), False
     ours, compiled = to_numpy_policy(agent.policy(), 2)(*inputs), agent.policy()(*inputs)
@@ -73,13 +73,12 @@ def test_a_large_policy_stays_compiled():
     assert to_numpy_policy(agent_for(toys.Match(), pl.PPO(hidden=[512, 512])).policy(), 1) is None
 
 
-def collect(env, kwargs, algo, workers, stints, envs=5, **limits):
+def collect(env, kwargs, algo, workers, lengths, envs=5, **limits):
     agent, thread = agent_for(env(), algo), WatchedThread("test", print)
     snapshot = PolicySnapshot({"agent": to_numpy_policy(agent.policy(), envs)})
     with helpers.pool_of(env, envs, workers, kwargs, **limits) as pool:
-        pool.wait()
         collector = LocalCollector(pool, {"agent": agent.memory}, snapshot, 0, thread)
-        for rounds in stints:
+        for rounds in lengths:
             collector.play(snapshot, rounds)
     thread.close()
     return collector.cut().segments["agent"], collector.steps, pool.events
@@ -91,8 +90,8 @@ def collect(env, kwargs, algo, workers, stints, envs=5, **limits):
 def test_the_segment_is_the_same_however_the_rounds_are_grouped(env, algo):
     one_by_one, steps, _ = collect(env, {}, algo, 0, [1] * 40)
     assert (steps, Status.FIRST in one_by_one.rows["status"][5:]) == (200, True)
-    for workers, stints in (0, [40]), (2, [7, 1, 2, 30]):
-        segment, *rest = collect(env, {}, algo, workers, stints)
+    for workers, lengths in (0, [40]), (2, [7, 1, 2, 30]):
+        segment, *rest = collect(env, {}, algo, workers, lengths)
         assert rest == [200, []]
         assert all((a == b).all() for a, b in zip(segment, one_by_one, strict=True))
 

@@ -88,7 +88,6 @@ def test_an_exception_costs_the_other_envs_of_its_worker_nothing(tmp_path):
 
 def test_a_worker_that_is_killed_while_idle_is_replaced():
     with helpers.pool_of(toys.Faulty, 2, 2) as pool:
-        pool.wait()
         psutil.Process(pool.activity()[1]["pid"]).kill()
         rows = play(pool, 12)
     assert "SIGKILL" in pool.events[0].message
@@ -131,11 +130,11 @@ def test_retries_back_off_until_the_simulator_is_there(tmp_path):
 
 
 def test_the_cap_on_instances_holds_through_evaluation_and_restarts(tmp_path, out):
-    kwargs = faulty(tmp_path, "step", "hold_gil", 30, folder=str(tmp_path), seats=3)
+    kwargs = faulty(tmp_path, "step", "hold_gil", 30, folder=str(tmp_path), licences=3)
     options = {"max_instances": 3, "eval_every": 64, "eval_episodes": 1, "workers": 2, **HASTY}
     train(toys.Licensed, env_kwargs=kwargs, out=out, **options)
     assert events(out, "fault")
-    assert (tmp_path / "seat-2").exists()
+    assert (tmp_path / "licence-2").exists()
     assert not (tmp_path / "over-the-limit").exists()
     with pytest.raises(pl.InputError, match="needs 4 live envs"):
         train(toys.Licensed, envs=3, **options)

@@ -92,26 +92,26 @@ def test_what_cannot_be_pickled_is_named():
     ],
 )
 def test_a_signal_saves_and_exits(tmp_path, out, number, code, target):
-    with long_run(tmp_path, out) as (process, family):
+    with long_run(tmp_path, out) as (process, processes):
         wait_until(lambda: steps_of(out))
-        for pid in (family if target == "everyone" else []) + [process.pid]:
+        for pid in (processes if target == "everyone" else []) + [process.pid]:
             os.kill(pid, number)
         assert process.wait(15) == code
     summary = helpers.summary(out)
     assert (summary["status"], summary["restarts"]) == ("interrupted", 0)
     assert pl.load(out, summary["steps"]).updates == summary["updates"] > 0
-    assert not any(map(helpers.is_running, family))
+    assert not any(map(helpers.is_running, processes))
 
 
 @pytest.mark.parametrize("call", [helpers.slow("constructor"), "step"])
 def test_ctrl_c_works_while_an_env_is_stuck(tmp_path, out, call):
     at = 1 if call == "constructor" else 100
-    with long_run(tmp_path, out, call=call, how="hold_gil", at=at) as (process, family):
+    with long_run(tmp_path, out, call=call, how="hold_gil", at=at) as (process, processes):
         wait_until(lambda: call == "constructor" or steps_of(out) >= 190)
         process.send_signal(signal.SIGINT)
         assert process.wait(15) == 130
     assert helpers.has_checkpoint(out) == (call == "step")
-    assert not any(map(helpers.is_running, family))
+    assert not any(map(helpers.is_running, processes))
 
 
 @pytest.mark.parametrize("delay", [0.3, 0.8, 1.5, 2.5])
@@ -126,23 +126,23 @@ def test_ctrl_c_during_start_up_exits_cleanly(out, delay):
 
 
 def test_a_second_ctrl_c_does_not_wait_for_the_envs_to_close(tmp_path, out):
-    with long_run(tmp_path, out, call="close", how="hold_gil") as (process, family):
+    with long_run(tmp_path, out, call="close", how="hold_gil") as (process, processes):
         wait_until(lambda: steps_of(out))
         process.send_signal(signal.SIGINT)
         wait_until(lambda: helpers.has_checkpoint(out))
         process.send_signal(signal.SIGINT)
         assert process.wait(15) == 130
     assert not (out / "summary.json").exists()  # Which follows the closing.
-    wait_until(lambda: not any(map(helpers.is_running, family)), 10)
+    wait_until(lambda: not any(map(helpers.is_running, processes)), 10)
 
 
 @pytest.mark.parametrize("how", [helpers.slow("nothing"), "hold_gil"])
 def test_nothing_outlives_a_killed_trainer(tmp_path, out, how):
-    with long_run(tmp_path, out, how=how, at=100) as (process, family):
+    with long_run(tmp_path, out, how=how, at=100) as (process, processes):
         wait_until(lambda: steps_of(out))
         process.kill()
-    assert len(family) == 5  # Two workers, their two simulators, and the janitor.
-    wait_until(lambda: not any(map(helpers.is_running, family)), 10)
+    assert len(processes) == 5  # Two workers, their two simulators, and the reaper.
+    wait_until(lambda: not any(map(helpers.is_running, processes)), 10)
 
 
 @pytest.mark.parametrize("how", ["segfault", "raise"])
@@ -204,14 +204,14 @@ def test_in_a_real_notebook_kernel(tmp_path):
     manager.start_kernel(cwd=tmp_path)
     client = manager.client()
 
-    shown = []
+    displayed = []
 
     def cell(code):
         text = []
 
         def keep(message):
             if html := message["content"].get("data", {}).get("text/html"):
-                shown.append((message["msg_type"], html))
+                displayed.append((message["msg_type"], html))
             text.append(message["content"].get("text", "") + message["content"].get("ename", ""))
 
         client.execute_interactive(code, timeout=120, output_hook=keep)
@@ -245,9 +245,9 @@ def test_in_a_real_notebook_kernel(tmp_path):
         interrupter.join()
         assert helpers.summary(tmp_path / "run")["status"] == "interrupted"
         assert cell(counts).split()[2] == "0"
-        shown.clear()
+        displayed.clear()
         assert "Finished: 128 steps" in cell("pl.train(Mine, ppo, steps=128, report_every=64)")
-        *live, (kind, result) = shown
+        *live, (kind, result) = displayed
         assert [kind for kind, _ in live].count("display_data") == 1  # The rest replace it.
         assert "128/128" in live[-1][1]
         assert "<polyline" in live[-1][1]

@@ -27,23 +27,24 @@ _SPARSE_BLOCK, _SPARSE_STRIDE = 32, 13
 
 
 class AgentSlots:
-    """One behaviour's agents across all envs: what each chose last, and its random keys."""
+    """One behaviour's agent slots in all envs: each one's last decision, and its random key."""
 
     def __init__(self, spec: Spec, envs: int, memory: int, seed: int) -> None:
         self._spec, self.count = spec, envs * spec.max_agents
-        self._block = min(self.count, _SPARSE_BLOCK if spec.open_ended else LARGEST_BLOCK)
+        self._block = min(self.count, _SPARSE_BLOCK if spec.has_sparse_slots else LARGEST_BLOCK)
         self._last = np.zeros(self.count, spec.decision_dtype(memory))
         self._blank = np.zeros((), self._last.dtype)
         self._in_order = np.arange(self.count, dtype=np.int32).tobytes()
-        # A game fills its lowest seats first, so each game's begin at another place.
-        stride = _SPARSE_STRIDE if spec.open_ended else spec.max_agents
+        # Each slot has a fixed position in a batch of `_block` rows. Envs fill their lowest slots
+        # first, so sparse envs start at staggered positions, where they seldom collide.
+        stride = _SPARSE_STRIDE if spec.has_sparse_slots else spec.max_agents
         self._places = np.add.outer(stride * np.arange(envs), np.arange(spec.max_agents)).ravel()
         self._places %= self._block
-        # A key is its seat's own number plus a count of decisions, wherever the env runs.
-        self._keys = np.array([seeds.derive(seed, seat) for seat in range(self.count)], np.uint64)
+        # A key is a seed for the slot plus its count of decisions, wherever the env runs.
+        self._keys = np.array([seeds.derive(seed, slot) for slot in range(self.count)], np.uint64)
 
-    def arrivals(self, rows: Records, round_number: int | Array) -> Segment:
-        """`rows`, each with the decision that led to it."""
+    def with_decisions(self, rows: Records, round_number: int | Array) -> Segment:
+        """Pair `rows` with the decisions that led to them."""
         decisions = self._last.take(self.index(rows))
         if not are_all_middle(rows):
             decisions[~completes_step(rows)] = self._blank
@@ -58,65 +59,55 @@ class AgentSlots:
         matchmaker: Matchmaker | None = None,
     ) -> Records:
         """Actions for those rows that need one."""
-        rows, led_here = arrived
+        rows, previous = arrived
         if not are_all_middle(rows):
-            rows, led_here = select(arrived, needs_action(rows).nonzero()[0])
-        chosen, seats = np.empty(len(rows), self._last.dtype), self.index(rows)
+            rows, previous = select(arrived, needs_action(rows).nonzero()[0])
+        chosen, slots = np.empty(len(rows), self._last.dtype), self.index(rows)
         if len(rows):
-            keys = self._keys.take(seats) + 1
-            self._keys.put(seats, keys)
-            inputs = observations(rows), rows["mask"].copy(), led_here["memory"], as_pairs(keys)
-            if matchmaker is None and len(rows) == self.count and self._are_in_order(seats):
+            keys = self._keys.take(slots) + 1
+            self._keys.put(slots, keys)
+            inputs = observations(rows), rows["mask"].copy(), previous["memory"], as_pairs(keys)
+            if matchmaker is None and len(rows) == self.count and self._are_in_order(slots):
                 decide(policy, self._spec, inputs, deterministic, self._block, chosen)
             else:
                 everyone = [(policy, list(range(len(rows))))]
-                for player, own in matchmaker.players(seats, policy) if matchmaker else everyone:
-                    self._decide_in_place(
-                        player, np.array(own), seats, inputs, deterministic, chosen
-                    )
-            self._last.put(seats, chosen)
+                for player, own in matchmaker.players(slots, policy) if matchmaker else everyone:
+                    self._decide_padded(player, np.array(own), slots, inputs, deterministic, chosen)
+            self._last.put(slots, chosen)
         actions: Records = chosen["action"]
         return actions
 
-    def stint(self, policy: Policy) -> RolloutRequest:
-        """After `decide`: what the workers need to go on deciding."""
+    def rollout_request(self, policy: Policy) -> RolloutRequest:
+        """After `decide`: what the workers need to go on acting by themselves."""
         assert isinstance(policy, NumpyPolicy)
         return RolloutRequest(policy, self._keys, self._last["memory"])
 
-    def catch_up(self, log: RolloutChunk, first_round: int) -> Segment:
-        """As if each of the log's rounds had been through `arrivals` and `decide`."""
-        own, count = slice(log.envs.start, log.envs.stop), len(log.envs)
-        rows = np.frombuffer(log.rows, self._spec.row_dtype)
-        made = np.frombuffer(self._last[own].tobytes() + log.decisions, self._last.dtype)
-        # Each row that needs an action gets the next, and an episode's last row comes before one.
-        acts = needs_action(rows)
-        led_here: Array = np.cumsum(acts) - acts
-        decisions: Records = made.take(led_here)
-        decisions[~completes_step(rows)] = self._blank
-        decisions["round"] = first_round + led_here // count
-        self._last[own] = made[-count:]
-        self._keys[own] += np.uint64(log.rounds)
-        return Segment(rows, decisions)
+    def add_chunk(self, chunk: RolloutChunk, first_round: int) -> Segment:
+        """The same as `with_decisions` and `decide` for each of the chunk's rounds."""
+        own = slice(chunk.envs.start, chunk.envs.stop)
+        segment, self._last[own] = chunk.unpack(self._spec, self._last[own], first_round)
+        self._keys[own] += np.uint64(chunk.rounds)
+        return segment
 
-    def _are_in_order(self, seats: Array) -> bool:
-        return not self._spec.open_ended and seats.tobytes() == self._in_order
+    def _are_in_order(self, slots: Array) -> bool:
+        return not self._spec.has_sparse_slots and slots.tobytes() == self._in_order
 
-    def _decide_in_place(
+    def _decide_padded(
         self,
         policy: Policy,
         rows: Array,
-        seats: Array,
+        slots: Array,
         inputs: tuple[Any, ...],
         deterministic: bool,
         into: Records,
     ) -> None:
-        """Each seat keeps its own place in a block, since a row's last bits depend on that too.
+        """Put each slot at its fixed position in a batch, since rounding depends on the position.
 
-        So its action is the same whichever other agents are deciding, here or on another node.
+        So its action is the same whichever other agents are acting, here or on another node.
         """
         answers = np.empty(self._block, into.dtype)
         while len(rows):
-            places, first = np.unique(self._places[seats[rows]], return_index=True)
+            places, first = np.unique(self._places[slots[rows]], return_index=True)
             block = np.full(self._block, rows[0])
             block[places] = rows[first]
             padded = tuple(select(x, block) for x in inputs)

@@ -12,10 +12,8 @@ _USABLE_SHARE = 0.9
 
 
 def buffer_bytes(agent: Agent, config: RunConfig) -> int:
-    """As full as this run will make it."""
-    return min(
-        _bytes(agent, _capacity(agent, config)), _bytes(agent, config.settings.steps or 2**60)
-    )
+    """Its size when it is as full as this run will make it."""
+    return _bytes(agent, min(_capacity(agent, config), config.settings.steps or 2**60))
 
 
 def buffer_for(agent: Agent, config: RunConfig) -> Buffer:
@@ -29,7 +27,8 @@ def buffer_for(agent: Agent, config: RunConfig) -> Buffer:
             f"The buffer needs {units.size(needed)} of memory, and this machine has "
             f"{units.size(available)}. Lower {setting}: {fits:,} would take half."
         )
-    if capacity < (least := 4 * config.envs * (agent.spec.open_ended or agent.spec.max_agents)):
+    agents = 1 if agent.spec.has_sparse_slots else agent.spec.max_agents
+    if capacity < (least := 4 * config.envs * agents):
         raise InputError(
             f"{setting} is too small for {config.envs} envs. Make it at least {least}."
         )

@@ -1,4 +1,4 @@
-"""Acting: turns lineups, which never change, into segments, which never change."""
+"""Steps the envs with a snapshot of the policies, and gathers their rows into segments."""
 
 import math
 import time
@@ -13,17 +13,15 @@ from paceline.core import seeds
 from paceline.core.batching import select
 from paceline.core.rows import Records, Segment, are_all_middle, completes_step
 from paceline.supervision.threads import WatchedThread
-from paceline.worker_rollouts import actor
+from paceline.worker_rollouts.actor import MIN_ROUNDS, RolloutLength
 from paceline.worker_rollouts.numpy_policy import NumpyPolicy
 from paceline.workers.pool import Pool
 
-_LONGEST_DELAY = 0.025  # Seconds. Shorter delays of several rounds are taken as one.
-_SHORTEST_STINT = 3  # Rounds. Fewer are not worth sending the policy for.
-_LONGEST_SHARED_STINT = 32  # If one worker's env turns slow, the others wait for this many steps.
+_LONGEST_DELAY = 0.025  # Seconds. Shorter delays of several rounds are merged into one.
 
 
 class RolloutBatch(NamedTuple):
-    """All that was collected between two cuts. Self-play's opponents leave no rows or steps."""
+    """All that was collected between two calls of `cut`. Self-play's opponents are left out."""
 
     segments: dict[str, Segment]
     steps: dict[str, int]
@@ -52,7 +50,8 @@ class Collector(Protocol):
     def advance(self, snapshot: PolicySnapshot, steps: float, pacer: Pacing) -> None:
         """Play some rounds, but none after the one that makes up `steps` more."""
 
-    def cut(self) -> RolloutBatch: ...
+    def cut(self) -> RolloutBatch:
+        """Take what was collected since the last call."""
 
 
 class LocalCollector:
@@ -68,25 +67,21 @@ class LocalCollector:
         in_lockstep: bool = True,
         deterministic: bool = False,
     ) -> None:
-        """`memories` has the recurrent widths. Out of lockstep, no worker awaits another."""
+        """`memories` has the recurrent state sizes. Unless `in_lockstep`, no worker waits."""
         self._pool, self._in_lockstep, self._deterministic = pool, in_lockstep, deterministic
         self._thread, specs = thread, pool.description.specs
-        self._seats = {
+        self._slots = {
             name: AgentSlots(spec, pool.envs, memories[name], seeds.derive(seed, "actions", name))
             for name, spec in specs.items()
         }
-        in_self_play = () if snapshot.team is None else self._seats.items()
-        self._matchmakers = {name: Matchmaker(name, seats.count) for name, seats in in_self_play}
+        in_self_play = () if snapshot.team is None else self._slots.items()
+        self._matchmakers = {name: Matchmaker(name, slots.count) for name, slots in in_self_play}
         self.steps = 0
         """Of the agents that learn."""
         self.seconds = {"env": 0.0, "acting": 0.0}
         self._first_round = self._round = first_round
-        self._stint_rounds = 1
-        self._longest_stint = min(
-            actor.most_rounds(spec, memories[name], pool.envs) for name, spec in specs.items()
-        )
-        if pool.workers > 1:
-            self._longest_stint = min(self._longest_stint, _LONGEST_SHARED_STINT)
+        sizes = (RolloutLength.limit(x, memories[name], pool.envs) for name, x in specs.items())
+        self._rollout_length = RolloutLength(min(sizes), len(pool.workers))
         self._env_params = snapshot.env_params
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
         self._counts = dict.fromkeys(specs, 0)
@@ -100,26 +95,22 @@ class LocalCollector:
         self.play(snapshot, pacer.before_rounds(left, most))
 
     def most_rounds(self, snapshot: PolicySnapshot) -> int:
-        """How many `play` can take now. It depends on the clock, which no result does."""
-        is_portable = all(isinstance(x, NumpyPolicy) for x in snapshot.policies.values())
-        return self._stint_rounds if is_portable else 1
+        """How many rounds to `play` at once. It depends on timing, but does not alter results."""
+        is_numpy = all(isinstance(x, NumpyPolicy) for x in snapshot.policies.values())
+        return self._rollout_length.rounds if is_numpy else 1
 
     def play(self, snapshot: PolicySnapshot, rounds: int = 1) -> None:
-        """Advance every env that many times."""
-        if 1 < rounds < _SHORTEST_STINT:
+        """Step every env `rounds` times."""
+        if 1 < rounds < MIN_ROUNDS:
             for _ in range(rounds):
                 self.play(snapshot)
             return
         self._thread.begin("acting")
         began = time.perf_counter()
+        policies, matchmakers = snapshot.policies, self._matchmakers
         actions = {
-            name: seats.decide(
-                snapshot.policies[name],
-                self._latest[name],
-                self._deterministic,
-                self._matchmakers.get(name),
-            )
-            for name, seats in self._seats.items()
+            k: slots.decide(policies[k], self._latest[k], self._deterministic, matchmakers.get(k))
+            for k, slots in self._slots.items()
         }
         decided = time.perf_counter()
         self._thread.begin("waiting for the envs", is_timed=False)
@@ -127,53 +118,48 @@ class LocalCollector:
             self._env_params = snapshot.env_params
             self._pool.broadcast(dict(snapshot.env_params))
         if rounds > 1:
-            self._play_stint(snapshot, actions, rounds - 1)
+            self._roll_out(snapshot, actions, rounds - 1)
         else:
             self._pool.send(actions)
         self._receive(snapshot, self._in_lockstep)
         ended = time.perf_counter()
         self.seconds["acting"] += decided - began
         self.seconds["env"] += ended - decided
-        fitting = int(rounds * actor.USUAL_SECONDS / (ended - began))
-        self._stint_rounds = max(1, min(fitting, 2 * self._stint_rounds, self._longest_stint))
+        self._rollout_length.adapt(rounds, ended - began)
 
     def cut(self) -> RolloutBatch:
         parts, self._parts = self._parts, {name: [] for name in self._parts}
         counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
         nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
         segments = {name: Segment.merge(parts[name] or [nothing[name]]) for name in parts}
-        matches = [
-            match
-            for matchmaker in self._matchmakers.values()
-            for match in matchmaker.take_matches()
-        ]
+        matches = [match for x in self._matchmakers.values() for match in x.take_matches()]
         return RolloutBatch(segments, counts, self._pool.info.take(), matches)
 
-    def _play_stint(
+    def _roll_out(
         self, snapshot: PolicySnapshot, actions: Mapping[str, Records], rounds: int
     ) -> None:
-        """These actions and that many rounds more, whose last is left for `_receive`."""
-        ((name, seats),) = self._seats.items()
+        """Send `actions`, and have the workers act for `rounds` more. `_receive` gets the last."""
+        ((name, slots),) = self._slots.items()
         policy, pool, last = snapshot.policies[name], self._pool, self._round + rounds
         while True:
-            pool.send(actions, stint=seats.stint(policy), rounds=rounds)
-            behind = pool.receive_behind()
-            for log in pool.take_logs():
-                self._keep(name, seats.catch_up(log, last - log.owed), snapshot)
-            if behind is None:
+            pool.send(actions, rollout=slots.rollout_request(policy), rounds=rounds)
+            unfinished = pool.receive_unfinished()
+            for chunk in pool.take_chunks():
+                self._keep(name, slots.add_chunk(chunk, last - chunk.rounds_left), snapshot)
+            if unfinished is None:
                 break
-            rows, owed = behind[0][name], behind[1]
-            arrived = seats.arrivals(rows, last - np.array([owed[env] for env in rows["env"]]))
+            rows, left = unfinished[0][name], unfinished[1]
+            arrived = slots.with_decisions(rows, last - np.array([left[x] for x in rows["env"]]))
             self._keep(name, arrived, snapshot)
-            actions = {name: seats.decide(policy, arrived, self._deterministic)}
+            actions = {name: slots.decide(policy, arrived, self._deterministic)}
         self._round = last
 
     def _receive(self, snapshot: PolicySnapshot, from_all: bool) -> None:
         all_rows = self._pool.receive(from_all)
-        for name, seats in self._seats.items():
-            kept = self._latest[name] = seats.arrivals(all_rows[name], self._round)
+        for name, slots in self._slots.items():
+            kept = self._latest[name] = slots.with_decisions(all_rows[name], self._round)
             if matchmaker := self._matchmakers.get(name):
-                learns = matchmaker.follow(kept.rows, seats.index(kept.rows), snapshot)
+                learns = matchmaker.follow(kept.rows, slots.index(kept.rows), snapshot)
                 kept = select(kept, learns.nonzero()[0])
             self._keep(name, kept, snapshot)
         self._round += 1
@@ -188,5 +174,5 @@ class LocalCollector:
 
 
 def burst_rounds(delay: float, most: int) -> int:
-    """How many rounds may take their delays together, and then be played with none."""
+    """How many rounds to play back to back, when each should be delayed by `delay` seconds."""
     return max(1, int(_LONGEST_DELAY / delay)) if delay * most > _LONGEST_DELAY else most

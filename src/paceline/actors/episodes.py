@@ -28,7 +28,7 @@ class EpisodeTracker:
     def __init__(self) -> None:
         self.count = 0
         self.running: dict[tuple[int, int], tuple[float, int, float, int]] = {}
-        """The sums so far, by env and agent."""
+        """By env and agent: the first four fields of an `Episode`, so far."""
         self._recent: list[Episode] = []  # Replaced whole, so that any thread may read it.
 
     @property
@@ -43,18 +43,18 @@ class EpisodeTracker:
     def add(self, rows: Records, steps: int = 0, policy: str = "") -> list[Episode]:
         """Returns the episodes that ended, but none lost to a fault. `steps` came before `rows`."""
         ended, running = [], self.running
-        seats = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
+        slots = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
         columns = (x.tolist() for x in (rows["status"], rows["reward"][:, 0], rows["group_reward"]))
-        for seat, status, reward, share in zip(seats, *columns, strict=True):
-            total, length, shared, began = running.pop(seat, (0.0, 0, 0.0, steps))
+        for slot, status, reward, share in zip(slots, *columns, strict=True):
+            total, length, shared, began = running.pop(slot, (0.0, 0, 0.0, steps))
             steps += Status.FIRST < status < Status.LOST
             sums = total + reward, length + 1, shared + share, began
             if status == Status.MIDDLE:
-                running[seat] = sums
+                running[slot] = sums
             elif status == Status.FIRST:
-                running[seat] = 0.0, 0, 0.0, steps
+                running[slot] = 0.0, 0, 0.0, steps
             elif status != Status.LOST:
-                env, agent = seat
+                env, agent = slot
                 ended.append(Episode(*sums, steps, status == Status.TERMINATED, env, agent, policy))
         self.note(ended)
         return ended

@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
+import itertools
 import statistics
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from paceline.actors.collector import LocalCollector
-from paceline.actors.episodes import Episode, EpisodeTracker
-from paceline.actors.policy_snapshot import PolicySnapshot
+from paceline.actors.episodes import Episode
+from paceline.actors.rounds import Round, play_rounds
 from paceline.agents.agent import Agent
 from paceline.config.env_params import final_samplers
 from paceline.config.run_settings import RunSettings
@@ -23,7 +23,7 @@ from paceline.errors import InputError, RunError
 from paceline.settings.base import Settings
 from paceline.settings.values import Count, Whole
 from paceline.supervision.threads import WatchedThread
-from paceline.workers.faults import Halted, Supervision
+from paceline.workers.faults import Supervision
 from paceline.workers.pool import Pool
 from paceline.workers.transport import EnvDescription
 
@@ -52,13 +52,10 @@ class Evaluation:
     def to_json(self) -> dict[str, Any]:
         means = {"return_mean": self.return_mean, "return_std": self.return_std}
         own = {"returns": self.returns, "lengths": self.lengths, "capped": self.capped}
-        policies = {name: part.to_json() for name, part in self.policies.items()}
-        return (
-            means
-            | {"episodes": len(self.returns)}
-            | own
-            | ({"policies": policies} if policies else {})
-        )
+        data = {**means, "episodes": len(self.returns), **own}
+        if self.policies:
+            data["policies"] = {name: part.to_json() for name, part in self.policies.items()}
+        return data
 
 
 class EvaluationRequest(Settings):
@@ -72,7 +69,7 @@ class EvaluationRequest(Settings):
     """The name by which the user knows `max_steps`."""
 
 
-class Outcome(NamedTuple):
+class PlayedEpisode(NamedTuple):
     """One episode of the env."""
 
     episodes: list[Episode]
@@ -95,11 +92,10 @@ class Evaluator:
             supervision.notify(dataclasses.replace(event, message=message, facts=facts))
 
         labelled, workers = dataclasses.replace(supervision, notify=notify), settings.workers != 0
-        self._new_pool = functools.partial(
-            Pool, source.beside_others(), 1, int(workers), 0, labelled
-        )
+        source = source.for_evaluation()
+        self._new_pool = functools.partial(Pool, source, 1, int(workers), 0, labelled)
         self._env_params = final_samplers(settings.env_params)
-        self.thread, self._notify, self._halt = thread, supervision.notify, supervision.halt
+        self.thread, self._notify = thread, supervision.notify
         self.pool: Pool | None = None
 
     def play(
@@ -109,39 +105,39 @@ class Evaluator:
         frozen: Collection[str],
         request: EvaluationRequest,
         keep: Callable[[str, Spec, Segment], None] | None = None,
-        on_message: Callable[[Any], None] = lambda letter: None,
+        on_message: Callable[[Any], None] = lambda message: None,
     ) -> Evaluation:
         """Episode i starts from `reset(seed=seed + i)`. One lost to a fault is replaced.
 
-        `keep` is given each behaviour's rows of each episode, with its agent's name, and
-        `on_message` whatever the env posts.
+        `keep` is given the agent's name, spec and rows for each behaviour in each episode.
+        `on_message` is given whatever the env sends to the trainer.
         """
         pool = self._started_pool()
         names = match_agents(agents, pool.description.specs)
-        snapshot = PolicySnapshot({behaviour: policies[name] for behaviour, name in names.items()})
+        acting = {behaviour: policies[name] for behaviour, name in names.items()}
         memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
         max_steps = request.max_steps or pool.description.episode_limit or DEFAULT_MAX_STEPS
-        played: list[Outcome] = []
-        cuts: list[dict[str, Segment]] = []
+        played: list[PlayedEpisode] = []
 
-        def note(segments: dict[str, Segment]) -> None:
-            cuts.extend([segments] if keep else [])
-            for letter in pool.take_messages().values():
-                on_message(letter)
+        def rounds(seed: int) -> Iterator[Round]:
+            for one in play_rounds(pool, acting, memories, seed, self.thread, not request.sample):
+                counts.append(sum(one.batch.steps.values()))
+                if keep is not None:
+                    segments.append(one.batch.segments)
+                for message in pool.take_messages().values():
+                    on_message(message)
+                yield one
 
         most, steps = 2 * max(request.episodes, request.least_steps) + _SPARE_EPISODES, 0
         for seed in range(request.seed, request.seed + most):
             pool.reset([seed])
-            collector = LocalCollector(
-                pool, memories, snapshot, seed, self.thread, deterministic=not request.sample
-            )
-            cuts.clear()
-            if outcome := self._play_one(pool, collector, snapshot, max_steps, note):
-                played.append(outcome)
-                steps += collector.steps
+            counts, segments = list[int](), list[dict[str, Segment]]()
+            if episode := _play_episode(pool, rounds(seed), max_steps):
+                played.append(episode)
+                steps += sum(counts)
                 if keep is not None:
                     for behaviour, spec in pool.description.specs.items():
-                        keep(names[behaviour], spec, Segment.join([x[behaviour] for x in cuts]))
+                        keep(names[behaviour], spec, Segment.join([x[behaviour] for x in segments]))
             if len(played) >= request.episodes and steps >= request.least_steps:
                 break
         else:
@@ -175,42 +171,28 @@ class Evaluator:
         self.pool.wait()
         return self.pool
 
-    def _play_one(
-        self,
-        pool: Pool,
-        collector: LocalCollector,
-        snapshot: PolicySnapshot,
-        max_steps: int,
-        note: Callable[[dict[str, Segment]], None],
-    ) -> Outcome | None:
-        """Until the env ends, or in a game each agent that began has. None after a fault."""
-        trackers, ended = {name: EpisodeTracker() for name in snapshot.policies}, list[Episode]()
-        note(first := collector.cut().segments)
-        for name, segment in first.items():
-            trackers[name].add(segment.rows)
-        is_game, resets = any(x.open_ended for x in pool.description.specs.values()), pool.resets
-        awaited = {(name, seat) for name, own in trackers.items() for _, seat in own.running}
-        for _ in range(max_steps):
-            if self._halt.is_set():
-                raise Halted
-            collector.play(snapshot)
-            note(cut := collector.cut().segments)
-            segments = cut.items()
-            now = [x for name, (rows, _) in segments for x in trackers[name].add(rows, 0, name)]
-            ended += [x for x in now if (x.policy, x.agent) in awaited or not is_game]
-            awaited -= {(x.policy, x.agent) for x in now}
-            if any((rows["status"] == Status.LOST).any() for _, (rows, _) in segments):
-                return Outcome(ended, False) if now and pool.resets > resets else None
-            if pool.resets > resets or (is_game and not awaited):
-                return Outcome(ended, False)
-        for name, tracker in trackers.items():
-            own = (
-                x
-                for (_, seat), x in tracker.running.items()
-                if (name, seat) in awaited or not is_game
-            )
-            ended += [Episode(*sums, policy=name) for sums in own]
-        return Outcome(ended, True)
+
+def _play_episode(pool: Pool, rounds: Iterator[Round], max_steps: int) -> PlayedEpisode | None:
+    """None if a fault cut it short.
+
+    For an env that resets itself, an episode is the first one of each agent that it starts with.
+    """
+    trackers, ended = next(rounds).trackers, list[Episode]()
+    counts_all, resets = not pool.description.resets_itself, pool.resets
+    awaited = {(name, slot) for name, own in trackers.items() for _, slot in own.running}
+    for batch, just_ended, _ in itertools.islice(rounds, max_steps):
+        ended += [x for x in just_ended if counts_all or (x.policy, x.agent) in awaited]
+        awaited -= {(x.policy, x.agent) for x in just_ended}
+        was_reset = pool.resets > resets
+        if any((rows["status"] == Status.LOST).any() for rows, _ in batch.segments.values()):
+            return PlayedEpisode(ended, False) if just_ended and was_reset else None
+        if was_reset or not (counts_all or awaited):
+            return PlayedEpisode(ended, False)
+    for name, tracker in trackers.items():
+        for (_, slot), sums in tracker.running.items():
+            if counts_all or (name, slot) in awaited:
+                ended.append(Episode(*sums, policy=name))
+    return PlayedEpisode(ended, True)
 
 
 def match_agents(agents: Mapping[str, Agent], specs: Mapping[str, Spec]) -> dict[str, str]:
@@ -228,7 +210,7 @@ def match_agents(agents: Mapping[str, Agent], specs: Mapping[str, Spec]) -> dict
     return names
 
 
-def _summarize(played: list[Outcome], policies: Collection[str]) -> Evaluation | None:
+def _summarize(played: list[PlayedEpisode], policies: Collection[str]) -> Evaluation | None:
     episodes = ([x for x in outcome.episodes if x.policy in policies] for outcome in played)
     present = [own for own in episodes if own]
     returns = [statistics.fmean(episode.total_reward for episode in own) for own in present]

@@ -43,7 +43,7 @@ class CollectorFactory(ABC):
 
     @abstractmethod
     def __str__(self) -> str:
-        """Completes "Training ppo ..."."""
+        """What follows "Training ppo" in the run's first line of output."""
 
     @abstractmethod
     def start(self, env_params: Mapping[str, Any], steps: int, restored: Agents) -> EnvDescription:
@@ -77,7 +77,9 @@ class CollectorFactory(ABC):
         if episodes is None:
             demos.require_suitable(agent.algorithm, False, config)
             return
-        replay_use = "offline learning" if settings.offline else "the replay" * settings.prefill
+        replay_use = "the replay" if settings.prefill else ""
+        if settings.offline:
+            replay_use = "offline learning"
         if replay_use and agent.cadence.replay_size is None:
             raise InputError(
                 f"{type(agent.algorithm).__name__} has no replay to put demonstrations in. Use bc, "
@@ -103,7 +105,7 @@ class CollectorFactory(ABC):
         self._supervision.notify(Event("demos", message, "info", {"policy": name}))
 
     def heartbeat(self) -> None:
-        """Call between two pieces of a long load."""
+        """Call between two pieces of a long load, to restart the stall timeout."""
         self._thread.begin("loading steps")
         if self._supervision.halt.is_set():
             raise Halted

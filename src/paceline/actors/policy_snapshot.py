@@ -1,4 +1,4 @@
-"""Who plays: the immutable answer that the learner gives the collector."""
+"""The policies to act with, which the learner gives the collector, and self-play's matches."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
@@ -39,37 +39,38 @@ class Match(NamedTuple):
 
 
 class Matchmaker:
-    """In self-play, which of one behaviour's seats learn. Each keeps its role for an episode."""
+    """In self-play, which of one behaviour's slots learn. Each keeps its role for an episode."""
 
-    def __init__(self, behaviour: str, seats: int) -> None:
+    def __init__(self, behaviour: str, slots: int) -> None:
         self._behaviour = behaviour
-        self._snapshots: list[PolicySnapshot | None] = [None] * seats  # As each episode began.
-        self._learns = np.ones(seats, np.bool_)
-        self._playing: dict[tuple[int, int], set[int]] = {}  # The learners, by env and group.
+        self._snapshots: list[PolicySnapshot | None] = [None] * slots  # As each episode began.
+        self._learns = np.ones(slots, np.bool_)
+        # The slots that learn, by env and group. An agent with no group gets a negative number.
+        self._playing: dict[tuple[int, int], set[int]] = {}
         self._matches: list[Match] = []
 
-    def follow(self, rows: Records, seats: Array, snapshot: PolicySnapshot) -> Array:
-        """Whether each of the rows that have just arrived is a learner's."""
-        learns = self._learns[seats]
+    def follow(self, rows: Records, slots: Array, snapshot: PolicySnapshot) -> Array:
+        """Track the episodes that `rows` begin and end. Returns which rows are a learner's."""
+        learns = self._learns[slots]
         for at in np.flatnonzero(rows["status"] != Status.MIDDLE).tolist():
-            row, seat = rows[at], int(seats[at])
-            group = int(row["env"]), int(row["group"]) or -1 - seat
+            row, slot = rows[at], int(slots[at])
+            group = int(row["env"]), int(row["group"]) or -1 - slot
             if row["status"] == Status.FIRST:
-                self._snapshots[seat], self._learns[seat] = snapshot, row["team"] == snapshot.team
-                if self._learns[seat]:
-                    self._playing.setdefault(group, set()).add(seat)
+                self._snapshots[slot], self._learns[slot] = snapshot, row["team"] == snapshot.team
+                if self._learns[slot]:
+                    self._playing.setdefault(group, set()).add(slot)
             elif row["status"] == Status.LOST:
                 self._playing = {key: x for key, x in self._playing.items() if key[0] != group[0]}
-            elif seat in self._playing.get(group, ()):
-                self._finish(group, seat, float(row["reward"][0]))
-            learns[at] = self._learns[seat]
+            elif slot in self._playing.get(group, ()):
+                self._finish(group, slot, float(row["reward"][0]))
+            learns[at] = self._learns[slot]
         return learns
 
-    def players(self, seats: Array, latest: Policy) -> list[tuple[Policy, list[int]]]:
-        """Each policy that is in play, with the positions in `seats` that it decides for."""
+    def players(self, slots: Array, latest: Policy) -> list[tuple[Policy, list[int]]]:
+        """Each policy that is in play, with the positions in `slots` that it decides for."""
         found: dict[int, tuple[Policy, list[int]]] = {}
-        for at, seat in enumerate(seats.tolist()):
-            snapshot = None if self._learns[seat] else self._snapshots[seat]
+        for at, slot in enumerate(slots.tolist()):
+            snapshot = None if self._learns[slot] else self._snapshots[slot]
             opponent = snapshot and snapshot.opponents.get(self._behaviour)
             policy = (opponent and opponent.policy) or latest
             found.setdefault(id(policy), (policy, []))[1].append(at)
@@ -79,10 +80,10 @@ class Matchmaker:
         matches, self._matches = self._matches, []
         return matches
 
-    def _finish(self, group: tuple[int, int], seat: int, last_reward: float) -> None:
-        """The sign of the last reward, of the last of a group to leave, tells who won."""
-        self._playing[group].remove(seat)
-        if not self._playing[group] and (snapshot := self._snapshots[seat]) is not None:
+    def _finish(self, group: tuple[int, int], slot: int, last_reward: float) -> None:
+        """The winner is told by the sign of the last reward of the group's last agent to end."""
+        self._playing[group].remove(slot)
+        if not self._playing[group] and (snapshot := self._snapshots[slot]) is not None:
             del self._playing[group]
             score = float(np.sign(last_reward) + 1) / 2
             self._matches.append(Match(self._behaviour, tuple(snapshot.opponents.values()), score))

@@ -1,4 +1,4 @@
-"""What a run does with its `demos`: learn from them alone, begin its replay, or imitate them."""
+"""What a run does with its `demos`: learn offline, prefill its replay, or imitate them."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -10,15 +10,7 @@ from paceline.config.run_config import RUN_KEYS, RunConfig, split_settings
 from paceline.errors import InputError
 from paceline.settings.base import SettingError
 
-_ONLY_ONLINE = (
-    "warmup_steps",
-    "replay_size",
-    "epsilon",
-    "exploration",
-    "noise_steps",
-    "envs",
-    "save_replay",
-)
+_ONLY_ONLINE = "warmup_steps replay_size epsilon exploration noise_steps envs save_replay"
 _NOT_IN_EVERY_CONFIG = {"actions_in_input_normalized"}
 
 
@@ -26,9 +18,8 @@ def is_offline(asked: Mapping[str, Any], kind: type[Algorithm]) -> bool:
     """For a new run, from its flat settings."""
     keys = "demos", "offline", "prefill", *kind.model_fields
     settings, default = split_settings({k: x for k, x in asked.items() if k in keys}, kind)
-    own = [
-        policies.split(*x, default) for x in policies.read_entries(asked.get("policies")).items()
-    ]
+    entries = policies.read_entries(asked.get("policies"))
+    own = [policies.split(name, entry, default) for name, entry in entries.items()]
     algorithms = [default, *(x.algorithm for x in own if not x.role.frozen)]
     if settings.offline is not None:
         return settings.offline
@@ -39,7 +30,7 @@ def is_offline(asked: Mapping[str, Any], kind: type[Algorithm]) -> bool:
 
 
 def checked(config: RunConfig, asked: Mapping[str, Any]) -> RunConfig:
-    """With no warm-up if it is offline. Demonstrations that are missing or idle are refused."""
+    """Refuses demos that are missing or unused. An offline run's warm-up is set to zero."""
     settings = config.settings
     learning = {name: x for name, x in config.policies.items() if not x.role.frozen}
     cases = [(x.algorithm, config.demos(name)) for name, x in learning.items()]
@@ -61,18 +52,19 @@ def checked(config: RunConfig, asked: Mapping[str, Any]) -> RunConfig:
     own = {name: replace(x, algorithm=_without_warmup(x.algorithm)) for name, x in learning.items()}
     # A stored config names every key that its version had, whether chosen or not.
     is_stored_config = {*RUN_KEYS} - _NOT_IN_EVERY_CONFIG <= {*asked}
-    idle = (k for k in _ONLY_ONLINE if asked.get(k))
+    unused = (key for key in _ONLY_ONLINE.split() if asked.get(key) and not is_stored_config)
     return replace(
         config,
         algorithm=_without_warmup(config.algorithm),
         policies={**config.policies, **own},
-        warnings=() if is_stored_config else tuple(f"{key} has no effect offline." for key in idle),
+        warnings=tuple(f"{key} has no effect offline." for key in unused),
     )
 
 
 def require_suitable(algorithm: Algorithm, has_demos: bool, config: RunConfig) -> None:
     settings, name = config.settings, type(algorithm).__name__
-    needs = [name] * algorithm.is_offline + [*algorithm.imitating_keys]
+    needs = [name] if algorithm.is_offline else []
+    needs += algorithm.imitating_keys
     needs += [key for key in ("offline", "prefill") if getattr(settings, key)]
     if needs and not has_demos:
         raise InputError(f"{needs[0]} needs demonstrations. Give them as --demos PATH.")

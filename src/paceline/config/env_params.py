@@ -11,7 +11,7 @@ from paceline.settings.values import Count, Real, Share
 
 
 class Lesson(Settings):
-    """It lasts until all of its conditions hold."""
+    """One stage of a curriculum. It lasts until all of its conditions hold."""
 
     value: Annotated[Any, PlainValidator(Sampler.read), PlainSerializer(Sampler.to_config)]
     name: str | None = None
@@ -86,10 +86,10 @@ def _read_lessons(value: Any) -> tuple[Lesson, ...]:
 
 def _lesson(values: Mapping[Any, Any]) -> Lesson:
     """The sampler is read first, or it would be taken for a sweep's search range."""
+    fields = {str(key): x for key, x in values.items()}
     try:
-        sampler: dict[str, Any] = (
-            {"value": Sampler.read(values["value"])} if "value" in values else {}
-        )
+        if "value" in fields:
+            fields["value"] = Sampler.read(fields["value"])
     except ValueError as error:
         raise SettingError(f"value {error}.") from None
-    return Lesson(**{str(key): x for key, x in values.items()} | sampler)
+    return Lesson(**fields)

@@ -9,7 +9,7 @@ _OF_A_RUN = "seconds", "steps_per_second"
 
 
 def require_known(metric: str, config: RunConfig, key: str, with_evaluations: bool = False) -> None:
-    """What an env puts in its info cannot be known beforehand, nor a user's own algorithm's."""
+    """Metrics from an env's info, or from a user's own algorithm, cannot be checked beforehand."""
     algorithms = [config.algorithm, *(x.algorithm for x in config.policies.values())]
     if metric.startswith("info/") or not all(x.is_built_in() for x in algorithms):
         return

@@ -11,7 +11,7 @@ from paceline import algos
 from paceline.agents.agent import Agent
 from paceline.agents.algorithm import Algorithm
 from paceline.config.run_settings import Paths, PathText, Patterns
-from paceline.envs.policy_mapping import family
+from paceline.envs.policy_mapping import name_patterns
 from paceline.errors import InputError
 from paceline.settings import names
 from paceline.settings.base import SettingError, Settings, unknown_key
@@ -36,14 +36,14 @@ class Role(Settings):
     model_config = Settings.model_config | {"arbitrary_types_allowed": True}
 
     @model_validator(mode="after")
-    def _is_learning_if_it_must(self) -> Self:
+    def _frozen_has_no_demos(self) -> Self:
         if self.frozen:
             self._refuse_changes("for a frozen policy", "demos")
         return self
 
     @property
     def plays_as_saved(self) -> bool:
-        """With the saved agent's own algorithm and settings."""
+        """Whether it uses the saved agent's own algorithm and settings."""
         return self.frozen and self.initialize_from is not None
 
 
@@ -74,7 +74,7 @@ def read_entries(given: Any) -> dict[str, dict[str, Any]]:
         if name in entries:
             raise SettingError(f"policies has two that would be called {name}.", "policies")
         entries[name] = _entry(value)
-        patterns = [str(key)] if name != str(key) else family(name)
+        patterns = [str(key)] if name != str(key) else name_patterns(name)
         entries[name].setdefault("agents", patterns)
     return entries
 

@@ -1,6 +1,6 @@
 """From what the user asked for to a complete description of a run.
 
-All settings share one flat namespace. In rising order of strength they come from: the defaults,
+All settings share one flat namespace. In rising order of priority they come from: the defaults,
 a preset, a config file, the algorithm object, and keyword arguments or flags.
 """
 
@@ -112,8 +112,8 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
     entries = policies.read_entries(asked.get("policies"))
     own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
     source = EnvSource.of(asked.get("env") or "", settings.env_kwargs)
-    if source.game is not None and settings.teams:
-        raise SettingError("A game has its own teams. Remove teams.", "teams")
+    if source.capabilities.has_own_teams and settings.teams:
+        raise SettingError("This env has its own teams. Remove teams.", "teams")
     settings = settings.model_copy(update={"env_kwargs": storable(dict(source.kwargs))})
     preset = _preset(settings.preset, source.name, kind)
     chosen = {key for key, value in asked.items() if value is not None}
@@ -124,47 +124,37 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
     own_steps = [n for n in (settings.policy_steps, *(x.role.steps for x in own.values())) if n]
     if settings.max_time is None and not own_steps:
         run["steps"] = run["steps"] or kind.default_steps
+    is_external = source.capabilities.is_external
     if settings.offline:
         run |= {"envs": 1, "save_replay": False}
         if source.name and not settings.eval_every:
             run["eval_every"] = max((run["steps"] or 10**5) // _OFFLINE_EVALUATIONS, 1000)
     elif settings.envs is None:
-        instances = (settings.max_instances or 2**16) - (settings.eval_every is not None)
+        most = (settings.max_instances or 2**16) - (settings.eval_every is not None)
         usual = max([x.algorithm.default_envs for x in own.values()] or [kind.default_envs])
-        run["envs"] = min(run["envs"] or (1 if source.game else usual), instances)
-    if (
-        source.game is not None
-        and source.game.path is None
-        and run["envs"] + bool(settings.eval_every) > 1
-        and not settings.offline
-    ):
-        raise InputError("The Editor is a single env. Use a build for more, or for evaluation.")
-    if settings.cluster:  # Its free CPUs decide, unless the user has.
-        pass
-    elif (
-        settings.workers is None and source.game is not None
-    ):  # A worker mostly waits for its game.
-        run["workers"] = run["envs"]
-    elif settings.workers is None:
-        run["workers"] = system.default_workers(run["envs"])
+        run["envs"] = min(run["envs"] or (1 if is_external else usual), most)
+    needs_several = run["envs"] > 1 or (settings.eval_every and not settings.offline)
+    if needs_several and source.single_env_refusal:
+        raise InputError(source.single_env_refusal)
+    if settings.workers is None and not settings.cluster:  # A cluster's free CPUs decide there.
+        # A worker mostly waits for an external program, so each gets one whatever the cores.
+        run["workers"] = run["envs"] if is_external else system.default_workers(run["envs"])
     length = run["steps"] or max(own_steps, default=10**6)
     run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
     run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)
 
     tuned = {key: value for key, value in preset.items() if key not in RUN_KEYS}
     length = settings.policy_steps or run["steps"]
-    own = {
-        k: x
-        if x.role.plays_as_saved
-        else replace(x, algorithm=x.algorithm.resolved(x.role.steps or length))
-        for k, x in own.items()
-    }
+    for name, policy in own.items():
+        if not policy.role.plays_as_saved:
+            resolved = policy.algorithm.resolved(policy.role.steps or length)
+            own[name] = replace(policy, algorithm=resolved)
     algorithm = algorithm.resolved(length, tuned)
     return demos.checked(RunConfig(source, algorithm, RunSettings(**run), own, (*preset,)), asked)
 
 
 def _preset(wanted: bool | str, env_name: str, kind: type[Algorithm]) -> dict[str, Any]:
-    """The one for this env, or else the one that is named."""
+    """The preset for this env, or else the one that `wanted` names."""
     path = _PRESETS / f"{kind.name}.yaml"
     known = text.read_file(path).values if wanted and kind.is_built_in() and path.exists() else {}
     if isinstance(wanted, str) and wanted not in known:

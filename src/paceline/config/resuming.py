@@ -1,4 +1,4 @@
-"""The recipe of a resumed run: the stored one, changed only where the result cannot be."""
+"""The config of a resumed run: the stored one, with only those changes that a resume allows."""
 
 import reprlib
 from collections.abc import Mapping
@@ -9,7 +9,7 @@ from paceline.config import policies
 from paceline.config.policies import PolicyConfig, Role
 from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
 from paceline.config.run_settings import CHANGEABLE_ON_RESUME
-from paceline.envs.source import PREFIX, EnvSource
+from paceline.envs.source import EnvSource
 from paceline.settings import names
 from paceline.settings import stored as stored_values
 from paceline.settings.base import SettingError
@@ -23,13 +23,14 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
     _require_same_algorithm(kind, stored["algo"])
     if isinstance(asked.get("self_play"), Mapping):
         asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
-    is_game = (stored["env"] or "").startswith(PREFIX)
-    if isinstance(asked.get("env_kwargs"), Mapping) and not is_game:
+    source_kind = EnvSource.kind_of(stored["env"])
+    env_may_change = source_kind.capabilities.can_change_on_resume
+    if isinstance(asked.get("env_kwargs"), Mapping) and not env_may_change:
         asked["env_kwargs"] = stored["env_kwargs"] | dict(asked["env_kwargs"])
     wanted, wanted_algorithm = split_settings({**stored, "workers": None, **asked}, kind)
     source = EnvSource.of(asked.get("env", stored["env"]) or "", wanted.env_kwargs)
-    is_game = is_game and source.game is not None
-    if not is_game:
+    env_may_change = env_may_change and isinstance(source, source_kind)
+    if not env_may_change:
         _require_same_env(source.name, stored["env"] or "", warnings)
         _require_same_env_kwargs(wanted.env_kwargs, stored["env_kwargs"], warnings)
     algorithm = _continued(wanted_algorithm, stored, stored["steps"], warnings)
@@ -38,23 +39,19 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
     if bool(changes.get("cluster")) != bool(stored["cluster"]):  # Only ever joined on request.
         usual = None if changes.get("cluster") else system.default_workers(stored["envs"])
         changes = {"workers": usual, "cluster": None, **changes}
-    if is_game:  # As with mlagents-learn: from the Editor to many builds, or to other lessons.
-        envs = 1 if source.game and source.game.path is None else wanted.envs or stored["envs"]
+    if env_may_change:
+        envs = 1 if source.single_env_refusal else wanted.envs or stored["envs"]
         changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
         changes |= {key: asked[key] for key in ("env_params", "pace") if key in asked}
         wanted, _ = split_settings({**stored, **asked, **changes}, kind)
-    if (
-        stored.get("actions_in_input_normalized") is None
-        and wanted.actions_in_input_normalized is False
-    ):
+    else:  # The first release stored some values inexactly, so the given ones replace them.
+        changes["env_kwargs"] = dict(stored["env_kwargs"])
+        for key, value in stored["env_kwargs"].items():
+            if not stored_values.fingerprints(value):
+                changes["env_kwargs"][key] = stored_values.storable(wanted.env_kwargs[key])
+    was_unset = stored.get("actions_in_input_normalized") is None
+    if was_unset and wanted.actions_in_input_normalized is False:
         changes["actions_in_input_normalized"] = False  # It reads the files as before.
-    if not is_game:  # The first release stored some values inexactly, and the given ones mend that.
-        changes["env_kwargs"] = {
-            key: x
-            if stored_values.fingerprints(x)
-            else stored_values.storable(wanted.env_kwargs[key])
-            for key, x in stored["env_kwargs"].items()
-        }
     if "demos" in asked and len(wanted.demos) == len(stored["demos"]):  # They may have moved.
         changes["demos"] = wanted.demos
     changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
@@ -70,10 +67,9 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
     if entries.keys() - stored["policies"].keys():
         _require_same("policies", [*stored["policies"]], [*entries])
     for name, earlier in stored["policies"].items():
+        entry = entries.get(name, {})
         try:
-            own[name] = _resumed_policy(
-                name, entries.get(name, {}), earlier, wanted_algorithm, stored, warnings
-            )
+            own[name] = _resumed_policy(name, entry, earlier, wanted_algorithm, stored, warnings)
         except SettingError as error:
             cause = str(error).removeprefix(f"policies: {name}: ")
             raise SettingError(f"For the policy {name}: {cause}", "policies") from None
@@ -108,7 +104,7 @@ def _resumed_policy(
 def _continued(
     asked: Algorithm, stored: Mapping[str, Any], run_steps: int | None, warnings: list[str]
 ) -> Algorithm:
-    """The stored algorithm, with the user's own code from `asked`, which may differ in no more."""
+    """The stored algorithm, with the user's own parts from `asked`. Other changes are refused."""
     kind = type(asked)
     _require_same_algorithm(kind, stored["algo"])
     values = {key: value for key, value in stored.items() if key in kind.model_fields}
@@ -148,9 +144,8 @@ def _require_same_env_kwargs(
         if key not in stored or not stored_values.matches(stored[key], value):
             raise _changed("env_kwargs", {key: stored[key]} if key in stored else {}, {key: value})
         before = stored_values.fingerprints(stored[key])
-        if before and sorted(before) != sorted(
-            stored_values.fingerprints(stored_values.storable(value))
-        ):
+        after = stored_values.fingerprints(stored_values.storable(value)) if before else before
+        if sorted(before) != sorted(after):
             warnings.append(
                 f"The env's argument {key} differs from the one that the run began with."
             )

@@ -38,15 +38,14 @@ class RunConfig:
 
     @property
     def workers(self) -> int:
-        return min(self.settings.workers or 0, self.envs)
+        instances = math.ceil(self.envs / self.source.instance_size)
+        return min(self.settings.workers or 0, instances)
 
     @property
     def title(self) -> str:
         """Such as "ppo" or "ppo+sac"."""
-        algorithms = [x.algorithm for x in self.policies.values() if not x.role.frozen] or [
-            self.algorithm
-        ]
-        return "+".join(dict.fromkeys(algorithm.name for algorithm in algorithms))
+        learning = [x.algorithm.name for x in self.policies.values() if not x.role.frozen]
+        return "+".join(dict.fromkeys(learning)) or self.algorithm.name
 
     def policy(self, name: str) -> PolicyConfig:
         return self.policies.get(name) or PolicyConfig(Role(agents=(name,)), self.algorithm)
@@ -58,7 +57,7 @@ class RunConfig:
         return self.policy(name).role.steps or self.settings.policy_steps
 
     def steps_left(self, counts: Mapping[str, int]) -> float:
-        """At the least, given each learning policy's own count. Infinite if there is no limit."""
+        """A lower bound, given each learning policy's own count. Infinite if there is no limit."""
         limits = {name: self.own_steps(name) or math.inf for name in counts}
         own = sum(max(0, limit - counts[name]) for name, limit in limits.items())
         left = min(own, (self.settings.steps or math.inf) - sum(counts.values()))
@@ -100,9 +99,8 @@ def split_settings(
         raise InputError(f"{kind.__name__} has a setting {key!r}, and so has a run. Rename it.")
     for key in values:
         if key not in known:
-            owners = [
-                k.__name__ for k in map(algos.find, algos.CLASS_NAMES) if key in k.model_fields
-            ]
+            kinds = map(algos.find, algos.CLASS_NAMES)
+            owners = [other.__name__ for other in kinds if key in other.model_fields]
             error = unknown_key(kind.__name__, key, known)
             if owners:
                 raise SettingError(f"{key!r} belongs to {', '.join(owners)}. {error}", key)

@@ -32,7 +32,7 @@ class SelfPlay(Settings):
     team_change: Count = 1000
     """Steps between changes of the team that learns."""
     initial_elo: Real = 1200.0
-    """The rating that each side starts with."""
+    """The rating that each team starts with."""
 
 
 def _several(value: Any) -> Any:
@@ -81,18 +81,17 @@ class RunSettings(Settings):
     stop: Annotated[dict[str, str], PlainValidator(read_conditions)] = {}  # noqa: RUF012
     """Finish at the first report where any of these holds, such as {return_mean: 475}."""
     seed: Whole = 0
-    """Every random number in the run descends from it."""
+    """Every random number in the run is derived from it."""
     envs: Annotated[Count, Field(le=65_536)] | None = None
     """Copies of the env: by default 8 with rollouts, and 1 with replay or for a Unity game."""
     workers: Whole | None = None
-    """Processes for the envs, or 0 for none: by default the cores less one, or one for each
-    game."""
+    """Processes for the envs, or 0 for none: by default the cores less one, or one per game."""
     cluster: str | None = None
     """The address of a Ray cluster to run the envs on."""
     pace: Pace = "exact"
-    """What gives when learning is slower than the env: `exact`, `realtime` or `serial`."""
+    """What happens when learning is slower than the env: `exact`, `realtime` or `serial`."""
     policy_lag: Annotated[Whole, Field(le=64)] = 1
-    """Under `exact`: how many updates' worth of collecting the acting weights trail by."""
+    """Under `exact`: how many updates the acting weights may be behind the learner's."""
     threads: Annotated[Count, Field(le=1024)] = 2
     """The size of the learner's thread pool. It is fixed once JAX has started."""
     device: Annotated[str, BeforeValidator(_device)] = "auto"
@@ -118,7 +117,7 @@ class RunSettings(Settings):
     max_agents: Annotated[Count, Field(le=65_536)] | None = None
     """The most agents that one policy plays at once in one env."""
     callbacks: Annotated[tuple[RequiredPart, ...], BeforeValidator(_several)] = ()
-    """Functions or objects of your own, which are told of reports and episodes."""
+    """Your own functions or objects, which are called with reports and episodes."""
 
     report_every: Count | None = None
     """Steps between reports: by default `steps` / 50, from 100 to 10,000."""
@@ -143,7 +142,7 @@ class RunSettings(Settings):
     startup_timeout: Seconds = Limits.startup_timeout
     """The limit on an env's constructor, and on its first reset."""
     stall_timeout: Seconds = 600.0
-    """The limit on a learner, policy, callback or disk that shows no sign of life."""
+    """The limit on a learner, policy, callback or disk that makes no progress."""
     warn_after: Seconds = Limits.warn_after
     """When a slow call is reported, with its stack."""
     retry_time: Seconds = Limits.retry_time
@@ -161,10 +160,9 @@ class RunSettings(Settings):
         elif self.eval_every is None:
             self._refuse_changes("without eval_every", "eval_episodes", "eval_max_steps")
         if self.cluster and self.workers == 0:
-            raise SettingError(
-                "On a cluster the envs need workers. Leave out workers=0.", "workers"
-            )
-        needed = (self.envs or 1) * (not self.offline) + (self.eval_every is not None)
+            message = "On a cluster the envs need workers. Leave out workers=0."
+            raise SettingError(message, "workers")
+        needed = (0 if self.offline else self.envs or 1) + (self.eval_every is not None)
         if self.max_instances is not None and needed > self.max_instances:
             raise SettingError(
                 f"This run needs {needed} live envs"
@@ -200,4 +198,4 @@ CHANGEABLE_ON_RESUME = (
     "keep_checkpoints",
     "save_replay",
 )
-"""The length of the run, who watches it, and what depends on the machine."""
+"""The length of the run, its monitoring, and what depends on the machine."""

@@ -27,7 +27,7 @@ def read_conditions(given: Any) -> dict[str, str]:
 
 
 def first_met(conditions: Mapping[str, str], metrics: Mapping[str, float]) -> str:
-    """That condition as text, or else nothing."""
+    """The first condition that holds, as text, or else an empty string."""
     for metric, condition in conditions.items():
         sign, number = condition.split()
         if _COMPARISONS[sign](metrics.get(metric, math.nan), float(number)):
@@ -36,7 +36,7 @@ def first_met(conditions: Mapping[str, str], metrics: Mapping[str, float]) -> st
 
 
 def first_easier(conditions: Mapping[str, str], earlier: Mapping[str, str]) -> str:
-    """One that might hold where none of `earlier` does, as text, or else nothing."""
+    """The first condition that might hold where none of `earlier` does, or an empty string."""
     for metric, condition in conditions.items():
         (sign, number), before = condition.split(), earlier.get(metric, "")
         is_harder = before[:1] == sign[0] and first_met(earlier, {metric: float(number)})

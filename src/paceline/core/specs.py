@@ -1,4 +1,4 @@
-"""What one kind of agent sees and does, and the record layouts that follow from that."""
+"""The observation and action spaces of one kind of agent, and the record layouts that follow."""
 
 from dataclasses import dataclass, field
 from functools import cache, cached_property
@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from paceline.core.spaces import Path, Space, describe
+from paceline.errors import InputError
 
-_COUNTS = "max_agents", "streams", "max_group", "open_ended"
+_COUNTS = "max_agents", "streams", "max_group"
+_IMPLIED_FORMS = {False: "plain", True: "unity"}  # What the stored key "open_ended" stands for.
 
 
 def leaf_name(path: Path) -> str:
@@ -32,15 +34,26 @@ class Spec:
     """How many kinds of reward arrive with each step."""
     max_group: int = field(default=0, compare=False)
     """The most agents in one group, or 0 if that is not known."""
-    open_ended: bool = False
-    """As in a Unity game: few of the seats are taken, and agents never all end, nor repeat."""
+    has_sparse_slots: bool = False
+    """`max_agents` is only a generous limit, so most slots are empty. Stored as "open_ended"."""
+    export_form: str = "plain"
+    """The form of ONNX file that the env's engine runs, and so the default for `export`."""
 
     @classmethod
-    def from_spaces(cls, observation_space: Any, action_space: Any) -> "Spec":
-        return cls(describe(observation_space, "observation"), describe(action_space, "action"))
+    def from_spaces(cls, observation_space: Any, action_space: Any, max_agents: int = 1) -> "Spec":
+        """From Gymnasium spaces. `max_agents` is the most such agents in one env at a time."""
+        if not isinstance(max_agents, int | np.integer) or max_agents < 1:
+            raise InputError(f"max_agents is {max_agents!r}. Give a whole number from 1.")
+        spaces = describe(observation_space, "observation"), describe(action_space, "action")
+        return cls(*spaces, int(max_agents))
+
+    @property
+    def open_ended(self) -> bool:
+        """Whether it is exported in an engine's own form. Prefer `export_form`."""
+        return self.export_form != "plain"
 
     def has_spaces_of(self, other: "Spec") -> bool:
-        """Whether one's agents could play the other's, however many there are."""
+        """Whether a policy for one fits the other, whatever their numbers of agents."""
         return self.observations.is_like(other.observations) and self.actions.is_like(other.actions)
 
     @cached_property
@@ -66,7 +79,7 @@ class Spec:
 
     @cached_property
     def row_dtype(self) -> np.dtype[np.void]:
-        """One agent's arrival at an observation. `core.rows` explains the fields."""
+        """An observation, with the reward that came with it. `core.rows` explains the fields."""
         obs = [(name, _stored_dtype(leaf), leaf.shape) for name, leaf in self.inputs.items()]
         fields: list[Any] = [
             *((name, np.int32) for name in ("env", "agent", "group", "team")),
@@ -88,13 +101,19 @@ class Spec:
         return _decision_dtype(self.action_dtype, memory)
 
     def to_json(self) -> dict[str, Any]:
-        spaces = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
-        return spaces | {key: getattr(self, key) for key in _COUNTS}
+        data = {"observations": self.observations.to_json(), "actions": self.actions.to_json()}
+        own: dict[str, Any] = {key: getattr(self, key) for key in _COUNTS}
+        own["open_ended"] = self.has_sparse_slots
+        if self.export_form != _IMPLIED_FORMS[self.has_sparse_slots]:
+            own["export_form"] = self.export_form
+        return data | own
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Spec":
         spaces = Space.from_json(data["observations"]), Space.from_json(data["actions"])
-        return cls(*spaces, *(data[key] for key in _COUNTS))
+        counts, is_sparse = {key: data[key] for key in _COUNTS}, bool(data["open_ended"])
+        form = data.get("export_form", _IMPLIED_FORMS[is_sparse])
+        return cls(*spaces, **counts, has_sparse_slots=is_sparse, export_form=form)
 
     def __str__(self) -> str:
         return f"observations {self.observations} and actions {self.actions}"

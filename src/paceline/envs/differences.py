@@ -25,14 +25,14 @@ Locations = dict[int, tuple[Path, Any]]
 """By id: where an object is, and the object itself, so that its id is not used again."""
 
 
-class Comparison:
+class ObjectDiff:
     """Walks two objects side by side, for as long as they have the same structure."""
 
     def __init__(self, first: Any, second: Any) -> None:
         self.leaves: dict[Path, tuple[Any, Any]] = {}
         """The pairs of values at which the walk stopped, unless they are plainly equal."""
         self.paths: tuple[Locations, Locations] = {}, {}
-        """For each side, of the objects that were walked through."""
+        """For each of the two objects: where its visited parts are."""
         self._seen: set[Any] = set()
         pending: list[tuple[Path, Any, Any]] = [((), first, second)]
         for path, ours, theirs in pending:  # Breadth first, which gives the shortest paths.
@@ -82,7 +82,7 @@ def write(owner: Any, path: Path, value: Any) -> None:
         vars(owner)[key] = value
 
 
-def spelled(path: Path) -> str:
+def format_path(path: Path) -> str:
     """As in Python: "world.bodies[0].mass"."""
     return "".join(f"[{k.key!r}]" if isinstance(k, Item) else f".{k}" for k in path).lstrip(".")
 

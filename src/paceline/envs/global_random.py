@@ -19,8 +19,8 @@ import numpy as np
 from paceline.core import seeds
 from paceline.errors import RunError
 
-# How long the envs of one thread wait for those of another, in seconds: if either has been seen to
-# draw, and if not. After that they go ahead, since a stuck env would never finish.
+# Seconds that one thread's envs wait for another thread's to finish their call: long if either
+# has been seen to draw numbers, else short. Then they go on, since a stuck env never finishes.
 _WAIT_IF_DRAWING, _WAIT_OTHERWISE = 10.0, 0.2
 
 
@@ -148,7 +148,7 @@ class GlobalRandom:
 
 
 def reseed(seed: int, purpose: str) -> None:
-    """Give a new state to the env whose call this is."""
+    """Give a new state to the env that is being called on this thread."""
     if _is_in_env():
         _State(seed, purpose).load()
 

@@ -1,20 +1,21 @@
-"""Gymnasium envs, and old `gym` ones: the case of one agent that decides at every step."""
+"""Gymnasium envs, and old `gym` ones: the case of one agent that acts at every step."""
 
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from paceline.core.rows import Status
 from paceline.core.specs import Spec
-from paceline.envs.interface import StepWriter
+from paceline.envs.interface import Simulator, StepWriter, split_actions
 from paceline.envs.masks import MaskMethod
-from paceline.envs.options import Options, call_reset
 from paceline.errors import InputError
 
 BEHAVIOUR = "agent"
 
 
-class GymEnv:
+class GymEnv(Simulator):
+    is_dense = True
+
     def __init__(self, env: Any) -> None:
         for name in ("observation_space", "action_space", "reset", "step"):
             if getattr(env, name, None) is None:
@@ -22,38 +23,37 @@ class GymEnv:
                     f"{reprlib.repr(env)} is not a Gymnasium env: it has no {name}. "
                     "Give an env's id, its class, or a function that returns one."
                 )
-        if _is_vector(env):
+        if any(cls.__name__ in ("VectorEnv", "VecEnv") for cls in type(env).__mro__):
             raise InputError(
                 "This is a vector env. Give a single env, and set envs=N to run N copies of it."
             )
-        self.wrapped = env
-        self.specs = {BEHAVIOUR: Spec.from_spaces(env.observation_space, env.action_space)}
-        self.teams: dict[str, tuple[int, ...]] = {BEHAVIOUR: (0,)}
-        self._options, self._masks = Options(), MaskMethod.find(env, self.specs[BEHAVIOUR])
-        self.episode_limit: int | None = getattr(
-            getattr(env, "spec", None), "max_episode_steps", None
-        )
+        spec = Spec.from_spaces(env.observation_space, env.action_space)
+        self.wrapped, self.specs = env, {BEHAVIOUR: spec}
+        self._action_space, self._masks = spec.actions, MaskMethod.find(env, spec)
+        self.episode_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
-        obs, info = self.plain_reset(seed, self._options.draw(seed))
+        obs, info = self.plain_reset(seed, self.draw_env_params(seed) or None)
         out.add(BEHAVIOUR, 0, Status.FIRST, 0.0, obs, info.get("action_mask"))
 
-    def step(self, actions: Mapping[str, Sequence[Any]], out: StepWriter) -> bool:
-        obs, reward, terminated, truncated, info = self.plain_step(actions[BEHAVIOUR][0])
-        status = Status.after(terminated, truncated)
+    def step(self, actions: Mapping[str, Any], out: StepWriter) -> bool:
+        (action,) = split_actions(self._action_space, actions[BEHAVIOUR])
+        obs, reward, terminated, truncated, info = self.plain_step(action)
+        status = Status.after(terminated, truncated) if terminated or truncated else Status.MIDDLE
         if info:
             out.record(info)
         out.add(BEHAVIOUR, 0, status, reward, obs, info.get("action_mask"))
         return status != Status.MIDDLE
 
     def plain_reset(self, seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
-        """As Gymnasium has it, whichever API the env follows. So is `plain_step`."""
+        """Returns what Gymnasium's `reset` does, whichever API the env follows."""
         result = self._reset(seed, options)
         has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
         obs, info = result if has_info else (result, {})
         return obs, self._masks.added_to(info, obs, Status.FIRST) if self._masks else info
 
     def plain_step(self, action: Any) -> tuple[Any, ...]:
+        """Returns what Gymnasium's `step` does, whichever API the env follows."""
         result: tuple[Any, ...] = self.wrapped.step(action)
         if type(result) is not tuple or len(result) != 5:
             result = _from_old_api(result)
@@ -65,9 +65,6 @@ class GymEnv:
             return result
         return *result[:4], self._masks.added_to(result[4], result[0], Status.after(*result[2:4]))
 
-    def receive(self, letter: Any) -> None:
-        self._options.samplers = letter
-
     def close(self) -> None:
         if hasattr(self.wrapped, "close"):
             self.wrapped.close()
@@ -76,15 +73,30 @@ class GymEnv:
         try:
             return call_reset(self.wrapped.reset, seed, options)
         except TypeError as error:
-            if seed is None or "'seed'" not in str(error):
+            if seed is None or not rejects_argument(error, "seed"):
                 raise
         if hasattr(self.wrapped, "seed"):
             self.wrapped.seed(seed)
         return call_reset(self.wrapped.reset, None, options)
 
 
-def _is_vector(env: Any) -> bool:
-    return any(cls.__name__ in ("VectorEnv", "VecEnv") for cls in type(env).__mro__)
+def call_reset(reset: Callable[..., Any], seed: int | None, options: Any) -> Any:
+    """Passes only the arguments that have a value, since older envs take neither."""
+    given = {key: x for key, x in {"seed": seed, "options": options}.items() if x is not None}
+    try:
+        return reset(**given)
+    except TypeError as error:
+        if options is not None and rejects_argument(error, "options"):
+            raise InputError(
+                "reset takes no options, which is how env_params reach it. Define it as "
+                "reset(self, *, seed=None, options=None)."
+            ) from None
+        raise
+
+
+def rejects_argument(error: TypeError, name: str) -> bool:
+    """No signature can tell: wrappers and factories pass **kwargs on to code that is not seen."""
+    return "keyword argument" in str(error) and repr(name) in str(error)
 
 
 def _from_old_api(result: Any) -> tuple[Any, ...]:

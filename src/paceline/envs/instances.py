@@ -1,4 +1,4 @@
-"""Copies of an env that exists, with the edits that were made to it.
+"""Copies an env object that the user passed, with the edits made to it since its construction.
 
 An `EzPickle` env, as MuJoCo's, Box2D's and PettingZoo's are, is copied by calling its constructor
 again, which loses every later edit. So it is compared with a new one, and the differences are
@@ -18,7 +18,7 @@ import cloudpickle
 import numpy as np
 
 from paceline.envs import differences, global_random
-from paceline.envs.differences import Comparison, Locations, Path, is_ezpickle
+from paceline.envs.differences import Locations, ObjectDiff, Path, is_ezpickle
 from paceline.errors import InputError
 
 _TRIAL_RESETS, _TRIAL_STEPS = 16, 8
@@ -66,6 +66,8 @@ def _load_copy(pickled: bytes) -> Any:
 
 
 class _Blueprint(NamedTuple):
+    """How to rebuild an `EzPickle` env: its constructor's arguments, and the later edits."""
+
     cls: type
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -98,16 +100,16 @@ def _find_edits(env: Any, build: Callable[[], Any]) -> bytes:
     if not edits:
         return b""
     other = build()
-    # Such as a port or a random layout, of which each copy needs its own.
+    # Values that the constructor sets differently each time, such as a port, are not copied.
     varying = {p for p in _changes(other, new)[0] if p in edits and not _is_generator(edits[p])}
-    stuck = {path for path, value in edits.items() if not _can_write(new, path, value, paths)}
+    unwritable = {path for path, value in edits.items() if not _can_write(new, path, value, paths)}
     # A read-only value that follows from others, such as a vector's length, is right by now.
-    derived = stuck - _changes(env, new)[0].keys() if stuck else set()
-    edits, stuck = {p: x for p, x in edits.items() if p not in derived}, stuck - derived
-    if stuck or varying:
+    derived = unwritable - _changes(env, new)[0].keys() if unwritable else set()
+    edits, unwritable = {p: x for p, x in edits.items() if p not in derived}, unwritable - derived
+    if unwritable or varying:
         is_episode_state = _episode_state(other, varying, build)
-        has_played = any(map(is_episode_state, edits.keys() - stuck - varying))
-        if lost := [p for p in stuck - varying if not (has_played and is_episode_state(p))]:
+        has_played = any(map(is_episode_state, edits.keys() - unwritable - varying))
+        if lost := [p for p in unwritable - varying if not (has_played and is_episode_state(p))]:
             raise InputError(
                 f"Cannot copy this {name}: {_listed(lost)} changed after it was made, and cannot "
                 f"be carried to a copy. {_FIX}"
@@ -118,13 +120,13 @@ def _find_edits(env: Any, build: Callable[[], Any]) -> bytes:
                 f"copy keeps its own, and any edit to that is lost. {_FIX}",
                 stacklevel=1,
             )
-    kept = {path: x for path, x in edits.items() if path not in stuck and path not in varying}
-    return dumps(kept, paths)
+    skipped = unwritable | varying
+    return dumps({path: x for path, x in edits.items() if path not in skipped}, paths)
 
 
 def _changes(env: Any, new: Any) -> tuple[dict[Path, Any], Locations]:
     """The values of `env` that differ from `new`'s, and the paths of the parts that they share."""
-    comparison = Comparison(env, new)
+    comparison = ObjectDiff(env, new)
     ours, theirs = comparison.paths
     changes = {
         path: a
@@ -156,7 +158,7 @@ def _can_write(env: Any, path: Path, value: Any, paths: Locations) -> bool:
 def _episode_state(
     env: Any, varying: set[Path], build: Callable[[], Any]
 ) -> Callable[[Path], bool]:
-    """A test of whether a path is one that playing sets, found by trying on `env`."""
+    """Returns a test of whether `reset` or `step` sets a path. It finds out by playing `env`."""
 
     def fingerprint(path: Path) -> Any:
         with contextlib.suppress(AttributeError, LookupError):
@@ -214,4 +216,4 @@ def _close(env: Any) -> None:
 
 
 def _listed(paths: list[Path]) -> str:
-    return ", ".join(sorted(map(differences.spelled, paths), key=lambda x: (len(x), x))[:3])
+    return ", ".join(sorted(map(differences.format_path, paths), key=lambda x: (len(x), x))[:3])

@@ -1,17 +1,16 @@
 """PettingZoo envs, parallel and turn-based. Only their interface is needed, not the package."""
 
 import copy
-import heapq
-from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from paceline.core.rows import Status
 from paceline.core.specs import Spec
-from paceline.envs.interface import StepWriter
-from paceline.envs.options import Options, call_reset
-from paceline.envs.policy_mapping import MappingRules, Place, PolicyMapping
+from paceline.envs.gymnasium import call_reset
+from paceline.envs.interface import Simulator, StepWriter, split_actions
+from paceline.envs.policy_mapping import MappingRules, PolicyMapping, SlotAllocator
 from paceline.errors import InputError
 
 
@@ -25,21 +24,17 @@ def adapt(env: Any, mapping_rules: MappingRules) -> "ZooEnv":
 
 
 @dataclass
-class _Player:
+class _LiveAgent:
     behaviour: str
     team: int
-    seat: int
+    slot: int
     obs: Any = None
-    """Its latest, which stands in if it leaves without a final one."""
+    """Its latest, which is used if it leaves without a final one."""
 
 
-class ZooEnv(ABC):
-    """An agent holds a seat while it plays, so that ever new names take no more room."""
-
-    episode_limit: int | None = None
-
+class ZooEnv(Simulator):
     def __init__(self, env: Any, mapping_rules: MappingRules) -> None:
-        self.wrapped, self._options = env, Options()
+        self.wrapped = env
         agents = list(getattr(env, "possible_agents", None) or ())
         if not (is_complete := bool(agents)):
             env.reset()
@@ -47,27 +42,23 @@ class ZooEnv(ABC):
         if not agents:
             raise InputError("The env has no agents. List them in possible_agents.")
         spaces = {agent: self._spaces(agent) for agent in agents}
-        self._seating = PolicyMapping(mapping_rules, spaces, is_complete)
-        self._places = self._seating.places
-        self.specs, self.teams = self._seating.specs, self._seating.teams
-        self._players: dict[Hashable, _Player] = {}
-        self._free: dict[str, list[int]] = {}
-        self._asking: dict[str, list[Hashable]] = {}
-        self._owed: dict[Hashable, Any] = {}  # Rewards that no row has carried yet.
+        self._mapping = PolicyMapping(mapping_rules, spaces, is_complete)
+        self.specs, self.teams = self._mapping.specs, self._mapping.teams
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
-        self._players, self._asking, self._owed = {}, {}, {}
-        self._free = {name: list(range(spec.max_agents)) for name, spec in self.specs.items()}
-        self._begin(call_reset(self.wrapped.reset, seed, self._options.draw(seed)), out)
+        self._live: dict[Hashable, _LiveAgent] = {}
+        self._waiting: dict[str, list[Hashable]] = {}  # For an action, by behaviour.
+        self._rewards: dict[Hashable, Any] = {}  # Earned since each agent's last row.
+        self._slots = SlotAllocator(self.specs)
+        self._begin(call_reset(self.wrapped.reset, seed, self.draw_env_params(seed) or None), out)
 
-    def step(self, actions: Mapping[str, Sequence[Any]], out: StepWriter) -> bool:
-        asking, self._asking = self._asking, {}
-        pairs = (zip(agents, actions[name], strict=True) for name, agents in asking.items())
-        self._advance({agent: action for part in pairs for agent, action in part}, out)
-        return not self.wrapped.agents
-
-    def receive(self, letter: Any) -> None:
-        self._options.samplers = letter
+    def step(self, actions: Mapping[str, Any], out: StepWriter) -> bool:
+        waiting, self._waiting = self._waiting, {}
+        by_agent: dict[Hashable, Any] = {}
+        for name, agents in waiting.items():
+            each = split_actions(self.specs[name].actions, actions[name])
+            by_agent.update(zip(agents, each, strict=True))
+        return self._advance(by_agent, out)
 
     def close(self) -> None:
         if hasattr(self.wrapped, "close"):
@@ -78,45 +69,38 @@ class ZooEnv(ABC):
         """`result` is what `reset` returned."""
 
     @abstractmethod
-    def _advance(self, actions: dict[Hashable, Any], out: StepWriter) -> None: ...
+    def _advance(self, actions: dict[Hashable, Any], out: StepWriter) -> bool:
+        """Returns whether every agent has ended."""
 
-    def _ask(self, agent: Hashable, obs: Any, info: Any, out: StepWriter) -> None:
-        if (player := self._players.get(agent)) is None:
-            player = self._players[agent] = self._seat(agent)
-            self._add(player, Status.FIRST, 0.0, obs, info, out)
+    def _request_action(self, agent: Hashable, obs: Any, info: Any, out: StepWriter) -> None:
+        if (live := self._live.get(agent)) is None:
+            mapping = self._mapping
+            behaviour, team = mapping.known.get(agent) or mapping.assign(agent, self._spaces(agent))
+            live = self._live[agent] = _LiveAgent(behaviour, team, self._slots.acquire(behaviour))
+            self._add(live, Status.FIRST, 0.0, obs, info, out)
         else:
-            self._add(player, Status.MIDDLE, self._owed.pop(agent, 0.0), obs, info, out)
-        self._asking.setdefault(player.behaviour, []).append(agent)
+            self._add(live, Status.MIDDLE, self._rewards.pop(agent, 0.0), obs, info, out)
+        self._waiting.setdefault(live.behaviour, []).append(agent)
 
     def _end(self, agent: Hashable, status: int, obs: Any, info: Any, out: StepWriter) -> None:
-        reward = self._owed.pop(agent, 0.0)
-        if (player := self._players.pop(agent, None)) is not None:  # Else it never had a turn.
-            self._add(player, status, reward, player.obs if obs is None else obs, info, out)
-            heapq.heappush(self._free[player.behaviour], player.seat)
+        reward = self._rewards.pop(agent, 0.0)
+        if (live := self._live.pop(agent, None)) is not None:  # Else it never had a turn.
+            self._add(live, status, reward, live.obs if obs is None else obs, info, out)
+            self._slots.release(live.behaviour, live.slot)
 
-    def _pay(self, agent: Hashable, reward: Any) -> None:
+    def _add_reward(self, agent: Hashable, reward: Any) -> None:
         if reward is None:
             raise InputError(f"The reward for {agent!r} is None. Return a number.")
-        self._owed[agent] = self._owed.get(agent, 0.0) + reward
+        self._rewards[agent] = self._rewards.get(agent, 0.0) + reward
 
     def _add(
-        self, player: _Player, status: int, reward: Any, obs: Any, info: Any, out: StepWriter
+        self, live: _LiveAgent, status: int, reward: Any, obs: Any, info: Any, out: StepWriter
     ) -> None:
-        mask, player.obs = None, obs
+        mask, live.obs = None, obs
         if info and isinstance(info, Mapping):
             mask = info.get("action_mask")
             out.record(info)
-        group = max(1, player.team)
-        out.add(player.behaviour, player.seat, status, reward, obs, mask, group, player.team)
-
-    def _seat(self, agent: Hashable) -> _Player:
-        place: Place = self._places.get(agent) or self._seating.place(agent, self._spaces(agent))
-        if not self._free[place.behaviour]:
-            raise InputError(
-                f"Over {self.specs[place.behaviour].max_agents} agents of the policy "
-                f"{place.behaviour} are playing at once. Raise max_agents."
-            )
-        return _Player(*place, heapq.heappop(self._free[place.behaviour]))
+        out.add(live.behaviour, live.slot, status, reward, obs, mask, max(1, live.team), live.team)
 
     def _spaces(self, agent: Hashable) -> Spec:
         def space(kind: str) -> Any:
@@ -136,15 +120,13 @@ class ZooEnv(ABC):
 
 
 class ParallelEnv(ZooEnv):
-    """An agent decides whenever it is given an observation."""
-
-    _is_over = False
+    """An agent acts whenever it is given an observation."""
 
     def _begin(self, result: Any, out: StepWriter) -> None:
         obs, infos = result if isinstance(result, tuple) else (result, {})
-        self._ask_all(obs, infos, (), out)
+        self._request_actions(obs, infos, (), out)
 
-    def _advance(self, actions: dict[Hashable, Any], out: StepWriter) -> None:
+    def _advance(self, actions: dict[Hashable, Any], out: StepWriter) -> bool:
         result = self.wrapped.step(actions)
         if not isinstance(result, tuple) or len(result) != 5:
             raise InputError(
@@ -154,31 +136,28 @@ class ParallelEnv(ZooEnv):
         obs, rewards, terminations, truncations, infos = result
         living = set(self.wrapped.agents)
         for agent, reward in rewards.items():
-            if agent in living or agent in self._players:
-                self._pay(agent, reward)
+            if agent in living or agent in self._live:
+                self._add_reward(agent, reward)
         ended = set()
-        for agent in {**self._players, **self._owed, **obs}:
-            is_cut = truncations.get(agent)
-            if terminations.get(agent) or is_cut or agent not in living:
-                status = Status.after(terminations.get(agent) or not is_cut, is_cut)
+        for agent in {**self._live, **self._rewards, **obs}:
+            truncated = truncations.get(agent)
+            if terminations.get(agent) or truncated or agent not in living:
+                status = Status.after(terminations.get(agent) or not truncated, truncated)
                 self._end(agent, status, obs.get(agent), infos.get(agent), out)
                 ended.add(agent)
-        self._is_over = living <= ended  # Some envs never empty their list of agents.
-        self._ask_all(obs, infos, ended, out)
+        self._request_actions(obs, infos, ended, out)
+        return living <= ended  # Some envs never empty their list of agents.
 
-    def step(self, actions: Mapping[str, Sequence[Any]], out: StepWriter) -> bool:
-        return super().step(actions, out) or self._is_over
-
-    def _ask_all(self, obs: Any, infos: Any, ended: Any, out: StepWriter) -> None:
+    def _request_actions(self, obs: Any, infos: Any, ended: Any, out: StepWriter) -> None:
         if not isinstance(obs, Mapping):
             raise InputError("The observations should be a dict by agent. Return one.")
         for agent in self.wrapped.agents:
             if agent in obs and agent not in ended:
-                self._ask(agent, obs[agent], infos.get(agent), out)
+                self._request_action(agent, obs[agent], infos.get(agent), out)
 
 
 class TurnBasedEnv(ZooEnv):
-    """One agent decides in each round."""
+    """One agent acts in each round."""
 
     _listed: Any = None
     """The env's agents at the previous turn."""
@@ -186,17 +165,18 @@ class TurnBasedEnv(ZooEnv):
     def _begin(self, result: Any, out: StepWriter) -> None:
         self._pass_turn(out)
 
-    def _advance(self, actions: dict[Hashable, Any], out: StepWriter) -> None:
+    def _advance(self, actions: dict[Hashable, Any], out: StepWriter) -> bool:
         for action in actions.values():
             self.wrapped.step(action)
         self._pass_turn(out)
+        return not self.wrapped.agents
 
     def _pass_turn(self, out: StepWriter) -> None:
         env = self.wrapped
         while env.agents:
             agent = env.agent_selection
             obs, reward, terminated, truncated, info = env.last()
-            self._pay(agent, reward)
+            self._add_reward(agent, reward)
             if not (terminated or truncated):
                 break
             self._end(agent, Status.after(terminated, truncated), obs, info, out)
@@ -205,7 +185,7 @@ class TurnBasedEnv(ZooEnv):
         if env.agents != self._listed:
             self._listed = copy.copy(env.agents)
             living = set(self._listed)
-            for gone in [other for other in self._players if other not in living]:
+            for gone in [other for other in self._live if other not in living]:
                 self._end(gone, Status.TERMINATED, None, None, out)
         if env.agents:
-            self._ask(agent, obs, info, out)
+            self._request_action(agent, obs, info, out)

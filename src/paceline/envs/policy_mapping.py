@@ -1,5 +1,6 @@
-"""Which policy plays each of an env's agents, and on which team."""
+"""Which policy plays each of an env's agents, on which team, and in which slot."""
 
+import heapq
 import re
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
@@ -11,10 +12,29 @@ from typing import NamedTuple
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 
-_USUAL_SEATS, _MOST_SEATS = 64, 1024
+_USUAL_SLOTS, _MOST_SLOTS = 64, 1024
 
 
-class Place(NamedTuple):
+class SlotAllocator:
+    """Gives each live agent an index below `max_agents`. The lowest free one is used first."""
+
+    def __init__(self, specs: Mapping[str, Spec]) -> None:
+        self._specs = specs
+        self._free = {name: list(range(spec.max_agents)) for name, spec in specs.items()}
+
+    def acquire(self, behaviour: str) -> int:
+        if not self._free[behaviour]:
+            raise InputError(
+                f"Over {self._specs[behaviour].max_agents} agents of the policy {behaviour} are "
+                "playing at once. Raise max_agents."
+            )
+        return heapq.heappop(self._free[behaviour])
+
+    def release(self, behaviour: str, slot: int) -> None:
+        heapq.heappush(self._free[behaviour], slot)
+
+
+class Assignment(NamedTuple):
     behaviour: str
     team: int
     """From 1, or 0 for none. Agents with the same behaviour and team are a group."""
@@ -40,51 +60,42 @@ class MappingRules:
 
 
 class PolicyMapping:
-    """`MappingRules`, applied to one env. An agent that no pattern names shares by its spaces."""
+    """`MappingRules`, applied to one env. Unmatched agents with equal spaces share a policy."""
 
     def __init__(
-        self, mapping_rules: MappingRules, known: Mapping[Hashable, Spec], is_complete: bool
+        self, rules: MappingRules, known: Mapping[Hashable, Spec], is_complete: bool
     ) -> None:
         """Unless `known` is complete, agents with other names may join later."""
-        self._rules, self._spaces, self._shared = (
-            mapping_rules,
-            dict[str, Spec](),
-            dict[Spec, str](),
-        )
-        names = [str(agent) for agent in known]
+        self._rules, self._spaces, self._shared = rules, dict[str, Spec](), dict[Spec, str]()
         self._is_settled = False
         if is_complete:
-            _check_patterns(mapping_rules, names)
+            _check_patterns(rules, [str(agent) for agent in known])
         unnamed: dict[Spec, list[str]] = {spec: [] for spec in known.values()}
         for agent, spec in known.items():
-            if not mapping_rules.policy_of(agent):
+            if not rules.policy_of(agent):
                 unnamed[spec].append(str(agent))
-        self._taken = set(mapping_rules.policies)
+        self._taken = set(rules.policies)
         for spec, alike in unnamed.items():
             if alike:
                 self._shared[spec] = self._take_name(alike)
-        teams = mapping_rules.teams or (
-            self._natural_teams(known) if mapping_rules.needs_teams else ()
-        )
-        self._teams = _Patterns(teams)
-        self.places = {agent: self.place(agent, spec) for agent, spec in known.items()}
-        """Of the known agents."""
+        self._teams = _Patterns(rules.teams or (_infer_teams(known) if rules.needs_teams else ()))
+        self.known = {agent: self.assign(agent, spec) for agent, spec in known.items()}
         self._is_settled = True
         team_sizes = {behaviour: Counter[int]() for behaviour in self._spaces}
-        for place in self.places.values():
-            team_sizes[place.behaviour][place.team] += 1
+        for behaviour, team in self.known.values():
+            team_sizes[behaviour][team] += 1
 
         self.specs, self.teams = dict[str, Spec](), dict[str, tuple[int, ...]]()
         for behaviour, spaces in self._spaces.items():
             sizes = team_sizes[behaviour]
             count = sizes.total()
-            seats = min(count, _MOST_SEATS) if is_complete else max(count, _USUAL_SEATS)
-            seats = mapping_rules.max_agents or seats
-            group = min(seats, max(sizes.values())) if is_complete else seats
-            self.specs[behaviour] = Spec(spaces.observations, spaces.actions, seats, 1, group)
+            slots = min(count, _MOST_SLOTS) if is_complete else max(count, _USUAL_SLOTS)
+            slots = rules.max_agents or slots
+            group = min(slots, max(sizes.values())) if is_complete else slots
+            self.specs[behaviour] = Spec(spaces.observations, spaces.actions, slots, 1, group)
             self.teams[behaviour] = tuple(sorted(sizes))
 
-    def place(self, agent: Hashable, spaces: Spec) -> Place:
+    def assign(self, agent: Hashable, spaces: Spec) -> Assignment:
         behaviour = self._rules.policy_of(agent) or self._shared.get(spaces)
         if behaviour is None or (self._is_settled and behaviour not in self._spaces):
             raise InputError(
@@ -99,53 +110,55 @@ class PolicyMapping:
         team = min(self._teams.matching(str(agent)), default=-1) + 1
         if not team and self._teams.count:
             raise InputError(f"The agent {agent!r} is in none of the teams. Add it to one.")
-        return Place(behaviour, team)
+        return Assignment(behaviour, team)
 
     def _take_name(self, agents: list[str]) -> str:
         stems = {_stem(agent) for agent in agents}
-        wishes = [*(stems if len(stems) == 1 else ["agent"]), re.sub(r"[^\w-]", "_", agents[0])]
+        options = [*(stems if len(stems) == 1 else ["agent"]), re.sub(r"[^\w-]", "_", agents[0])]
         taken = self._taken
-        name = next((name for name in wishes if name not in taken), f"{wishes[-1]}_{len(taken)}")
+        name = next((name for name in options if name not in taken), f"{options[-1]}_{len(taken)}")
         taken.add(name)
         return name
 
-    def _natural_teams(self, known: Iterable[Hashable]) -> list[list[str]]:
-        """By name, as in red_0 and blue_0. Failing that, two agents are opponents."""
-        names = [str(agent) for agent in known]
-        stems = list(dict.fromkeys(map(_stem, names)))
-        if len(stems) > 1:
-            return [[f"{x}", f"{x}[0-9]*", f"{x}[_ .-][0-9]*"] for x in stems]
-        if len(names) == 2:
-            return [[name] for name in names]
-        raise InputError(
-            f"Self-play needs teams, and {_listed(names)} do not show theirs. Give them, as in "
-            f"teams: [[{names[0]}], [{names[-1]}]]."
-        )
+
+def _infer_teams(known: Iterable[Hashable]) -> list[list[str]]:
+    """By name, as in red_0 and blue_0. Failing that, two agents are opponents."""
+    names = [str(agent) for agent in known]
+    stems = list(dict.fromkeys(map(_stem, names)))
+    if len(stems) > 1:
+        return [[f"{x}", f"{x}[0-9]*", f"{x}[_ .-][0-9]*"] for x in stems]
+    if len(names) == 2:
+        return [[name] for name in names]
+    raise InputError(
+        f"Self-play needs teams, and {_listed(names)} do not show theirs. Give them, as in "
+        f"teams: [[{names[0]}], [{names[-1]}]]."
+    )
 
 
-def family(name: str) -> list[str]:
-    """The patterns for a name, alone or with a suffix."""
+def name_patterns(name: str) -> list[str]:
+    """The patterns that match a name, alone or with a suffix."""
     return [name, f"{name}_*", f"{name}[0-9]*"]
 
 
-def _check_patterns(mapping_rules: MappingRules, names: list[str]) -> None:
-    wanted: list[Sequence[str]] = []
-    for patterns in (*mapping_rules.policies.values(), *mapping_rules.teams):
-        wanted += [patterns] if list(patterns) == family(patterns[0]) else [[x] for x in patterns]
+def _check_patterns(rules: MappingRules, names: list[str]) -> None:
+    wanted: list[Sequence[str]] = []  # Each of these lists must match some agent.
+    for patterns in (*rules.policies.values(), *rules.teams):
+        is_one_name = list(patterns) == name_patterns(patterns[0])
+        wanted += [patterns] if is_one_name else [[x] for x in patterns]
     matched = set[int]().union(*map(_Patterns(wanted).matching, names))
     for index, own in enumerate(wanted):
         if index not in matched:
             raise InputError(f"No agent matches {own[0]}. The env has {_listed(names)}.")
-    for policy in mapping_rules.policies.keys() - set(map(mapping_rules.policy_of, names)):
+    for policy in rules.policies.keys() - set(map(rules.policy_of, names)):
         raise InputError(f"Earlier policies take all the agents of {policy}. List it first.")
-    teams = _Patterns(mapping_rules.teams)
+    teams = _Patterns(rules.teams)
     for name in names:
         if len(teams.matching(name)) > 1:
             raise InputError(f"The agent {name} is in several teams. Leave it in one.")
 
 
 class _Patterns:
-    """Lists of patterns, indexed by the text before any wildcard: each agent may have one."""
+    """Lists of patterns. They are indexed by prefix, since there may be one for every agent."""
 
     def __init__(self, lists: Sequence[Sequence[str]]) -> None:
         self.count = len(lists)
@@ -171,4 +184,4 @@ def _stem(name: str) -> str:
 
 
 def _listed(names: list[str]) -> str:
-    return ", ".join(names[:12]) + ", ..." * (len(names) > 12)
+    return ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")

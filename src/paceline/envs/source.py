@@ -1,4 +1,4 @@
-"""From whatever the user calls ENV to an open env.
+"""Turns whatever the user gives as ENV into a `Simulator`.
 
 An `EnvSource` is made in the trainer and opened in a worker. Users' modules are imported only when
 it is opened, so an import that hangs or crashes is supervised like any other call.
@@ -7,30 +7,29 @@ it is opened, so an import that hangs or crashes is supervised like any other ca
 import functools
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
-from paceline.envs import global_random, instances, pettingzoo
-from paceline.envs.gymnasium import GymEnv
-from paceline.envs.interface import Env, Start
+from paceline.envs import global_random, instances, pettingzoo, registry
+from paceline.envs.gymnasium import GymEnv, rejects_argument
+from paceline.envs.interface import Simulator, StartInfo
 from paceline.envs.policy_mapping import MappingRules
-from paceline.errors import InputError, nearest, require_extra
+from paceline.errors import InputError, nearest
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
 
-if (
-    TYPE_CHECKING
-):  # Imported only for a game, since settings classes would slow every worker's start.
-    from paceline.envs.unity.settings import UnityEnv
+_FORMS = "ENV is a Gymnasium id, module:callable, path/file.py:callable or {}.".format(
+    " or ".join(f"{prefix}PATH" for prefix in registry.SOURCES)
+)
 
-PREFIX = "unity:"
 
-_FORMS = "ENV is a Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
+class UnknownEnvArgument(InputError):
+    """The env's constructor does not take one of the `env_kwargs`."""
 
 
 @dataclass(frozen=True)
 class Numbered:
-    """Makes an env that needs to know which copy it is."""
+    """An env factory that is given the index of the env to make."""
 
     make: Callable[[int], Any]
 
@@ -40,10 +39,21 @@ class Numbered:
 
 @dataclass(frozen=True)
 class EnvSource:
+    """A Gymnasium id, or a callable that makes an env. `registry` lists the other kinds."""
+
     target: str | Callable[..., Any]
     """Empty for a run that learns offline and has no env."""
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     mapping_rules: MappingRules = field(default_factory=MappingRules)
+    instance_size: int = 1
+    """How many envs one simulator instance covers; the last may have fewer. The result depends
+    on it, so it must follow from the settings and never from `workers`."""
+
+    capabilities: ClassVar = registry.Capabilities()
+
+    @staticmethod
+    def kind_of(env: Any) -> "type[EnvSource]":
+        return registry.find(env) or EnvSource
 
     @classmethod
     def of(cls, env: Any, kwargs: Mapping[str, Any]) -> "EnvSource":
@@ -58,14 +68,11 @@ class EnvSource:
                     f"The env's argument {key} was {value}, which the run's folder could not "
                     "store. Give it again, in env_kwargs."
                 )
-        if getattr(env, "__module__", None) == "paceline.envs.unity.settings":  # A `UnityEnv`.
-            own = {} if inspect.isclass(env) else env.chosen()
-            env, kwargs = PREFIX, own | dict(kwargs)
-        if isinstance(env, str) and env.startswith(PREFIX):
-            require_extra("unity", "grpc")
-            game = _game(env, kwargs)
-            own = game.model_dump(mode="json", exclude_unset=True)
-            return cls(PREFIX + (own.pop("path") or "editor"), own)
+        return cls.kind_of(env).parse(env, kwargs)
+
+    @classmethod
+    def parse(cls, env: Any, kwargs: Mapping[str, Any]) -> "EnvSource":
+        """Each kind of source checks its own arguments here, in the trainer."""
         if inspect.ismodule(env):  # As PettingZoo's envs come.
             env = getattr(env, "parallel_env", None) or getattr(env, "env", env)
         if isinstance(env, str) or (callable(env) and (inspect.isclass(env) or not _is_env(env))):
@@ -82,56 +89,41 @@ class EnvSource:
         return names.name_of(self.target, nameless="env")
 
     @property
-    def game(self) -> "UnityEnv | None":
-        """If this is a Unity game."""
-        if not (isinstance(self.target, str) and self.target.startswith(PREFIX)):
-            return None
-        return _game(self.target, self.kwargs)
+    def single_env_refusal(self) -> str:
+        """If only one such env can exist: the message for a run that needs more."""
+        return ""
 
-    def beside_others(self) -> "EnvSource":
-        """For a copy that runs outside the numbered ones, and so must not take their ports."""
-        if (game := self.game) is None or game.path is None:
-            return self
-        return replace(self, kwargs={**self.kwargs, "port": None, "log_folder": None})
+    def for_evaluation(self) -> "EnvSource":
+        """For an env that runs beside training's, and so must not take their ports or files."""
+        return self
 
-    def open(self, start: Start = Start()) -> Env:  # noqa: B008
-        if (game := self.game) is not None:
-            from paceline.envs.unity.game import Game
-
-            return Game(game, self.mapping_rules, start)
+    def open(self, start: StartInfo = StartInfo()) -> Simulator:  # noqa: B008
         with global_random.fixed_state():
             make = _find(self.target) if isinstance(self.target, str) else self.target
         try:
-            made = make(start.number) if isinstance(make, Numbered) else make(**self.kwargs)
+            made = make(start.envs.start) if isinstance(make, Numbered) else make(**self.kwargs)
         except TypeError as error:
             self._refuse_wrong_arguments(make, error)
             raise
-        if hasattr(made, "specs") and hasattr(made, "episode_limit"):
-            adapted: Env = made
-            return adapted
-        if pettingzoo.is_zoo_env(made):
+        is_simulator = isinstance(made, Simulator)
+        if not is_simulator and pettingzoo.is_zoo_env(made):
             return pettingzoo.adapt(made, self.mapping_rules)
         if self.mapping_rules.teams or self.mapping_rules.max_agents:
-            raise InputError("This env has one agent, so remove teams and max_agents.")
-        return GymEnv(made)
+            why = "states its own agents" if is_simulator else "has one agent"
+            raise InputError(f"This env {why}, so remove teams and max_agents.")
+        return made if is_simulator else GymEnv(made)
 
     def _refuse_wrong_arguments(self, make: Callable[..., Any], error: TypeError) -> None:
         fix = "Check --env-arg (env_kwargs in Python)."
         for key in self.kwargs:
-            if f"unexpected keyword argument {key!r}" in str(error):
-                raise InputError(f"{self.name} takes no argument {key!r}. {fix}") from None
+            if rejects_argument(error, key):
+                raise UnknownEnvArgument(f"{self.name} takes no argument {key!r}. {fix}") from None
         try:
             inspect.signature(make).bind(**self.kwargs)
         except TypeError as mismatch:
             raise InputError(f"Cannot call {self.name}: {mismatch}. {fix}") from None
         except ValueError:
             return  # It has no signature to check.
-
-
-def _game(name: str, kwargs: Mapping[str, Any]) -> "UnityEnv":
-    from paceline.envs.unity.settings import UnityEnv
-
-    return UnityEnv(**{"path": name.removeprefix(PREFIX), **kwargs})
 
 
 def _is_env(value: Any) -> bool:
@@ -163,9 +155,9 @@ def _make_registered(env_id: str, /, **kwargs: Any) -> Any:
     except (gymnasium.error.DependencyNotInstalled, gymnasium.error.DeprecatedEnv) as error:
         raise InputError(f"Cannot make {env_id}: {error}") from None
     except gymnasium.error.Error as error:
-        if env_id in gymnasium.registry or not (
-            isinstance(error, gymnasium.error.UnregisteredEnv) or "Malformed" in str(error)
-        ):
+        is_malformed = not gymnasium.envs.registration.ENV_ID_RE.fullmatch(env_id)
+        is_unknown = is_malformed or isinstance(error, gymnasium.error.UnregisteredEnv)
+        if env_id in gymnasium.registry or not is_unknown:
             raise
         match = nearest(env_id, gymnasium.registry)
         hint = f"Did you mean {match!r}?" if match else _FORMS

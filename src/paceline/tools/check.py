@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from paceline.actors.episodes import EpisodeTracker
+from paceline.actors.rounds import Round, play_rounds
 from paceline.config.run_settings import RunSettings
 from paceline.core import seeds
 from paceline.core.events import Event
-from paceline.core.rows import Records, needs_action, observations
+from paceline.core.policy import Decision
+from paceline.core.rows import Array, Records, observations
 from paceline.core.specs import Spec
 from paceline.display import units
 from paceline.envs.source import EnvSource
@@ -23,7 +25,7 @@ from paceline.errors import RunError
 from paceline.settings.base import Settings
 from paceline.settings.values import Count, Seconds
 from paceline.tools.task import SupervisedTask
-from paceline.workers.faults import ContractError, Halted
+from paceline.workers.faults import ContractError
 from paceline.workers.pool import Pool
 
 _SEED, _SEED_STEPS, _ENOUGH_STEPS, _LONG_EPISODE = 1, 50, 2000, 1000
@@ -52,7 +54,7 @@ class Findings:
     def __str__(self) -> str:
         lines = self.facts + [f"Note: {text}" for text in self.notes]
         lines += [f"Problem: {text}" for text in self.problems]
-        return "\n".join(lines + ["No problems found."] * self.ok)
+        return "\n".join([*lines, "No problems found."] if self.ok else lines)
 
 
 class Budget(Settings):
@@ -79,9 +81,9 @@ def check(
     startup_timeout = startup_timeout or max(step_timeout, 10)
     task = SupervisedTask(RunSettings(step_timeout=step_timeout, startup_timeout=startup_timeout))
     findings = Findings()
-    examination = EnvCheck(source, task, findings)
+    run = EnvCheck(source, task, findings)
     try:
-        task.run(lambda: examination.run(budget), close=examination.pool.close)
+        task.run(lambda: run.run(budget), close=run.pool.close)
     except ContractError as error:
         findings.problems.append(str(error))
     except _SeenEnough:
@@ -106,11 +108,12 @@ class EnvCheck:
         for name, spec in description.specs.items():
             is_alone = len(description.specs) == spec.max_agents == 1
             who = "The env" if is_alone else f"The policy {name}"
-            count = "" if is_alone or spec.open_ended else f", for up to {spec.max_agents} agents"
+            count = f", for up to {spec.max_agents} agents"
+            count = "" if is_alone or spec.has_sparse_slots else count
             self._findings.facts.append(f"{who} has {spec}{count}.")
         ends_at = time.monotonic() + budget.max_time
-        if not any(spec.open_ended for spec in self.pool.description.specs.values()):
-            self._check_seeds(ends_at - budget.max_time / 2)  # A game is seeded only as it starts.
+        if description.can_reseed:
+            self._check_seeds(ends_at - budget.max_time / 2)
         self._check_episodes(budget.steps, ends_at)
         median, slowest = statistics.median(self._step_seconds), max(self._step_seconds)
         self._findings.facts.append(
@@ -124,28 +127,25 @@ class EnvCheck:
 
     def _check_seeds(self, ends_at: float) -> None:
         """The same seed and the same actions must give the same rows."""
-        first = list(self._play(_SEED_STEPS, ends_at))
-        for at, (once, again) in enumerate(
-            zip(first, self._play(len(first) - 1, math.inf), strict=True)
-        ):
-            if not all(_are_same(once[name], again[name]) for name in once):
+        first = [x.batch.segments for x in self._play(_SEED_STEPS, ends_at)]
+        second = (x.batch.segments for x in self._play(len(first) - 1, math.inf))
+        for at, (once, again) in enumerate(zip(first, second, strict=True)):
+            if not all(_are_same(once[name].rows, again[name].rows) for name in once):
                 where = "right after reset" if at == 0 else f"at step {at}"
                 self._findings.problems.append(
                     "The seed is ignored: two episodes with the same seed and actions differ "
-                    f"{where}, "
-                    "so runs will not repeat. Call super().reset(seed=seed), draw every random "
-                    "number from self.np_random, np.random or random, and reset all state in reset."
+                    f"{where}, so runs will not repeat. Call super().reset(seed=seed), draw every "
+                    "random number from self.np_random, np.random or random, and reset all state "
+                    "in reset."
                 )
                 return
 
     def _check_episodes(self, most_steps: int, ends_at: float) -> None:
         episodes, steps, has_reward = EpisodeTracker(), -1, False
-        trackers = {name: EpisodeTracker() for name in self.pool.description.specs}
-        for round_ in self._play(most_steps, ends_at):
+        for batch, ended, _ in self._play(most_steps, ends_at):
             steps += 1
-            for name, rows in round_.items():
-                episodes.note(trackers[name].add(rows))
-                has_reward = has_reward or bool(rows["reward"].any())
+            episodes.note(ended)
+            has_reward = has_reward or any(x.rows["reward"].any() for x in batch.segments.values())
             if episodes.count >= 3 and steps >= _ENOUGH_STEPS:
                 break
         findings, limit = self._findings, self.pool.description.episode_limit
@@ -167,29 +167,23 @@ class EnvCheck:
                 "learn from. Consider a reward for partial progress."
             )
 
-    def _play(self, steps: int, ends_at: float) -> Iterator[dict[str, Records]]:
-        """The rows after a seeded reset, and after each step."""
+    def _play(self, steps: int, ends_at: float) -> Iterator[Round]:
+        """The round after a seeded reset, and up to `steps` more."""
         rng, specs = seeds.generator(_SEED, "check"), self.pool.description.specs
+        policies = {name: functools.partial(_act_at_random, x, rng) for name, x in specs.items()}
         self.pool.reset([_SEED])
-        yield (rows := self._receive())
-        for _ in range(steps):
-            self.pool.send({name: random_actions(specs[name], rows[name], rng) for name in specs})
-            yield (rows := self._receive())
-            if time.monotonic() > ends_at:
+        rounds = play_rounds(self.pool, policies, dict.fromkeys(specs, 0), _SEED, self._task.thread)
+        for step, one in enumerate(rounds):
+            for key, (total, weight) in one.batch.info.items():
+                if key == STEP_SECONDS:
+                    self._step_seconds.append(total / weight)
+                elif key.startswith(PROBLEM):
+                    self._findings.problems.append(key.removeprefix(PROBLEM))
+                else:
+                    self._findings.notes.append(key.removeprefix(NOTE))
+            yield one
+            if step == steps or (step and time.monotonic() > ends_at):
                 return
-
-    def _receive(self) -> dict[str, Records]:
-        if self._task.control.halt.is_set():
-            raise Halted
-        rows = dict(self.pool.receive())
-        for key, value in self.pool.info.take_means().items():
-            if key == STEP_SECONDS:
-                self._step_seconds.append(value)
-            elif key.startswith(PROBLEM):
-                self._findings.problems.append(key.removeprefix(PROBLEM))
-            else:
-                self._findings.notes.append(key.removeprefix(NOTE))
-        return rows
 
     def _on_event(self, event: Event) -> None:
         if event.kind != "fault":
@@ -201,17 +195,16 @@ class EnvCheck:
             raise _SeenEnough
 
 
-def random_actions(spec: Spec, rows: Records, rng: np.random.Generator) -> Records:
-    """Uniform within the bounds and the masks, for the rows that need an action."""
-    masks = rows["mask"][needs_action(rows)]
-    actions = np.zeros(len(masks), spec.action_dtype)
-    actions["continuous"] = rng.uniform(-1, 1, actions["continuous"].shape)
-    scores = np.where(masks, rng.random(masks.shape), -1)
-    for branch, part in enumerate(
-        np.split(scores, np.cumsum(spec.branches, dtype=int), axis=1)[:-1]
-    ):
-        actions["discrete"][:, branch] = part.argmax(axis=1)
-    return actions
+def _act_at_random(
+    spec: Spec, rng: np.random.Generator, obs: Any, mask: Array, memory: Array, *_: Any
+) -> Decision:
+    """A policy that is uniform within the bounds and the mask, which is [N, choices]."""
+    continuous = rng.uniform(-1, 1, (len(mask), spec.continuous))
+    scores = np.where(mask, rng.random(mask.shape), -1)
+    discrete = np.zeros((len(mask), len(spec.branches)), np.int32)
+    for branch, (start, size) in enumerate(zip(spec.branch_starts, spec.branches, strict=True)):
+        discrete[:, branch] = scores[:, start : start + size].argmax(axis=1)
+    return Decision(continuous, discrete, np.zeros(len(mask)), memory)
 
 
 def _are_same(first: Records, second: Records) -> bool:

@@ -50,7 +50,7 @@ def evaluate(
         checkpoint: "last", "best" or a step.
         sample: Draw actions as in training, rather than taking the likeliest.
         max_steps: Where an episode is capped: by default the env's own limit, or else 10,000.
-        video: A .gif, .mp4 or .webm file to film the episodes in.
+        video: A .gif, .mp4 or .webm file to record the episodes in.
         env_params: In place of the run's own, whose last lessons apply otherwise.
         workers: 0 runs the env in this process.
         algo: As for `load`. Without it, the parts that config.yaml names are imported.
@@ -61,9 +61,9 @@ def evaluate(
         return setup.play(request, env_params, workers, step_timeout)
     from paceline.tools.video import writing
 
-    setup.film()
-    with writing(video) as film:
-        return setup.play(request, env_params, workers, step_timeout, on_message=film.add)
+    setup.render_frames()
+    with writing(video) as writer:
+        return setup.play(request, env_params, workers, step_timeout, on_message=writer.add)
 
 
 class EvaluationSetup:
@@ -86,15 +86,14 @@ class EvaluationSetup:
             )
         if not config and len(self.agents) > 1:
             config = {"policies": policies.read_entries(dict.fromkeys(self.agents))}
-        self._source = replace(
-            _source(env, dict(env_kwargs or {}), config), mapping_rules=mapping_rules_in(config)
-        )
+        source = _source(env, dict(env_kwargs or {}), config)
+        self._source = replace(source, mapping_rules=mapping_rules_in(config))
         self._config = config
 
-    def film(self) -> None:
-        """Have the env post a `Frame` at each step."""
-        if self._source.game is not None:
-            raise InputError("A Unity game cannot be filmed from here. Use Unity's own Recorder.")
+    def render_frames(self) -> None:
+        """Have the env send a `Frame` at each step."""
+        if refusal := self._source.capabilities.video_refusal:
+            raise InputError(refusal)
         self._source = EnvSource(functools.partial(VideoWrapper, self._source))
 
     def play(
@@ -104,7 +103,7 @@ class EvaluationSetup:
         workers: int | None,
         step_timeout: float | None,
         keep: Callable[[str, Spec, Segment], None] | None = None,
-        on_message: Callable[[Any], None] = lambda letter: None,
+        on_message: Callable[[Any], None] = lambda message: None,
     ) -> Evaluation:
         config, agents = self._config, self.agents
         keys = "workers", "stall_timeout", "env_params", *vars(Limits())
@@ -118,11 +117,11 @@ class EvaluationSetup:
         request = request.model_copy(update={"max_steps": cap})
         frozen = [name for name, entry in config.get("policies", {}).items() if entry.get("frozen")]
 
-        def job() -> Evaluation:
+        def work() -> Evaluation:
             acting = {name: agent.policy() for name, agent in agents.items()}
             return evaluator.play(agents, acting, frozen, request, keep, on_message)
 
-        return task.run(job, close=evaluator.close)
+        return task.run(work, close=evaluator.close)
 
 
 def _agents(run: Any, checkpoint: str | int, algo: Any) -> tuple[dict[str, Agent], dict[str, Any]]:

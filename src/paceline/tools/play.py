@@ -1,22 +1,21 @@
-"""Playing on and on with fixed agents, as in watching a trained game."""
+"""Plays fixed agents until told to stop, as when watching a trained game."""
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping
 
-from paceline.actors.collector import LocalCollector
-from paceline.actors.episodes import Episode, EpisodeTracker
+from paceline.actors.episodes import Episode
 from paceline.actors.evaluator import match_agents
-from paceline.actors.policy_snapshot import PolicySnapshot
+from paceline.actors.rounds import play_rounds
 from paceline.agents.agent import Agent
 from paceline.config.env_params import final_samplers
 from paceline.config.run_config import RunConfig
 from paceline.errors import EnvQuit
 from paceline.tools.task import SupervisedTask
-from paceline.workers.faults import Halted
 from paceline.workers.pool import Pool
 
 Watcher = Callable[[Mapping[str, int], list[Episode]], bool]
-"""After each round, given each agent's steps and the episodes that ended: whether to stop."""
+"""Given each agent's steps and the episodes that ended in a round, returns whether to stop."""
 
 
 def play(
@@ -25,26 +24,18 @@ def play(
     task, seed = SupervisedTask(config.settings), config.settings.seed
     pool = Pool(config.source, config.envs, config.workers, seed, task.supervision)
 
-    def job() -> None:
+    def work() -> None:
         task.thread.begin("starting the envs", is_timed=False)
         names = match_agents(agents, pool.open(final_samplers(config.settings.env_params)).specs)
-        snapshot = PolicySnapshot(
-            {behaviour: agents[name].policy() for behaviour, name in names.items()}
-        )
+        policies = {behaviour: agents[name].policy() for behaviour, name in names.items()}
         memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
-        collector = LocalCollector(
-            pool, memories, snapshot, seed, task.thread, deterministic=deterministic
-        )
-        trackers, counts = {x: EpisodeTracker() for x in names}, dict.fromkeys(names.values(), 0)
-        while not task.control.halt.is_set():
-            collector.play(snapshot)
-            batch, ended = collector.cut(), []
+        rounds = play_rounds(pool, policies, memories, seed, task.thread, deterministic)
+        counts = dict.fromkeys(names.values(), 0)
+        for batch, ended, _ in itertools.islice(rounds, 1, None):  # The first has no steps.
             for behaviour, name in names.items():
                 counts[name] += batch.steps[behaviour]
-                ended += trackers[behaviour].add(batch.segments[behaviour].rows, 0, name)
-            if watch(counts, ended):
+            if watch(counts, [x._replace(policy=names[x.policy]) for x in ended]):
                 return
-        raise Halted
 
     with contextlib.suppress(EnvQuit):
-        task.run(job, close=pool.close)
+        task.run(work, close=pool.close)

@@ -17,27 +17,22 @@ T = TypeVar("T")
 
 
 class SupervisedTask:
-    """One job on a watched thread, with the deadlines and signal handling that a run has."""
+    """Runs one function on a watched thread, with a training run's timeouts and signal handling."""
 
     def __init__(self, settings: RunSettings) -> None:
         self.control = Control()
         self.logger = Logger()
         self.thread = WatchedThread("acting", self.control.fail)
-        self._watchdog = Watchdog(
-            [self.thread],
-            settings.warn_after,
-            settings.stall_timeout,
-            self.control,
-            self.logger.event,
-        )
+        timeouts = settings.warn_after, settings.stall_timeout
+        self._watchdog = Watchdog([self.thread], *timeouts, self.control, self.logger.event)
         # The envs print to standard error, because standard output is for the result.
         self.supervision = Supervision(
             settings.limits, self.logger.event, console.err.write, self.control.halt
         )
 
-    def run(self, job: Callable[[], T], close: Callable[[], None]) -> T:
-        """`close` is called however `job` ends."""
-        done = self.thread.submit("starting", job)
+    def run(self, work: Callable[[], T], close: Callable[[], None]) -> T:
+        """`close` is called however `work` ends."""
+        done = self.thread.submit("starting", work)
         try:
             with signals.stopping(self.control):
                 while not futures.wait([done], POLL_SECONDS).done and not self._watchdog.stalled:

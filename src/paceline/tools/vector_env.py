@@ -60,7 +60,8 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         logger = Logger()
 
         def notify(event: Event) -> None:
-            faults.extend([event] * (event.kind == "fault"))
+            if event.kind == "fault":
+                faults.append(event)
             logger.event(event)
 
         supervision = Supervision(settings.limits, notify, console.out.write, threading.Event())
@@ -73,7 +74,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self._has_ended = np.zeros(self.num_envs, np.bool_)
         self._awaits_answers = True
         try:
-            self._pool.start()
+            self._pool.open()
             self._describe()
         except BaseException:
             self._finalizer()
@@ -85,12 +86,11 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         """A single seed gives env i `seed + i`. `options["reset_mask"]` chooses the envs."""
         options, count = dict(options or {}), self.num_envs
         chosen = trees.unbatch(options.pop("reset_mask", [True] * count), "reset_mask", count)
-        each = (
-            [int(seed) + at for at in range(count)] if isinstance(seed, int | np.integer) else seed
-        )
+        if isinstance(seed, int | np.integer):
+            seed = [int(seed) + at for at in range(count)]
         commands = [
             Command("reset", (one, options or None)) if is_chosen else _HOLD
-            for one, is_chosen in zip(trees.unbatch(each, "seed", count), chosen, strict=True)
+            for one, is_chosen in zip(trees.unbatch(seed, "seed", count), chosen, strict=True)
         ]
         self._restarted = {index: x for index, x in self._restarted.items() if not chosen[index]}
         self._has_ended = self._has_ended & np.logical_not(chosen)
@@ -182,20 +182,20 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
     def _receive(self) -> tuple[list[Answer], list[int]]:
         """Each env's answer, and the envs that were lost to a fault in place of giving one."""
         rows, self._awaits_answers = self._pool.receive()[BEHAVIOUR], False
-        spec, letters = self._pool.description.specs[BEHAVIOUR], self._pool.take_messages()
+        spec, messages = self._pool.description.specs[BEHAVIOUR], self._pool.take_messages()
         lost = sorted(set(rows["env"][rows["status"] == Status.LOST].tolist()))
         causes = {event.facts["env"]: event.facts["cause"] for event in self._faults}
         self._faults.clear()
         for row in rows[rows["status"] != Status.LOST]:
             index = int(row["env"])
-            if (obs := letters[index].exact_obs) is None:
+            if (obs := messages[index].exact_obs) is None:
                 obs = spec.observations.assemble(row[name] for name in spec.inputs)
             if index in lost and self._obs[index] is not None:
                 cause = causes.get(index) or f"Its worker was replaced. {[*causes.values()][-1]}"
-                self._restarted[index] = cause, obs, letters[index]
+                self._restarted[index] = cause, obs, messages[index]
             elif index not in self._restarted:
                 self._obs[index] = obs
-        return [Answer() if i in lost else letters[i] for i in range(self.num_envs)], lost
+        return [Answer() if i in lost else messages[i] for i in range(self.num_envs)], lost
 
     def _begin_after_fault(self, index: int, with_cause: bool) -> Answer:
         cause, self._obs[index], answer = self._restarted.pop(index)

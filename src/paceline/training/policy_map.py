@@ -35,9 +35,9 @@ class PolicyMap:
     def new(cls, config: RunConfig, specs: Mapping[str, Spec], warn: Callable[[str], None]) -> Self:
         for name in config.policies.keys() - specs.keys():
             problem = f"The policy {name} would play no agent. {suggestion(name, specs)}"
-            if config.source.game is None:
+            if not config.source.capabilities.allows_unused_policies:
                 raise InputError(problem)
-            warn(problem)  # One file often serves several scenes.
+            warn(problem)
         seed = config.settings.seed
         own_seeds = {n: seed if len(specs) == 1 else seeds.derive(seed, n) % 2**31 for n in specs}
         return cls({n: _new_agent(config, n, specs[n], own_seeds[n], warn) for n in specs}, config)
@@ -127,7 +127,7 @@ def _new_agent(
 
 
 def _rebuild(config: RunConfig, name: str, saved: Archive) -> Agent:
-    """A frozen policy brings its own algorithm, which need not be the recipe's."""
+    """A frozen policy brings its own algorithm, which need not be the config's."""
     algorithm = config.policy(name).algorithm
     kind = type(algorithm) if algorithm.name == saved.header["agent"]["algo"] else None
     parts = {

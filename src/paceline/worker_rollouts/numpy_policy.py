@@ -1,7 +1,7 @@
 """A small policy as a list of NumPy calls, which a worker can run without JAX.
 
-`transcribe` writes the list by tracing the policy, so no algorithm knows of it. Nothing here
-uses BLAS, whose sums depend on its threads.
+`transcribe` writes the list by tracing the policy, so algorithms need no code for it. Nothing here
+uses BLAS, whose rounding depends on its number of threads.
 """
 
 import functools
@@ -68,7 +68,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Step(NamedTuple):
+class NumpyCall(NamedTuple):
     """values[result] = OPERATIONS[operation](*options, *values[inputs])"""
 
     operation: str
@@ -78,16 +78,16 @@ class Step(NamedTuple):
 
 
 class Program(NamedTuple):
-    """Its values are numbered: the observations, mask, memory and noise, the weights, the rest."""
+    """Values are numbered: observations, mask, memory, noise, weights, then all computed ones."""
 
     observations: tuple[str, ...]
     noise_columns: int
     constants: dict[int, Array]
-    setup: tuple[Step, ...]
-    """Those that depend on the weights alone."""
-    steps: tuple[Step, ...]
+    setup: tuple[NumpyCall, ...]
+    """The calls that depend on the weights alone, and so run only once."""
+    steps: tuple[NumpyCall, ...]
     results: Decision
-    """The numbers of its parts."""
+    """For each of its fields, the number of a value."""
 
 
 class NumpyPolicy(Sound):
@@ -124,7 +124,7 @@ class NumpyPolicy(Sound):
         return values, _bound(program.steps)
 
 
-def _bound(steps: Sequence[Step]) -> list[Any]:
+def _bound(steps: Sequence[NumpyCall]) -> list[Any]:
     return [
         (functools.partial(OPERATIONS[name], *options), inputs, result)
         for name, options, inputs, result in steps

@@ -13,7 +13,7 @@ from paceline.core.rows import observations
 from paceline.core.specs import Spec
 from paceline.nets.policy import CompiledPolicy, Parts, decide, noise_columns
 from paceline.nets.tracing import follow
-from paceline.worker_rollouts.numpy_policy import OPERATIONS, NumpyPolicy, Program, Step
+from paceline.worker_rollouts.numpy_policy import OPERATIONS, NumpyCall, NumpyPolicy, Program
 
 # NumPy is the quicker way for no more weights than this, and no more multiplications in a round.
 _MOST_WEIGHTS, _MOST_PRODUCTS = 100_000, 400_000
@@ -51,20 +51,21 @@ def _program(
 
 
 def transcribe(traced: Any, observations: Sequence[str], noise_columns: int) -> Program | None:
-    """None if it is too long, or needs an operation that NumPy has not been taught.
+    """None if it is too long, or needs an operation that is not in `OPERATIONS`.
 
     `traced` takes its arguments in the order that `Program` describes, and returns a `Decision`.
     """
     writer = _Writer(arguments := len(traced.in_avals))
     results = Decision._make(map(writer.number, follow(traced, range(arguments), writer.apply)))
-    needed, used = set(results), list[Step]()
+    needed, used = set(results), list[NumpyCall]()
     for step in reversed(writer.steps):
         if step.result in needed:
             needed.update(step.inputs)
             used.insert(0, step)
     varying = set(range(len(observations) + 3))
     for step in used:
-        varying.update([step.result] if varying.intersection(step.inputs) else [])
+        if varying.intersection(step.inputs):
+            varying.add(step.result)
     setup = tuple(step for step in used if step.result not in varying)
     steps = tuple(step for step in used if step.result in varying)
     if len(steps) > _MOST_STEPS or any(step.operation == _UNKNOWN for step in used):
@@ -74,12 +75,12 @@ def transcribe(traced: Any, observations: Sequence[str], noise_columns: int) -> 
 
 
 class _Writer:
-    """A value is its number, or an array that has none yet."""
+    """Turns JAX equations into NumPy calls. A value is a number, or an unnumbered constant."""
 
     def __init__(self, arguments: int) -> None:
         self._numbers = itertools.count(arguments)
         self.constants: dict[int, Any] = {}
-        self.steps: list[Step] = []
+        self.steps: list[NumpyCall] = []
 
     def number(self, value: Any) -> int:
         if isinstance(value, int):
@@ -94,13 +95,10 @@ class _Writer:
             value = self._one(equation.primitive.name, equation.params, inputs, given, result)
             return [value] * len(equation.outvars)
         before, sizes = (slice(None),) * equation.params["axis"], equation.params["sizes"]
+        spans = itertools.pairwise(itertools.accumulate(sizes, initial=0))
         return [
             self._index((*before, slice(*span)), inputs[0], given[0], variable.aval)
-            for span, variable in zip(
-                itertools.pairwise(itertools.accumulate(sizes, initial=0)),
-                equation.outvars,
-                strict=True,
-            )
+            for span, variable in zip(spans, equation.outvars, strict=True)
         ]
 
     def _one(self, name: str, options: Any, inputs: list[Any], given: Any, result: Any) -> Any:
@@ -169,5 +167,5 @@ class _Writer:
 
     def _step(self, operation: str, inputs: list[Any], *options: Any) -> int:
         numbers = tuple(map(self.number, inputs))
-        self.steps.append(Step(operation, options, numbers, next(self._numbers)))
+        self.steps.append(NumpyCall(operation, options, numbers, next(self._numbers)))
         return self.steps[-1].result

@@ -1,4 +1,4 @@
-"""Messages between two of Paceline's own processes, over a private socket pair."""
+"""Pickled messages between two of Paceline's own processes, over a private socket pair."""
 
 import contextlib
 import pickle

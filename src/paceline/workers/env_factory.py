@@ -1,4 +1,4 @@
-"""Carrying an env's source to another process, with no re-run of the user's script."""
+"""Sends an env source to another process, without running the user's script again there."""
 
 import copy
 import functools
@@ -19,6 +19,7 @@ class PickledEnvFactory(NamedTuple):
     source: bytes
     registrations: list[bytes]
     """The envs that this process has registered with Gymnasium."""
+    instance_size: int
 
     @classmethod
     def pack(cls, source: EnvSource) -> "PickledEnvFactory":
@@ -28,7 +29,7 @@ class PickledEnvFactory(NamedTuple):
             raise
         except Exception as error:
             raise InputError(_explain(source.name, source.target, source.kwargs, error)) from None
-        return cls(pickled, list(_pack_registrations()))
+        return cls(pickled, list(_pack_registrations()), source.instance_size)
 
     def open(self) -> EnvSource:
         source: EnvSource = pickle.loads(self.source)
@@ -53,9 +54,8 @@ def _pack_registrations() -> Iterator[bytes]:
                 spec.entry_point = functools.partial(_call_pickled, cloudpickle.dumps(entry))
             yield cloudpickle.dumps(spec)
         except Exception as error:
-            spec.entry_point = functools.partial(
-                _refuse, _explain(spec.id, entry, spec.kwargs, error)
-            )
+            message = _explain(spec.id, entry, spec.kwargs, error)
+            spec.entry_point = functools.partial(_refuse, message)
             spec.kwargs = {}
             yield cloudpickle.dumps(spec)
 
@@ -91,10 +91,8 @@ def _find_unpicklable(values: Mapping[str, Any], depth: int = 4) -> str | None:
 
 def _contents(value: Any) -> dict[str, Any]:
     if isinstance(value, functools.partial):
-        return {
-            "function": value.func,
-            "arguments": value.args[0] if value.args else None,
-        } | value.keywords
+        first = value.args[0] if value.args else None
+        return {"function": value.func, "arguments": first} | value.keywords
     if inspect.isfunction(value):
         used = inspect.getclosurevars(value)
         return {k: v for k, v in {**used.globals, **used.nonlocals}.items() if k != "__class__"}

@@ -1,4 +1,4 @@
-"""What went wrong in an env, and the limits that decide when something has."""
+"""Env faults, and the timeouts that detect them."""
 
 import threading
 from collections.abc import Callable
@@ -29,7 +29,7 @@ class Limits:
 
 @dataclass(frozen=True)
 class Supervision:
-    """How a pool is tied to its owner."""
+    """What a pool needs from the code that runs it."""
 
     limits: Limits
     notify: Notify
@@ -44,13 +44,13 @@ class Halted(Exception):
 
 
 class ContractError(InputError):
-    """An env's answers contradict its own spaces."""
+    """An env's output contradicts its own spaces."""
 
 
 @dataclass(frozen=True)
 class Fault:
     kind: Literal["slow", "hang", "crash", "exception", "invalid", "non_finite", "quit"]
-    """"invalid" is an answer that contradicts the env's spaces. "slow" is only a warning."""
+    """An "invalid" output contradicts the env's spaces. "slow" is only a warning."""
     env: int
     call: int
     detail: str
@@ -65,7 +65,7 @@ class Fault:
         return f"{who}, in {Call.NAMES[self.call]}{where}: {self.detail}"
 
     @property
-    def evidence(self) -> str:
+    def stack_text(self) -> str:
         return self.traceback or stacks.render(self.stack)
 
     def event(self, outcome: str = "") -> Event:
@@ -80,4 +80,4 @@ class Fault:
         }
         message = f"{self.message.rstrip('.')}. {outcome}".rstrip()
         kind = "slow" if self.kind == "slow" else "fault"
-        return Event(kind, message, facts=facts, stack=self.evidence)
+        return Event(kind, message, facts=facts, stack=self.stack_text)

@@ -8,7 +8,7 @@ import contextlib
 import selectors
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,250 +31,248 @@ _STOPPED = STOPPED_EXIT_CODE, -system.STOP_SIGNAL
 
 
 @dataclass
-class Shared:
+class PoolState:
     """What the workers of one pool have in common."""
 
     seed: int
+    instance_size: int
     supervision: Supervision
     launch: Callable[[range], Runner]
-    selector: selectors.BaseSelector
-    info: MetricAccumulator
+    selector: selectors.BaseSelector = field(default_factory=selectors.DefaultSelector)
+    info: MetricAccumulator = field(default_factory=MetricAccumulator)
     description: EnvDescription | None = None
     restarts: int = 0
     resets: int = 0
-    letters: dict[int, bytes] = field(default_factory=dict)
-    """The latest from each env."""
-    logs: list[RolloutChunk] = field(default_factory=list)
-    notice: bytes | None = None
-    """The letter that every env should have had, whenever it started."""
+    messages: dict[int, bytes] = field(default_factory=dict)
+    """The latest from each instance."""
+    chunks: list[RolloutChunk] = field(default_factory=list)
+    broadcast: bytes | None = None
+    """The latest message for all instances, including those that start later."""
 
 
 class WorkerHandle:
-    def __init__(self, envs: range, shared: Shared) -> None:
-        self.envs, self._shared = envs, shared
-        watch = shared.supervision
+    def __init__(self, envs: range, pool: PoolState) -> None:
+        self.envs, self._pool = envs, pool
+        self.instances = envs[:: pool.instance_size]
+        """The index of each simulator instance's first env."""
+        watch = pool.supervision
         self._limits, self._notify, self._halt = watch.limits, watch.notify, watch.halt
         self.runner: Runner | None = None
         self._rows: dict[str, Records] = {}  # In shared memory.
         self._rollout_buffer: RolloutBuffer | None = None
-        self._answer: dict[str, list[bytes]] = {}  # Rows that the pool has yet to take.
-        self._is_asked = self._has_stepped = False
+        self._received: dict[str, list[bytes]] = {}  # Rows that the pool has yet to take.
+        self._awaits_reply = self._has_stepped = False
         self.longest_wait = 0.0
-        self.owed = 0
-        """Rounds of its stint that a fault or a slow step has left unplayed."""
+        self.rounds_left = 0
+        """Of an in-worker rollout that a fault or a slow step has cut short."""
         self._starts: Counter[int] = Counter()
-        self._down: dict[int, int] = {env: self._next_seed(env) for env in envs}
+        self._to_start = {index: self._next_seed(index) for index in self.instances}
         self._retries = Retries(self._limits.retry_time)
-        self._pulse: CurrentCall | None = None
-        self._notice = shared.notice
-        self._waited = 0.0  # On the call in `_pulse`.
+        self._call: CurrentCall | None = None
+        self._waited = 0.0  # On `_call`.
+        self._broadcast = pool.broadcast
         self._kill_at: float | None = None
-        self._proceed()
+        self._start_pending()
 
     @property
     def is_ready(self) -> bool:
         """Whether every env has answered, and waits for actions."""
-        return not self._is_asked and not self._down
+        return not self._awaits_reply and not self._to_start
 
     @property
     def is_in_close(self) -> bool:
-        return self.runner is not None and self.runner.heartbeat.pulse().call == Call.CLOSE
+        return self.runner is not None and self.runner.heartbeat.read().call == Call.CLOSE
 
     def take_rows(self) -> dict[str, list[bytes]]:
-        answer, self._answer = self._answer, {}
-        return answer
+        rows, self._received = self._received, {}
+        return rows
 
     def step(
-        self, actions: dict[str, bytes], letters: dict[int, bytes], stint: bytes, rounds: int
+        self, actions: dict[str, bytes], messages: dict[int, bytes], rollout: bytes, rounds: int
     ) -> None:
-        """`rounds` more are to follow by `stint`, unless it is catching up on an earlier one."""
-        self.owed = self.owed - 1 if self.owed else rounds
+        """The worker then acts by itself for `rounds`, or for what is left of its last rollout."""
+        self.rounds_left = left = self.rounds_left - 1 if self.rounds_left else rounds
         assert self.runner is not None
         if self._has_stepped:
             self.longest_wait = max(self.longest_wait, self.runner.heartbeat.seconds_in_call())
         self._has_stepped = True
-        if self._notice is not self._shared.notice:
-            letters = self._notices(self.envs) | letters
-            self._notice = self._shared.notice
-        self._ask(("step", actions, letters, *((stint, self.owed) if self.owed else ())))
+        if self._broadcast is not self._pool.broadcast:
+            messages = self._broadcast_to(self.instances) | messages
+            self._broadcast = self._pool.broadcast
+        request = "step", actions, messages
+        self._send(self.runner, (*request, rollout, left) if left else request)
 
-    def reset(self, seeds: dict[int, int]) -> None:
-        self._answer, self._down = {}, dict(seeds)
-        self._proceed()
+    def reset(self, seeds: Sequence[int]) -> None:
+        self._received, self._to_start = {}, {index: seeds[index] for index in self.instances}
+        self._start_pending()
 
     def read(self) -> None:
-        """Take the reply that has arrived, or find out why the worker hung up."""
+        """Take the reply that has arrived, or find out why the worker disconnected."""
         assert self.runner is not None
         try:
             message = self.runner.channel.receive()
         except OSError:
-            self._on_death()
+            self._on_death(self.runner)
         else:
-            self._is_asked = False
+            self._awaits_reply = False
             if message is not None:
-                self._accept(Reply(*message))
-        self._proceed()
+                self._accept(self.runner, Reply(*message))
+        self._start_pending()
 
     def supervise(self, elapsed: float) -> None:
-        if self.runner is not None and self._kill_at is not None:
-            if time.monotonic() >= self._kill_at or not self.runner.is_alive():
+        runner = self.runner
+        if runner is not None and self._kill_at is not None:
+            if time.monotonic() >= self._kill_at or not runner.is_alive():
                 self.release()
-        elif self.runner is not None and self._is_asked:
-            if not self.runner.is_alive():  # A child of the env may be holding the socket open.
-                self._on_death()
-            elif hang := self._watch(elapsed):
-                self._on_hang(hang)
-        self._proceed()
+        elif runner is not None and self._awaits_reply:
+            if not runner.is_alive():  # A child of the env may be holding the socket open.
+                self._on_death(runner)
+            elif hang := self._check_timeout(runner, elapsed):
+                self._on_hang(runner, hang)
+        self._start_pending()
 
-    def hang_up(self) -> None:
-        """Begin to close."""
-        if self.runner is not None:
-            self._stop_listening()
-            self.runner.note_children()
-            self.runner.channel.close()
-            if self._is_asked:
-                self.runner.interrupt()
+    def begin_closing(self) -> None:
+        if (runner := self.runner) is not None:
+            self._stop_listening(runner)
+            runner.track_children()
+            runner.channel.close()
+            if self._awaits_reply:
+                runner.interrupt()
 
     def is_closing(self, elapsed: float) -> bool:
-        """After `hang_up`: whether it is worth waiting for."""
-        if self.runner is None:
+        """After `begin_closing`: whether it is still worth waiting for."""
+        if (runner := self.runner) is None:
             return False
-        if not self.runner.is_alive():
-            pulse, (code, stack) = self.runner.heartbeat.pulse(), self.runner.autopsy()
-            if pulse.call == Call.CLOSE and code and code not in _STOPPED:
+        if not runner.is_alive():
+            last, (code, stack) = runner.heartbeat.read(), runner.exit_status()
+            if last.call == Call.CLOSE and code and code not in _STOPPED:
                 detail = f"the process {system.describe_exit(code)}"
-                self._notify(Fault("crash", pulse.env, pulse.call, detail, stack).event())
-            self.release()
-            return False
-        if hang := self._watch(elapsed):
+                self._notify(Fault("crash", last.env, last.call, detail, stack).event())
+        elif hang := self._check_timeout(runner, elapsed):
             self._notify(hang.event("It is left unclosed."))
-            self.release()
-        return hang is None
+        else:
+            return True
+        self.release()
+        return False
 
     def release(self) -> None:
-        if self.runner is not None:
-            self._stop_listening()
-            self._read_log()
-            runner, self.runner, self._rollout_buffer = self.runner, None, None
-            self._rows, self._kill_at, self._is_asked = {}, None, False
+        if (runner := self.runner) is not None:
+            self._stop_listening(runner)
+            self._take_chunk()
+            self.runner, self._rollout_buffer = None, None
+            self._rows, self._kill_at, self._awaits_reply = {}, None, False
             runner.release()
 
-    def _proceed(self) -> None:
-        """Start the envs that are down, once there is a worker and the pause is over."""
-        if not self._down or self._is_asked or self._kill_at is not None:
+    def _start_pending(self) -> None:
+        """Start the instances that need it, once there is a worker and the retry delay is over."""
+        if not self._to_start or self._awaits_reply or self._kill_at is not None:
             return
         if time.monotonic() < self._retries.not_before:
             return
         if self.runner is None:
-            self.runner, self._is_asked = self._shared.launch(self.envs), True
-            self._shared.selector.register(self.runner.channel, selectors.EVENT_READ, self)
+            self.runner, self._awaits_reply = self._pool.launch(self.envs), True
+            self._pool.selector.register(self.runner.channel, selectors.EVENT_READ, self)
         else:
-            starting, self._down = self._down, {}
-            self._ask(("start", starting, self._notices(starting)))
+            starting, self._to_start = self._to_start, {}
+            self._send(self.runner, ("start", starting, self._broadcast_to(starting)))
 
-    def _notices(self, envs: Iterable[int]) -> dict[int, bytes]:
-        return {} if self._shared.notice is None else dict.fromkeys(envs, self._shared.notice)
+    def _broadcast_to(self, instances: Iterable[int]) -> dict[int, bytes]:
+        message = self._pool.broadcast
+        return {} if message is None else dict.fromkeys(instances, message)
 
-    def _ask(self, request: Any) -> None:
-        assert self.runner is not None
-        self._is_asked, self._pulse = True, None
+    def _send(self, runner: Runner, request: Any) -> None:
+        self._awaits_reply, self._call = True, None
         try:
-            self.runner.channel.send(request)
+            runner.channel.send(request)
         except OSError:
             return  # Its death is noticed when the reply is due.
 
-    def _accept(self, reply: Reply) -> None:
-        assert self.runner is not None
+    def _accept(self, runner: Runner, reply: Reply) -> None:
+        pool = self._pool
         if reply.description is not None:
-            if self._shared.description not in (None, reply.description):
+            if pool.description not in (None, reply.description):
                 raise InputError(
                     "The env's copies have different spaces. Give every copy the same."
                 )
-            self._shared.description = reply.description
-            self._rows = map_rows(self.runner.rows_file, reply.description.specs, len(self.envs))
-            self._rollout_buffer = RolloutBuffer(self.runner.rows_file)
-            self._retries.forgive(NO_ENV)
-            self.runner.note_children()
-        self._read_log()
+            pool.description = reply.description
+            self._rows = map_rows(runner.rows_file, reply.description.specs, len(self.envs))
+            self._rollout_buffer = RolloutBuffer(runner.rows_file)
+            self._retries.clear(NO_ENV)
+            runner.track_children()
+        self._take_chunk()
         for behaviour, count in reply.counts.items():
-            self._answer.setdefault(behaviour, []).append(self._rows[behaviour][:count].tobytes())
+            self._received.setdefault(behaviour, []).append(self._rows[behaviour][:count].tobytes())
         if reply.info:
-            self._shared.info.merge(reply.info)
-        self._shared.resets += reply.resets
-        self._shared.letters |= reply.letters
+            pool.info.merge(reply.info)
+        pool.resets += reply.resets
+        pool.messages |= reply.messages
         for fault in reply.faults:
             if fault.kind == "quit":
                 raise EnvQuit(fault.detail)
-            if fault.kind != "non_finite" and self.runner.note_children():
-                self._replace(fault)  # Only this is sure to end the simulator that it had started.
+            if fault.kind != "non_finite" and runner.track_children():
+                self._replace(runner, fault)  # Only this is sure to end the env's child processes.
                 return
             action = "reset" if fault.kind == "non_finite" else "replaced"
-            self._on_fault(fault, [fault.env], f"The episode is cut and the env is {action}.")
+            lost = range(fault.env, min(fault.env + pool.instance_size, self.envs.stop))
+            self._on_fault(runner, fault, lost, f"The episode is cut and the env is {action}.")
 
-    def _read_log(self) -> None:
-        if self._rollout_buffer is not None and (
-            log := self._rollout_buffer.take(self.envs, self.owed)
-        ):
-            self._shared.logs.append(log)
-            self.owed -= log.rounds
+    def _take_chunk(self) -> None:
+        buffer = self._rollout_buffer
+        if buffer is not None and (chunk := buffer.take(self.envs, self.rounds_left)):
+            self._pool.chunks.append(chunk)
+            self.rounds_left -= chunk.rounds
 
-    def _watch(self, elapsed: float) -> Fault | None:
+    def _check_timeout(self, runner: Runner, elapsed: float) -> Fault | None:
         """Warn about a slow call. Returns a fault once the call is past its limit."""
-        assert self.runner is not None
-        pulse, limits = self.runner.heartbeat.pulse(), self._limits
-        if pulse != self._pulse:
-            self._pulse, self._waited = pulse, 0.0
+        now, limits = runner.heartbeat.read(), self._limits
+        if now != self._call:
+            self._call, self._waited = now, 0.0
             return None
         before, self._waited = self._waited, self._waited + elapsed
-        name, limit = limits.timeout(pulse.call)
+        name, limit = limits.timeout(now.call)
         is_newly_slow = before < limits.warn_after <= self._waited
         if self._waited < limit and not is_newly_slow:
             return None
-        stack = self.runner.stack()
-        if not self.runner.can_be_killed and _is_at_breakpoint(stack):
+        stack = runner.stack()
+        if not runner.can_be_killed and _is_at_breakpoint(stack):
             self._waited = 0.0
         elif self._waited >= limit:
-            detail = f"no answer after {limit:g} s ({name})"
-            return Fault("hang", pulse.env, pulse.call, detail, stack)
+            return Fault("hang", now.env, now.call, f"no answer after {limit:g} s ({name})", stack)
         else:
-            slow = Fault("slow", pulse.env, pulse.call, f"running for {self._waited:.1f} s", stack)
+            slow = Fault("slow", now.env, now.call, f"running for {self._waited:.1f} s", stack)
             self._notify(slow.event(f"The limit is {limit:g} s ({name})."))
         return None
 
-    def _on_hang(self, fault: Fault) -> None:
-        assert self.runner is not None
-        if not self.runner.can_be_killed:
+    def _on_hang(self, runner: Runner, fault: Fault) -> None:
+        if not runner.can_be_killed:
             advice = "With workers=0 it cannot be replaced: use workers, or raise the limit."
             self._notify(fault.event(advice))
-            raise RunError(f"{fault.message}. {advice}\n{fault.evidence}")
-        self._replace(fault)
+            raise RunError(f"{fault.message}. {advice}\n{fault.stack_text}")
+        self._replace(runner, fault)
 
-    def _replace(self, fault: Fault) -> None:
+    def _replace(self, runner: Runner, fault: Fault) -> None:
         """Ask the worker to close. `supervise` kills it a moment later."""
-        assert self.runner is not None
-        self._stop_listening()
-        self.runner.note_children()
-        self.runner.interrupt()
-        self._kill_at, self._answer = time.monotonic() + _CLOSING_TIME, {}
-        self._on_fault(fault, self.envs, "Its worker is replaced.")
+        self._stop_listening(runner)
+        runner.track_children()
+        runner.interrupt()
+        self._kill_at, self._received = time.monotonic() + _CLOSING_TIME, {}
+        self._on_fault(runner, fault, self.envs, "Its worker is replaced.")
 
-    def _on_death(self) -> None:
-        assert self.runner is not None
-        pulse = self.runner.heartbeat.pulse()
-        code, stack = self.runner.autopsy()
+    def _on_death(self, runner: Runner) -> None:
+        last, (code, stack) = runner.heartbeat.read(), runner.exit_status()
         if code in _STOPPED and self._halt.wait(0.3):
             raise Halted  # The signal went to the whole run, so this is no fault of the env.
         how = "hung up" if code is None else system.describe_exit(code)
-        fault = Fault("crash", pulse.env, pulse.call, f"the process {how}", stack)
-        self._answer = {}
+        fault = Fault("crash", last.env, last.call, f"the process {how}", stack)
+        self._received = {}
         try:
-            self._on_fault(fault, self.envs, "Its worker is replaced.")
+            self._on_fault(runner, fault, self.envs, "Its worker is replaced.")
         finally:
             self.release()
 
-    def _on_fault(self, fault: Fault, lost: range | list[int], outcome: str) -> None:
-        assert self.runner is not None
-        self._retries.progressed(self.runner.heartbeat.take_progress())
+    def _on_fault(self, runner: Runner, fault: Fault, lost: range, outcome: str) -> None:
+        """Report it, end the episodes of the `lost` envs, and schedule their restart."""
+        self._retries.progressed(runner.heartbeat.take_progress())
         if fault.kind == "invalid" and not self._retries.has_seen_progress:
             # Wrong from the start, so another try would change nothing.
             if fault.call == Call.CONSTRUCTOR:
@@ -286,23 +284,22 @@ class WorkerHandle:
             raise RunError(
                 f"The env failed {failures} times in a row without getting anywhere. Fix it, or "
                 f"raise retry_time if it needs longer to come back.\n{fault.message}\n"
-                f"{fault.evidence}".rstrip()
+                f"{fault.stack_text}".rstrip()
             )
-        self._shared.restarts += fault.kind != "non_finite"
-        self._down |= {env: self._next_seed(env) for env in lost}
-        description = self._shared.description
-        for behaviour, spec in description.specs.items() if description else ():
-            self._answer.setdefault(behaviour, []).append(lost_rows(spec, lost).tobytes())
+        self._pool.restarts += fault.kind != "non_finite"
+        self._to_start |= {x: self._next_seed(x) for x in lost[:: self._pool.instance_size]}
+        if (description := self._pool.description) is not None:
+            for behaviour, spec in description.specs.items():
+                self._received.setdefault(behaviour, []).append(lost_rows(spec, lost).tobytes())
 
-    def _next_seed(self, env: int) -> int:
-        """New at each restart, so that an env is not led into the same fault again."""
-        self._starts[env] += 1
-        return seeds.derive(self._shared.seed, "env", env, self._starts[env]) % 2**31
+    def _next_seed(self, index: int) -> int:
+        """New at each restart, so that an env does not run into the same fault again."""
+        self._starts[index] += 1
+        return seeds.derive(self._pool.seed, "env", index, self._starts[index]) % 2**31
 
-    def _stop_listening(self) -> None:
-        assert self.runner is not None
+    def _stop_listening(self, runner: Runner) -> None:
         with contextlib.suppress(KeyError, ValueError):
-            self._shared.selector.unregister(self.runner.channel)
+            self._pool.selector.unregister(runner.channel)
 
 
 def _is_at_breakpoint(stack: stacks.Stack) -> bool:

@@ -9,7 +9,7 @@ from typing import Final, NamedTuple
 from paceline.workers import stacks
 
 _STACK_BYTES = 128 * 1024
-_PULSE_SLOTS = 3
+_CALL_SLOTS = 3
 NO_ENV = -1
 
 
@@ -34,11 +34,11 @@ class CurrentCall(NamedTuple):
 
 
 class Heartbeat:
-    """The file holds the pulse, a flag for each env, and then the latest dump of the stacks."""
+    """The file holds the `CurrentCall`, a progress flag for each env, and the last stack dump."""
 
     def __init__(self, file: int, envs: range) -> None:
         self._file, self._envs = file, envs
-        self._header_bytes = 8 * (_PULSE_SLOTS + len(envs))
+        self._header_bytes = 8 * (_CALL_SLOTS + len(envs))
         size = self._header_bytes + _STACK_BYTES
         if os.fstat(file).st_size < size:
             os.ftruncate(file, size)
@@ -49,20 +49,20 @@ class Heartbeat:
         slots = self._slots
         slots[0], slots[1], slots[2] = time.monotonic(), call, env
 
-    def pulse(self) -> CurrentCall:
+    def read(self) -> CurrentCall:
         return CurrentCall(self._slots[0], int(self._slots[1]), int(self._slots[2]))
 
     def seconds_in_call(self) -> float:
         return time.monotonic() - self._slots[0]
 
     def mark_progress(self, env: int) -> None:
-        self._slots[_PULSE_SLOTS + env - self._envs.start] = 1
+        self._slots[_CALL_SLOTS + env - self._envs.start] = 1
 
     def take_progress(self) -> list[int]:
         """The envs that were marked since the last call."""
-        marked = [env for slot, env in enumerate(self._envs, _PULSE_SLOTS) if self._slots[slot]]
+        marked = [env for slot, env in enumerate(self._envs, _CALL_SLOTS) if self._slots[slot]]
         for env in marked:
-            self._slots[_PULSE_SLOTS + env - self._envs.start] = 0
+            self._slots[_CALL_SLOTS + env - self._envs.start] = 0
         return marked
 
     def dump_stacks(self) -> None:

@@ -3,35 +3,40 @@
 import itertools
 import os
 import pickle
-import selectors
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from paceline.core.clock import AwakeClock
-from paceline.core.metrics import MetricAccumulator
 from paceline.core.rows import Records, needs_action
 from paceline.envs.source import EnvSource
 from paceline.worker_rollouts.actor import RolloutChunk, RolloutRequest
 from paceline.workers import process_tree, system
 from paceline.workers.env_factory import PickledEnvFactory
 from paceline.workers.faults import Halted, Supervision
-from paceline.workers.handle import Shared, WorkerHandle
+from paceline.workers.handle import PoolState, WorkerHandle
 from paceline.workers.heartbeat import NO_ENV, Call
 from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
-from paceline.workers.transport import EnvDescription, seal
+from paceline.workers.transport import EnvDescription, pickle_message
 
-_TICK = 0.05
+_POLL_SECONDS = 0.05
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
-class Pool:
-    """Call `start`, then `receive` and `send` in turn, then `close`, all from one thread.
+def split_envs(envs: range, instance_size: int, shares: Sequence[int]) -> list[range]:
+    """Consecutive parts of `envs`, in proportion to `shares`. No instance is divided."""
+    instances, total = len(envs[::instance_size]), sum(shares)
+    edges = (instances * n // total * instance_size for n in itertools.accumulate([0, *shares]))
+    return [envs[start:stop] for start, stop in itertools.pairwise(edges)]
 
-    A fault never reaches the caller, who sees only a LOST row and then a FIRST one, unless the
-    env is past helping: then the call raises RunError.
+
+class Pool:
+    """Call `open`, then `receive` and `send` in turn, then `close`, all from one thread.
+
+    A fault never reaches the caller, who sees only a LOST row and then a FIRST one. If an env
+    keeps failing, the call raises RunError.
     """
 
     def __init__(
@@ -43,160 +48,146 @@ class Pool:
         supervision: Supervision,
         share: range | None = None,
     ) -> None:
-        """`share` has the numbers of the envs to run here, if the rest run elsewhere."""
-        self.envs, self._share = envs, share or range(envs)
-        self._supervision, self._processes = supervision, min(workers, len(self._share))
-        self._source = (
-            PickledEnvFactory.pack(source) if workers and isinstance(source, EnvSource) else source
-        )
+        """`share` has the indices of the envs to run here, if the rest run on other nodes."""
+        self.envs, self._share, self._supervision = envs, share or range(envs), supervision
+        self._processes = min(workers, len(self._share[:: source.instance_size]))
+        if workers and isinstance(source, EnvSource):
+            source = PickledEnvFactory.pack(source)
+        self._source, self._launches = source, itertools.count()
         self._reaper: process_tree.Reaper | None = None
-        self._launches = itertools.count()
-        selector = selectors.DefaultSelector()
-        self._shared = Shared(seed, supervision, self._launch, selector, MetricAccumulator())
-        self._workers: list[WorkerHandle] = []
-        self._answered: list[
-            tuple[WorkerHandle, dict[str, int]]
-        ] = []  # With each one's row counts.
+        self._state = PoolState(seed, source.instance_size, supervision, self._launch)
+        self.info = self._state.info
+        """The numbers in the envs' `info`."""
+        self.workers: list[WorkerHandle] = []
+        self._answered: list[tuple[WorkerHandle, dict[str, int]]] = []  # With their row counts.
         self._rows: dict[str, Records] = {}
         self._clock = AwakeClock()
 
     @property
     def description(self) -> EnvDescription:
-        assert self._shared.description is not None, "known after the first `wait`"
-        return self._shared.description
-
-    @property
-    def workers(self) -> int:
-        return len(self._workers)
-
-    @property
-    def info(self) -> MetricAccumulator:
-        """The numbers in the envs' `info`."""
-        return self._shared.info
+        assert self._state.description is not None, "known after `open`"
+        return self._state.description
 
     @property
     def restarts(self) -> int:
-        return self._shared.restarts
+        return self._state.restarts
 
     @property
     def resets(self) -> int:
-        """How often an env has ended all its agents, and so begun again."""
-        return self._shared.resets
+        """How often an env has been reset because all its agents had ended."""
+        return self._state.resets
 
     @property
     def longest_wait(self) -> float:
-        """The longest that any worker has stood idle between two steps, in seconds."""
-        return max((worker.longest_wait for worker in self._workers), default=0.0)
+        """The longest that any worker has been idle between two steps, in seconds."""
+        return max((worker.longest_wait for worker in self.workers), default=0.0)
 
     def open(self, env_params: Any = None) -> EnvDescription:
         """Start the envs with these parameters, and wait for their first rows."""
+        self.raise_if_halted()  # The thread that would close the workers may have gone.
         if env_params is not None:
             self.broadcast(env_params)
-        self.start()
+        self._reaper = process_tree.Reaper() if self._processes else None
+        shares = [1] * max(1, self._processes)
+        for envs in split_envs(self._share, self._state.instance_size, shares):
+            self.workers.append(WorkerHandle(envs, self._state))
         self.wait()
         return self.description
 
-    def start(self) -> None:
-        """Launch the workers, without waiting for them."""
+    def raise_if_halted(self) -> None:
         if self._supervision.halt.is_set():
-            raise Halted  # Whoever would have closed them may have gone.
-        self._reaper = process_tree.Reaper() if self._processes else None
-        count, share = max(1, self._processes), self._share
-        for start, stop in itertools.pairwise(len(share) * n // count for n in range(count + 1)):
-            self._workers.append(WorkerHandle(share[start:stop], self._shared))
+            raise Halted
 
     def wait(self, for_all: bool = True) -> list[WorkerHandle]:
         """Wait until all the workers have answered, or else any. Returns those that have."""
-        selector, timeout = self._shared.selector, _TICK if for_all else 0.0
-        busy = self._workers
+        selector, timeout = self._state.selector, _POLL_SECONDS if for_all else 0.0
+        busy = workers = self.workers
         while True:
             # A worker that has answered can still die, so all are looked at again at the end.
-            busy = [w for w in busy if not w.is_ready] or [
-                w for w in self._workers if not w.is_ready
-            ]
+            busy = [w for w in busy if not w.is_ready] or [w for w in workers if not w.is_ready]
             if not busy:
-                return self._workers
-            if timeout and not for_all and (ready := [w for w in self._workers if w.is_ready]):
+                return workers
+            if timeout and not for_all and (ready := [w for w in workers if w.is_ready]):
                 return ready
             for key, _ in system.select(selector, timeout):
                 key.data.read()
-            timeout = _TICK
-            if elapsed := self._tick():
-                if self._supervision.halt.is_set():
-                    raise Halted
-                for worker in self._workers:
+            timeout = _POLL_SECONDS
+            if elapsed := self._poll_clock():
+                self.raise_if_halted()
+                for worker in workers:
                     worker.supervise(elapsed)
 
     def receive(self, from_all: bool = True) -> dict[str, Records]:
         """The next rows of each behaviour, in env order."""
         return self._take_rows(self.wait(from_all))
 
-    def receive_behind(self) -> tuple[dict[str, Records], dict[int, int]] | None:
-        """After a stint: the rows of the workers that ended it early, and what each env still owes.
+    def receive_unfinished(self) -> tuple[dict[str, Records], dict[int, int]] | None:
+        """The rows of workers that ended an in-worker rollout early, and each env's rounds left.
 
-        `send` has those go on. Once there are none, `receive` has everybody's last round.
+        `send` continues those workers. Once there are none, `receive` has everybody's last round.
         """
-        if not (behind := [worker for worker in self.wait() if worker.owed]):
+        if not (behind := [worker for worker in self.wait() if worker.rounds_left]):
             return None
-        return self._take_rows(behind), {env: w.owed for w in behind for env in w.envs}
+        return self._take_rows(behind), {env: w.rounds_left for w in behind for env in w.envs}
 
-    def take_logs(self) -> list[RolloutChunk]:
-        logs, self._shared.logs = self._shared.logs, []
-        return logs
+    def take_chunks(self) -> list[RolloutChunk]:
+        chunks, self._state.chunks = self._state.chunks, []
+        return chunks
 
     def send(
         self,
         actions: Mapping[str, Records],
-        letters: Mapping[int, Any] | None = None,
-        stint: RolloutRequest | None = None,
+        messages: Mapping[int, Any] | None = None,
+        rollout: RolloutRequest | None = None,
         rounds: int = 0,
     ) -> None:
         """Give one action for each received row that needs one, in the order of those rows.
 
-        `letters`, by env, are for `Env.receive`. With a `stint`, that many `rounds` more follow.
+        `messages`, by instance, go to `Simulator.receive_from_trainer`. With a `rollout`, the
+        workers then choose their own actions for `rounds` more rounds.
         """
-        order = pickle.dumps(stint, pickle.HIGHEST_PROTOCOL) if stint else b""
-        sealed = {env: seal(letter) for env, letter in letters.items()} if letters else {}
+        pickled_rollout = pickle.dumps(rollout, pickle.HIGHEST_PROTOCOL) if rollout else b""
+        pickled = {index: pickle_message(x) for index, x in messages.items()} if messages else {}
         requests: list[dict[str, bytes]] = [{} for _ in self._answered]
         for behaviour, records in actions.items():
             rows, data = self._rows[behaviour], records.tobytes()
-            waiting = (
-                b"\1" * len(rows) if len(rows) == len(records) else needs_action(rows).tobytes()
-            )
+            # One byte for each row, 1 if it needs an action: bytes are quicker than small arrays.
+            is_all = len(rows) == len(records)
+            waiting = b"\1" * len(rows) if is_all else needs_action(rows).tobytes()
             row = start = 0
             for request, (_, counts) in zip(requests, self._answered, strict=True):
                 stop = start + waiting.count(1, row, row + counts[behaviour]) * records.itemsize
                 request[behaviour] = data[start:stop]
                 row, start = row + counts[behaviour], stop
         for request, (worker, _) in zip(requests, self._answered, strict=True):
-            own = sealed and {env: sealed[env] for env in worker.envs if env in sealed}
-            worker.step(request, own, order, rounds)
+            own = pickled and {x: pickled[x] for x in worker.instances if x in pickled}
+            worker.step(request, own, pickled_rollout, rounds)
 
-    def broadcast(self, letter: Any) -> None:
-        """A letter for every env, and for any that starts or restarts later."""
-        self._shared.notice = seal(letter)
+    def broadcast(self, message: Any) -> None:
+        """Send a message to every instance, and to any that starts or restarts later."""
+        self._state.broadcast = pickle_message(message)
 
     def take_messages(self) -> dict[int, Any]:
-        """By env, the last that each has posted since the previous call."""
-        letters, self._shared.letters = self._shared.letters, {}
-        return {env: pickle.loads(letter) for env, letter in letters.items()}
+        """By instance, the last that each has sent since the previous call."""
+        messages, self._state.messages = self._state.messages, {}
+        return {index: pickle.loads(message) for index, message in messages.items()}
 
-    def reset(self, seeds: list[int]) -> None:
+    def reset(self, seeds: Sequence[int]) -> None:
         """In place of `send`: abandon every episode, and start each env from its seed."""
         for worker in self.wait():
-            worker.reset({env: seeds[env] for env in worker.envs})
+            worker.reset(seeds)
 
     def activity(self) -> list[dict[str, Any]]:
         """What each worker is doing. Any thread may ask."""
         report = []
-        for worker in self._workers:
+        for worker in self.workers:
             entry: dict[str, Any] = {"envs": list(worker.envs), "doing": "restarting"}
             if runner := worker.runner:
-                pulse = runner.heartbeat.pulse()
-                env = "" if pulse.env == NO_ENV else f" of env {pulse.env}"
+                now = runner.heartbeat.read()
                 entry |= {
                     "pid": runner.pid,
-                    "doing": Call.NAMES[pulse.call] + env,
+                    "doing": Call.NAMES[now.call]
+                    + ("" if now.env == NO_ENV else f" of env {now.env}"),
                     "seconds": runner.heartbeat.seconds_in_call(),
                     "stack": runner.stack(),
                 }
@@ -204,24 +195,24 @@ class Pool:
         return report
 
     def close(self, is_hurried: bool = False) -> None:
-        """An env's `close` gets `step_timeout`, unless in a hurry. All else gets two seconds."""
+        """Waits two seconds, or up to `step_timeout` for an env's `close` unless `is_hurried`."""
         try:
-            for worker in self._workers:
-                worker.hang_up()
+            for worker in self.workers:
+                worker.begin_closing()
             waited = elapsed = 0.0
-            while closing := [worker for worker in self._workers if worker.is_closing(elapsed)]:
+            while closing := [worker for worker in self.workers if worker.is_closing(elapsed)]:
                 if waited > 2 and (is_hurried or not any(w.is_in_close for w in closing)):
                     break
                 time.sleep(0.005)
-                waited += (elapsed := self._tick())
+                waited += (elapsed := self._poll_clock())
         finally:
-            for worker in self._workers:
+            for worker in self.workers:
                 worker.release()
             self._answered = []
             if self._reaper is not None:
-                self._reaper.dismiss()
+                self._reaper.close()
                 self._reaper = None
-            self._shared.selector.close()
+            self._state.selector.close()
 
     def _take_rows(self, workers: list[WorkerHandle]) -> dict[str, Records]:
         answers = [(worker, worker.take_rows()) for worker in workers]
@@ -233,9 +224,10 @@ class Pool:
                 counts[behaviour] = len(part) // spec.row_dtype.itemsize
         return self._rows
 
-    def _tick(self) -> float:
-        """The waking time since the last tick, or zero if the next is not due."""
-        return self._clock.poll() if time.monotonic() - self._clock.polled_at >= _TICK else 0.0
+    def _poll_clock(self) -> float:
+        """Seconds since the last poll, not counting suspension, or zero if the next is not due."""
+        is_due = time.monotonic() - self._clock.polled_at >= _POLL_SECONDS
+        return self._clock.poll() if is_due else 0.0
 
     def _launch(self, envs: range) -> Runner:
         if isinstance(self._source, EnvSource):
@@ -245,6 +237,6 @@ class Pool:
         environment = dict.fromkeys(_THREAD_VARIABLES, threads) | dict(os.environ)
         environment[process_tree.MARK_VARIABLE] = f"{self._reaper.mark}.{next(self._launches)}."
         limits = self._supervision.limits
-        # Often enough that a stuck call is in the dump by the time anybody looks.
+        # Often enough that a stuck call is in the stack dump by the time it is reported.
         dump_every = min(0.5, limits.warn_after / 4, limits.step_timeout / 4)
         return ProcessRunner(envs, self._source, environment, dump_every, self._supervision.show)

@@ -17,42 +17,42 @@ from paceline.workers.env_server import EnvServer, Stop
 from paceline.workers.heartbeat import Heartbeat
 
 DEATH_MARK = "Fatal Python error"
-"""Stands in the dump only if the stack after it is the one at the moment of death."""
+"""In a stack dump, what follows this text is the stack at the moment that the process died."""
 STOPPED_EXIT_CODE = 143
 
 _exit = os._exit
 
 
 def main(connection: int, heartbeat_handle: int, rows_handle: int) -> None:
-    channel = Channel(
-        socket.socket(fileno=connection), timeout=None
-    )  # The janitor is its deadline.
+    # No timeout is needed: the reaper ends this process if the trainer dies.
+    channel = Channel(socket.socket(fileno=connection), timeout=None)
     heartbeat_file, rows_file = map(system.inherited_file, (heartbeat_handle, rows_handle))
     for number in system.signals_named("SIGINT", "SIGHUP"):  # The trainer decides what follows.
         signal.signal(number, lambda number, frame: None)
     try:
-        env_factory, envs, dump_every = channel.receive()
+        factory, envs, dump_every = channel.receive()
         channel.send(None)
     except OSError:
         return
     heartbeat = Heartbeat(heartbeat_file, envs)
     _keep_stack_visible(heartbeat, heartbeat_file, dump_every)
-    host = EnvServer(functools.cache(env_factory.open), rows_file, heartbeat, envs)
+    source = functools.cache(factory.open)
+    server = EnvServer(source, rows_file, heartbeat, envs, factory.instance_size)
     was_stopped = threading.Event()
 
     def stop(number: int, frame: FrameType | None) -> None:
         if not was_stopped.is_set():
             was_stopped.set()
-            if not host.is_closing:
+            if not server.is_closing:
                 raise Stop
 
     signal.signal(system.STOP_SIGNAL, stop)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_worker_role)
-    has_closed = host.serve(channel)
+    has_closed = server.serve(channel)
     code = STOPPED_EXIT_CODE if was_stopped.is_set() else int(not has_closed)
     was_stopped.set()
-    # Exit handlers get their turn, but a thread that an env left running cannot hold the process.
+    # Exit handlers may run, but a thread that an env left running must not keep the process alive.
     last_resort = threading.Timer(1, _exit, [code])
     last_resort.daemon = True
     last_resort.start()
@@ -70,10 +70,10 @@ def _keep_stack_visible(heartbeat: Heartbeat, file: int, every: float) -> None:
     """Keep a fresh dump of the stacks in `heartbeat`, with no signal that could disturb the env."""
 
     def refresh() -> None:
-        for tick in itertools.count():
-            # Fires only if this thread cannot come back, because C code is holding the GIL.
+        for count in itertools.count():
+            # Fires only if this thread cannot run again, because C code is holding the GIL.
             faulthandler.dump_traceback_later(2 * every, file=file)
-            if heartbeat.seconds_in_call() > every / 2 or tick % 10 == 0:
+            if heartbeat.seconds_in_call() > every / 2 or count % 10 == 0:
                 heartbeat.dump_stacks()
             time.sleep(every)
 

@@ -1,8 +1,8 @@
 """Ending a worker together with every process that it started, even after the trainer's death.
 
-Each worker carries a random mark in its environment, which its descendants inherit. The mark
-finds them even when they have left its process group and their parent has died. Those that were
-given an environment of their own are found by having been seen as descendants.
+Each worker has a random mark in an environment variable, which its descendants inherit. The mark
+finds them even when they have left its process group and their parent has died. A descendant with
+a fresh environment lacks the mark, so descendants are also listed while their parent is alive.
 """
 
 import contextlib
@@ -19,7 +19,7 @@ from typing import Any
 from paceline.workers import system
 
 MARK_VARIABLE = "PACELINE_WORKER"
-_REAPER_VARIABLE = "PACELINE_JANITOR"
+_REAPER_VARIABLE = "PACELINE_REAPER"
 
 
 def descendants(pid: int) -> list[Any]:
@@ -31,7 +31,7 @@ def descendants(pid: int) -> list[Any]:
 
 
 def kill(mark: str, known: Iterable[Any], leader: int | None = None) -> None:
-    """Kill the processes that bear `mark`, the `known` ones, and the process group of `leader`."""
+    """Kill the processes that have `mark`, the `known` ones, and the process group of `leader`."""
     import psutil
 
     members = [*known, *_members(mark)]
@@ -40,7 +40,7 @@ def kill(mark: str, known: Iterable[Any], leader: int | None = None) -> None:
     for _ in range(3):  # Again, in case one of them was starting another just then.
         for process in members:
             with contextlib.suppress(psutil.Error):
-                if process.is_running():  # Which also tells it from a newer one with its id.
+                if process.is_running():  # False also if a newer process has reused its id.
                     system.kill_group(process.pid)
                     process.kill()
         if members:
@@ -53,29 +53,28 @@ class Reaper:
 
     def __init__(self) -> None:
         self.mark = secrets.token_hex(8)
-        self._lifeline, theirs = socket.socketpair()
+        self._socket, theirs = socket.socketpair()  # Closes when the trainer dies.
         environment = {**os.environ, _REAPER_VARIABLE: self.mark}
         environment.pop(MARK_VARIABLE, None)
         with theirs:
-            self._process = system.spawn(
-                __name__, theirs.fileno(), (), environment, subprocess.DEVNULL
-            )
+            output = subprocess.DEVNULL
+            self._process = system.spawn(__name__, theirs.fileno(), (), environment, output)
 
-    def dismiss(self) -> None:
+    def close(self) -> None:
         self._process.kill()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(5)
-        self._lifeline.close()
+        self._socket.close()
 
 
 def main(connection: int) -> None:
     for number in system.signals_named("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(number, signal.SIG_IGN)
     mark, parent = os.environ[_REAPER_VARIABLE], os.getppid()
-    lifeline = selectors.DefaultSelector()
-    lifeline.register(socket.socket(fileno=connection), selectors.EVENT_READ)
-    # A child that the trainer forked may hold the lifeline open, so the parent is watched too.
-    while not lifeline.select(0.25) and os.getppid() == parent:
+    selector = selectors.DefaultSelector()
+    selector.register(socket.socket(fileno=connection), selectors.EVENT_READ)
+    # A child that the trainer forked may hold the socket open, so the parent is watched too.
+    while not selector.select(0.25) and os.getppid() == parent:
         pass
     members = _members(mark)
     for process in members:

@@ -17,10 +17,10 @@ class Retries:
 
     def progressed(self, envs: Iterable[int]) -> None:
         for env in envs:
-            self.forgive(env)
+            self.clear(env)
             self.has_seen_progress = True
 
-    def forgive(self, env: int) -> None:
+    def clear(self, env: int) -> None:
         self._streaks.pop(env, None)
 
     def failed(self, env: int) -> int | None:

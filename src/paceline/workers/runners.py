@@ -1,4 +1,4 @@
-"""Where a host runs: in a process, which can be killed, or in a thread, which cannot."""
+"""Where an `EnvServer` runs: in a process, which can be killed, or in a thread, which cannot."""
 
 import codecs
 import contextlib
@@ -22,14 +22,14 @@ _SOCKET_TIMEOUT = 60
 
 
 class Runner(ABC):
-    """The resources of one host. Its first message, None, says that it is ready for requests."""
+    """One server's socket and shared memory. Its first message, None, says that it is ready."""
 
     can_be_killed: bool
     pid: int
 
     def __init__(self, envs: range) -> None:
         ours, self._their_socket = socket.socketpair()
-        # Room for a stint's policy, so that sending never waits for a frozen worker.
+        # Room for a rollout's policy, so that sending never waits for a frozen worker.
         ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 2**19)
         self.channel = Channel(ours, _SOCKET_TIMEOUT)
         self.rows_file, self._heartbeat_file = system.shared_file(), system.shared_file()
@@ -44,18 +44,18 @@ class Runner(ABC):
 
     @abstractmethod
     def interrupt(self) -> None:
-        """Ask the host to abandon its call and close its envs."""
+        """Ask the server to abandon its call and close its envs."""
 
     @abstractmethod
-    def autopsy(self) -> tuple[int | None, stacks.Stack]:
+    def exit_status(self) -> tuple[int | None, stacks.Stack]:
         """The exit code, and the stack at the moment of death where that is known."""
 
-    def note_children(self) -> bool:
-        """Whether the envs have started processes, which `release` will then be sure to end."""
+    def track_children(self) -> bool:
+        """Whether the envs have started processes. `release` is sure to end those seen here."""
         return False
 
     def release(self) -> None:
-        """End the host, if that can be done, and free what it held."""
+        """End the server, if that can be done, and free what it held."""
         self.channel.close()
         os.close(self.rows_file)
         os.close(self._heartbeat_file)
@@ -98,13 +98,13 @@ class ProcessRunner(Runner):
         if self.is_alive():
             system.interrupt(self.pid)
 
-    def autopsy(self) -> tuple[int | None, stacks.Stack]:
+    def exit_status(self) -> tuple[int | None, stacks.Stack]:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1.5)
-        _, mark, last_words = self.heartbeat.dump().rpartition(process.DEATH_MARK)
-        return self._process.returncode, stacks.from_dump(last_words) if mark else []
+        _, mark, final_dump = self.heartbeat.dump().rpartition(process.DEATH_MARK)
+        return self._process.returncode, stacks.from_dump(final_dump) if mark else []
 
-    def note_children(self) -> bool:
+    def track_children(self) -> bool:
         self._children = {c for c in self._children if c.is_running()}
         self._children.update(process_tree.descendants(self.pid) if self.is_alive() else ())
         return bool(self._children)
@@ -152,15 +152,18 @@ class ThreadRunner(Runner):
     def interrupt(self) -> None:
         """A thread cannot be interrupted. It leaves when its call returns."""
 
-    def autopsy(self) -> tuple[int | None, stacks.Stack]:
+    def exit_status(self) -> tuple[int | None, stacks.Stack]:
         return None, []
 
     def _serve(self, source: EnvSource, rows_file: int, envs: range) -> None:
-        channel = Channel(self._their_socket, timeout=None)  # Ends when the pool hangs up.
+        channel = Channel(self._their_socket, timeout=None)  # Ends when the pool disconnects.
         try:
             with contextlib.suppress(OSError):
                 channel.send(None)
-            EnvServer(lambda: source, rows_file, self.heartbeat, envs).serve(channel)
+            server = EnvServer(
+                lambda: source, rows_file, self.heartbeat, envs, source.instance_size
+            )
+            server.serve(channel)
         finally:
             channel.close()
             os.close(rows_file)

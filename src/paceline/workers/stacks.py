@@ -1,4 +1,4 @@
-"""Stacks from other threads and processes, and the user's own line within them."""
+"""Reads the stacks of other threads and processes, and finds the user's own line in them."""
 
 import os
 import re
@@ -46,18 +46,16 @@ def users_frame(stack: Stack) -> Frame | None:
     foreign = [frame for frame in reversed(stack) if not _is_own(frame)]
     installed = [frame for frame in foreign if "-packages" in frame.file]
     own = [f for f in foreign if f not in installed and not f.file.startswith(_STANDARD)]
-    return next((frame for frame in own + installed if frame.file != "<string>"), None) or next(
-        (frame for frame in own if frame.function != "<module>"), None
-    )
+    named = [frame for frame in own + installed if frame.file != "<string>"]
+    return next(iter(named + [frame for frame in own if frame.function != "<module>"]), None)
 
 
 def render(stack: Stack) -> str:
     """As in a traceback, without the frames through which Paceline reached the user's code."""
-    shown = stack
     if (users := users_frame(stack)) is not None:
         own = [at for at, frame in enumerate(stack[: stack.index(users)]) if _is_own(frame)]
-        shown = stack[own[-1] + 1 :] if own else stack
-    return "".join(traceback.format_list([(*frame, None) for frame in shown])).rstrip()
+        stack = stack[own[-1] + 1 :] if own else stack
+    return "".join(traceback.format_list([(*frame, None) for frame in stack])).rstrip()
 
 
 def _is_own(frame: Frame) -> bool:

@@ -36,7 +36,7 @@ def usable_cores() -> int:
 
 
 def default_workers(envs: int) -> int:
-    """One core is the learner's."""
+    """One core is left for the learner."""
     return min(envs, max(1, usable_cores() - 1))
 
 
@@ -62,7 +62,7 @@ def shared_file() -> int:
 def spawn(
     module: str, socket: int, files: Sequence[int], environment: Mapping[str, str], output: int
 ) -> "subprocess.Popen[bytes]":
-    """Run `module.main(socket, *files)` in a new interpreter that the terminal's Ctrl-C misses."""
+    """Run `module.main(socket, *files)` in a new interpreter, which does not receive Ctrl-C."""
     options: dict[str, Any]
     if sys.platform == "win32":
         import msvcrt
@@ -99,7 +99,7 @@ def inherited_file(handle: int) -> int:
 
 
 def signals_named(*names: str) -> list[signal.Signals]:
-    """Those of them that this system has."""
+    """Those of the named signals that this system has."""
     return [number for number in signal.Signals if number.name in names]
 
 

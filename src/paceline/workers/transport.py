@@ -1,41 +1,56 @@
-"""How rows travel from envs to the trainer: written in place, in shared memory."""
+"""How rows travel from envs to the trainer, in shared memory, and how actions travel back."""
 
 import contextlib
+import functools
 import mmap
+import operator
 import os
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from paceline.core.codecs import ObservationCodec
+from paceline.core.codecs import ActionCodec, ObservationCodec
 from paceline.core.metrics import MAX_KEYS, MetricAccumulator
-from paceline.core.rows import Records, Status
-from paceline.core.specs import Spec
+from paceline.core.rows import Array, Records, Status, needs_action
+from paceline.core.spaces import Space
+from paceline.core.specs import Spec, leaf_name
+from paceline.envs.interface import Simulator
 from paceline.errors import InputError
-from paceline.worker_rollouts.actor import LOG_BYTES
+from paceline.worker_rollouts.actor import BUFFER_BYTES
 
-_ROWS_PER_SEAT = 3  # One step can end an agent and start another, and a reset can follow.
+_ROWS_PER_SLOT = 3  # One step can end an agent and start another, and a reset can follow.
 _ALIGNMENT = 64
 _INFO_DEPTH, _LONGEST_KEY = 3, 200
 _NUMBERS = float, int, np.floating, np.integer, np.bool_
 
 
 class EnvDescription(NamedTuple):
+    """The attributes of a `Simulator` that the trainer needs."""
+
     specs: dict[str, Spec]
     episode_limit: int | None
     teams: dict[str, tuple[int, ...]]
     is_dense: bool = False
-    """Whether each env has one agent, which acts in every round."""
+    resets_itself: bool = False
+    can_reseed: bool = True
+
+    @classmethod
+    def of(cls, env: Simulator) -> "EnvDescription":
+        specs = getattr(env, "specs", None)
+        if not (isinstance(specs, dict) and {type(x) for x in specs.values()} == {Spec}):
+            raise InputError('Set self.specs in the constructor: {"name": Spec.from_spaces(...)}.')
+        teams = {name: tuple(env.teams.get(name, (0,))) for name in specs}
+        return cls(specs, env.episode_limit, teams, env.is_dense, env.resets_itself, env.can_reseed)
 
 
-def seal(letter: Any) -> bytes:
-    """Pickled at once, so that a failure is the sender's and not the channel's."""
+def pickle_message(message: Any) -> bytes:
+    """Pickled at once, so that a failure is raised in the sender and not in the channel."""
     try:
-        return bytes(cloudpickle.dumps(letter))
+        return bytes(cloudpickle.dumps(message))
     except Exception as error:
         raise InputError(
             f"A value cannot be sent between processes ({error}). Keep to plain data."
@@ -43,7 +58,7 @@ def seal(letter: Any) -> bytes:
 
 
 def lost_rows(spec: Spec, envs: Sequence[int]) -> Records:
-    """One for every seat of these envs."""
+    """One for every agent slot of these envs."""
     rows = np.zeros((len(envs), spec.max_agents), spec.row_dtype)
     rows["env"], rows["agent"] = np.array(envs)[:, None], np.arange(spec.max_agents)
     rows["status"] = Status.LOST
@@ -51,38 +66,59 @@ def lost_rows(spec: Spec, envs: Sequence[int]) -> Records:
 
 
 def map_rows(file: int, specs: Mapping[str, Spec], envs: int) -> dict[str, Records]:
-    """Room in `file` for one round of each behaviour's rows. Both sides call this."""
-    offsets, size = {}, LOG_BYTES
-    counts = {name: envs * spec.max_agents * _ROWS_PER_SEAT for name, spec in specs.items()}
+    """Map space in `file` for one round of each behaviour's rows. Both processes call this."""
+    offsets, size = {}, BUFFER_BYTES
+    counts = {name: envs * spec.max_agents * _ROWS_PER_SLOT for name, spec in specs.items()}
     for name, spec in specs.items():
         offsets[name] = size
         size += -(-counts[name] * spec.row_dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
     if os.fstat(file).st_size < size:
         os.ftruncate(file, size)
     memory = mmap.mmap(file, size)
-    return {
-        name: np.frombuffer(memory, spec.row_dtype, counts[name], offsets[name])
-        for name, spec in specs.items()
-    }
+    return {k: np.frombuffer(memory, x.row_dtype, counts[k], offsets[k]) for k, x in specs.items()}
+
+
+class _NestedActions:
+    """A batch for a Dict or Tuple action space. A slice of it is a dict or tuple of arrays."""
+
+    def __init__(self, space: Space, leaves: list[Array]) -> None:
+        self._space, self._leaves = space, leaves
+
+    def __getitem__(self, rows: slice) -> Any:
+        return self._space.assemble(leaf[rows] for leaf in self._leaves)
+
+
+def action_decoder(spec: Spec) -> Callable[[Records], Any]:
+    """Returns a function from action records to a batch in the env's own action space."""
+    codec, space = ActionCodec(spec), spec.actions
+    dtypes = [leaf.dtype for _, leaf in space.leaves()]
+    if space.kind == "Discrete" and not space.low[0]:  # The usual case needs no arithmetic.
+        return lambda records: records["discrete"].astype(np.int64).ravel()
+
+    def decode(records: Records) -> Any:
+        leaves = codec.leaves(records["continuous"], records["discrete"])
+        leaves = [x.astype(dtype) for x, dtype in zip(leaves, dtypes, strict=True)]
+        return _NestedActions(space, leaves) if space.children else leaves[0]
+
+    return decode
 
 
 class SharedStepWriter:
-    """The `envs.interface.StepWriter` of a worker. Set `env` before each call into an env."""
+    """A worker's `StepWriter`. Set `instance` before each call into a simulator."""
 
-    def __init__(self, file: int, specs: Mapping[str, Spec], envs: int) -> None:
-        self.env = 0
+    def __init__(self, file: int, specs: Mapping[str, Spec], envs: range, size: int) -> None:
+        self.instance = 0
+        """The index of the first env of the instance that is writing. Each has `size` envs."""
         self.counts = dict.fromkeys(specs, 0)
-        self.waiting: dict[str, list[int]] = {name: [] for name in specs}
-        """The env of each row that has yet to get its action. This outlasts `clear`."""
+        self.waiting: dict[str, dict[int, int]] = {name: {} for name in specs}
+        """By instance, in row order: how many rows need an action. `clear` keeps this."""
         self.info = MetricAccumulator()
-        self.letters: dict[int, bytes] = {}
-        self._rows = map_rows(file, specs, envs)
+        self.messages: dict[int, bytes] = {}
+        self._specs, self._envs, self._size = specs, envs, size
+        self._batch_starts: dict[tuple[str, int], int] = {}  # Where an instance's rows begin.
+        self._rows = map_rows(file, specs, len(envs))
         self._as_floats = {k: v.view(np.float32).reshape(len(v), -1) for k, v in self._rows.items()}
         self._codecs = {name: ObservationCodec(spec) for name, spec in specs.items()}
-        self._float_fields = {
-            name: [f for f in ("reward", *spec.inputs) if spec.row_dtype[f].base == np.float32]
-            for name, spec in specs.items()
-        }
 
     def add(
         self,
@@ -96,26 +132,50 @@ class SharedStepWriter:
         team: int = 0,
         group_reward: float = 0.0,
     ) -> None:
-        codec, at = self._codecs[behaviour], self.counts[behaviour]
+        codec, at, env = self._codecs[behaviour], self.counts[behaviour], self.instance
+        if agent and not 0 < agent < self._specs[behaviour].max_agents:
+            raise InputError(f"{behaviour} has no agent {agent}. Count from 0, below max_agents.")
         arrays = codec.encode(obs)
         mask = codec.mask(obs, mask, status > Status.MIDDLE)
+        row = env, agent, group, team, reward, group_reward, status, mask, *arrays
         try:
-            self._rows[behaviour][at] = (
-                self.env,
-                agent,
-                group,
-                team,
-                reward,
-                group_reward,
-                status,
-                mask,
-                *arrays,
-            )
+            self._rows[behaviour][at] = row
         except (TypeError, ValueError):
             raise InputError(f"The reward is {reprlib.repr(reward)}. Return one number.") from None
         self.counts[behaviour] = at + 1
         if status <= Status.MIDDLE:
-            self.waiting[behaviour].append(self.env)
+            waiting = self.waiting[behaviour]
+            waiting[env] = waiting.get(env, 0) + 1
+
+    def add_batch(
+        self, behaviour: str, envs: Array, status: Any, reward: Any, obs: Any, mask: Any = None
+    ) -> None:
+        if not len(envs):
+            return
+        spec, at, first = self._specs[behaviour], self.counts[behaviour], self.instance
+        if envs.min() < 0 or envs.max() >= min(self._size, self._envs.stop - first):
+            raise InputError("add_batch got an env that is not this instance's. Count from 0.")
+        rows = self._rows[behaviour][at : at + len(envs)]
+        rows["env"], rows["status"] = first + envs, status
+        rows["reward"] = np.reshape(reward, (-1, spec.streams))
+        rows["agent"] = rows["group"] = rows["team"] = rows["group_reward"] = 0
+        for path, leaf in spec.observations.leaves():
+            name, array = leaf_name(path), functools.reduce(operator.getitem, path, obs)
+            if np.shape(array) != (shape := (len(envs), *leaf.shape)):
+                raise InputError(f"{name} has shape {np.shape(array)}. Give {shape}.")
+            rows[name] = array
+        rows["mask"], acts = True if mask is None else mask, needs_action(rows)
+        if mask is not None and spec.branches:
+            is_stuck = ~np.logical_or.reduceat(rows["mask"], spec.branch_starts, 1).all(1)
+            if (is_stuck & acts).any():
+                raise InputError("A mask forbids every action. Allow one, or end the episode.")
+            rows["mask"][is_stuck] = True
+        self.counts[behaviour] = stop = at + len(envs)
+        if count := int(acts.sum()):
+            self.waiting[behaviour][first] = self.waiting[behaviour].get(first, 0) + count
+        own = self._rows[behaviour][self._batch_starts.setdefault((behaviour, first), at) : stop]
+        if (np.diff(own["env"]) < 0).any():
+            own[:] = own.take(np.argsort(own["env"], kind="stable"))
 
     def record(self, info: Mapping[Any, Any], prefix: str = "", depth: int = _INFO_DEPTH) -> None:
         for key, value in islice(info.items(), MAX_KEYS):
@@ -127,38 +187,37 @@ class SharedStepWriter:
             elif isinstance(value, dict) and depth > 1:
                 self.record(value, f"{prefix}{key}/", depth - 1)
 
-    def post(self, letter: Any) -> None:
-        self.letters[self.env] = seal(letter)
+    def send_to_trainer(self, message: Any) -> None:
+        self.messages[self.instance] = pickle_message(message)
 
     def rows(self, behaviour: str) -> Records:
         return self._rows[behaviour][: self.counts[behaviour]]
 
     def clear(self) -> None:
-        self.counts, self.letters = dict.fromkeys(self.counts, 0), {}
+        self.counts, self.messages, self._batch_starts = dict.fromkeys(self.counts, 0), {}, {}
 
-    def non_finite(self) -> dict[int, str]:
-        """For each env that gave NaN or infinity: the field and its value."""
-        return dict(self._non_finite())
-
-    def withdraw(self, env: int, only_waiting: bool) -> None:
-        """Remove `env`'s rows, or only those of them that ask for an action."""
+    def remove_rows(self, instance: int, only_waiting: bool) -> None:
+        """Remove an instance's rows, or only those of them that need an action."""
         for behaviour in self.counts:
             rows = self.rows(behaviour)
-            ended = (rows["status"] > Status.MIDDLE) & only_waiting
-            kept = rows[(rows["env"] != env) | ended]
+            is_removed = (rows["env"] >= instance) & (rows["env"] < instance + self._size)
+            kept = rows[~(is_removed & needs_action(rows) if only_waiting else is_removed)]
             rows[: len(kept)], self.counts[behaviour] = kept, len(kept)
-            self.waiting[behaviour] = [other for other in self.waiting[behaviour] if other != env]
+            self.waiting[behaviour].pop(instance, None)
 
-    def _non_finite(self) -> Iterator[tuple[int, str]]:
-        for behaviour, fields in self._float_fields.items():
-            # One test over the raw bytes clears the usual round. Other fields can only alarm it.
-            finite = np.isfinite(self._as_floats[behaviour][: self.counts[behaviour]])
-            if b"\0" not in finite.tobytes():
+    def non_finite(self) -> dict[int, str]:
+        """For each instance that gave NaN or infinity: the first such field, and its value."""
+        found = {}
+        for behaviour, floats in self._as_floats.items():
+            # One test of whole rows, read as floats, passes the usual round. Integer fields can
+            # fail it by chance, so the float fields are then tested one by one.
+            if b"\0" not in np.isfinite(floats[: self.counts[behaviour]]).tobytes():
                 continue
             rows = self.rows(behaviour)
-            for name in fields:
-                finite = np.isfinite(rows[name])
-                if not finite.all():
-                    for row, *index in np.argwhere(~finite)[::-1].tolist():
+            for name in ("reward", *self._specs[behaviour].inputs):
+                if rows[name].dtype == np.float32:
+                    for row, *index in np.argwhere(~np.isfinite(rows[name]))[::-1].tolist():
                         place = name if name == "reward" or not index else f"{name}{index}"
-                        yield int(rows["env"][row]), f"{place} is {rows[name][row, *index]}"
+                        instance = int(rows["env"][row]) // self._size * self._size
+                        found[instance] = f"{place} is {rows[name][row, *index]}"
+        return found

@@ -1,4 +1,4 @@
-"""All of Paceline's dealings with Ray: joining, counting CPUs, and calls that have deadlines."""
+"""All use of Ray: joining a cluster, counting CPUs, and remote calls with timeouts."""
 
 import contextlib
 import logging
@@ -48,7 +48,7 @@ class Cluster:
 
     def nodes(self) -> dict[str, int]:
         """The CPUs of each live node that has any."""
-        alive = (node for node in _bounded(self.ray.nodes) if node["Alive"])
+        alive = (node for node in _with_timeout(self.ray.nodes) if node["Alive"])
         counts = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in alive}
         return {node: count for node, count in sorted(counts.items()) if count}
 
@@ -81,7 +81,7 @@ class Cluster:
             if self._joined and not self._users:
                 self._joined.clear()
                 with contextlib.suppress(RunError):
-                    _bounded(self.ray.shutdown)
+                    _with_timeout(self.ray.shutdown)
 
     def _current_address(self) -> str:
         return str(self.ray.get_runtime_context().gcs_address)
@@ -91,7 +91,7 @@ class Cluster:
             return self.nodes()
         from ray._private.state import available_resources_per_node
 
-        found = _bounded(available_resources_per_node)
+        found = _with_timeout(available_resources_per_node)
         free = {node: int(found.get(node, {}).get("CPU", 0)) for node in self.nodes()}
         return {node: count for node, count in free.items() if count}
 
@@ -107,12 +107,12 @@ class Cluster:
                 raise InputError(f"No cluster answers at {address} ({error}). {fix}") from None
         options = {"log_to_driver": False, "logging_level": logging.ERROR}
         try:
-            _bounded(lambda: self.ray.init(address, **options), self._halt, _JOIN_SECONDS)
+            _with_timeout(lambda: self.ray.init(address, **options), self._halt, _JOIN_SECONDS)
         except RunError as error:
             raise InputError(f"Cannot join the cluster at {address}. {error} {fix}") from None
 
 
-def _bounded(
+def _with_timeout(
     call: Callable[[], Any], halt: threading.Event | None = None, seconds: float = _HEAD_SECONDS
 ) -> Any:
     """A call to the head node, on a thread of its own. There Ray also leaves signals alone."""
@@ -135,38 +135,38 @@ class Lost(Exception):
 class Remote:
     """An object on one node, whose method `exchange` always returns within a second."""
 
-    def __init__(self, cluster: Cluster, kind: type, node: str, cpus: int, patience: float) -> None:
+    def __init__(self, cluster: Cluster, kind: type, node: str, cpus: int, timeout: float) -> None:
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        self._ray, self.node, self._patience = cluster.ray, node, patience
+        self._ray, self.node, self._timeout = cluster.ray, node, timeout
         place = NodeAffinitySchedulingStrategy(node, soft=False)
-        # Ray routes a request for nothing through any node, even one that has just died, and a
-        # request for something through ours. So this asks for a byte.
+        # Ray routes a request for no resources through any node, even one that has just died, and
+        # any other request through ours. So this asks for one byte of memory.
         needs = {"num_cpus": cpus, "memory": 1}
         self._actor = self._ray.remote(kind).options(scheduling_strategy=place, **needs).remote()
         self.call: Any = None
-        self._allowance, self._clock = max(patience, _START_SECONDS), AwakeClock()
+        self._seconds_left, self._clock = max(timeout, _START_SECONDS), AwakeClock()
 
     def send(self, *arguments: Any) -> None:
         self.call, self._clock = self._actor.exchange.remote(*arguments), AwakeClock()
 
     def answer(self) -> Any:
         """None if it has not come yet. Raises Lost."""
-        self._allowance -= self._clock.poll()
+        self._seconds_left -= self._clock.poll()
         try:
             answer = self._ray.get(self.call, timeout=0.001)
         except self._ray.exceptions.GetTimeoutError:
-            if self._allowance < 0:
+            if self._seconds_left < 0:
                 raise Lost("it stopped answering") from None
             return None
         except self._ray.exceptions.RayTaskError as error:
             raise RunError(f"On node {self.node[:8]}: {error}") from None
         except self._ray.exceptions.RayError as error:
             raise Lost(str(error).strip().splitlines()[-1][:300]) from None
-        self.call, self._allowance = None, self._patience
+        self.call, self._seconds_left = None, self._timeout
         return answer
 
     def end(self) -> None:
         self.call = None
         with contextlib.suppress(RunError):
-            _bounded(lambda: self._ray.kill(self._actor), seconds=5)
+            _with_timeout(lambda: self._ray.kill(self._actor), seconds=5)

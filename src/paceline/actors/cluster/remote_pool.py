@@ -1,4 +1,4 @@
-"""The trainer's side of a run's outposts: where each is, and moving one whose node is lost."""
+"""Places a run's remote workers on nodes, calls them, and moves one whose node is lost."""
 
 import collections
 import itertools
@@ -17,14 +17,17 @@ from paceline.core.events import Event
 from paceline.errors import InputError, RunError
 from paceline.workers.env_factory import PickledEnvFactory
 from paceline.workers.faults import Halted, Supervision
+from paceline.workers.pool import split_envs
 from paceline.workers.transport import EnvDescription
 
-Order = tuple[str, bytes]
+RemoteCall = tuple[str, bytes]
+"""The name of a method of `RemoteWorker`, and its pickled arguments."""
+Recover = Callable[[range], list[RemoteCall]]
 _MOST_LOSSES = 3
-_LEAST_PATIENCE = 10.0
+_SHORTEST_TIMEOUT = 10.0
 
 
-def order(name: str, *arguments: Any) -> Order:
+def remote_call(name: str, *arguments: Any) -> RemoteCall:
     try:
         return name, cloudpickle.dumps(arguments)
     except Exception as error:
@@ -42,83 +45,76 @@ def spread(workers: int, vacancies: Mapping[str, int]) -> dict[str, int]:
 
 @dataclass
 class Shard:
+    """One node's part of the envs."""
+
     config: RemoteWorkerConfig
     remote: Remote
-    orders: list[Order] = field(default_factory=list)
-    """The first is being carried out."""
+    calls: list[RemoteCall] = field(default_factory=list)
+    """The first is running."""
     result: Any = None
     losses: int = 0
-    """In a row, with no order completed."""
+    """How often its node was lost since it last completed its calls."""
     restarts: int = 0
     activity: list[dict[str, Any]] = field(default_factory=list)
 
 
 class RemotePool:
-    """Started, watched and closed like a `Pool`, but stepped by whole orders."""
+    """Opened, watched and closed like a `Pool`, but each call plays many rounds."""
 
     description: EnvDescription
 
-    def __init__(self, resolved: RunConfig, seed: int, supervision: Supervision) -> None:
-        self.envs, self._settings, self._seed = resolved.envs, resolved.settings, seed
-        self._env_factory, self._supervision = PickledEnvFactory.pack(resolved.source), supervision
+    def __init__(self, config: RunConfig, seed: int, supervision: Supervision) -> None:
+        self.envs, self._settings, self._seed = config.envs, config.settings, seed
+        self._env_factory, self._supervision = PickledEnvFactory.pack(config.source), supervision
         self._cluster: Cluster | None = None
         self._shards: list[Shard] = []
         self._lost_nodes: list[str] = []
-        self._notice: Any = None
+        self.env_params: Any = None
+        """For envs that have yet to start. The others get theirs with each policy snapshot."""
         self.restarts, self.longest_wait = 0, 0.0
 
-    def broadcast(self, letter: Any) -> None:
-        """For envs that have yet to start. The others get theirs with each lineup."""
-        self._notice = letter
-
     def open(self, env_params: Any) -> EnvDescription:
-        self._notice, settings = env_params, self._settings
+        self.env_params, settings, factory = env_params, self._settings, self._env_factory
         self._cluster = cluster = Cluster(str(settings.cluster), self._supervision.halt)
-        asked = min(settings.workers or 1, self.envs)
+        instances = len(range(0, self.envs, factory.instance_size))
+        asked = min(settings.workers or 1, instances)
         free = cluster.vacancies(asked, f"This run, with workers={asked},")
-        counts = spread(asked if settings.workers else self.envs, free)
-        total = sum(counts.values())
-        edges = (self.envs * n // total for n in itertools.accumulate(counts.values(), initial=0))
-        for (node, workers), span in zip(counts.items(), itertools.pairwise(edges), strict=True):
-            sizes = self.envs, range(*span), workers
+        counts = spread(asked if settings.workers else instances, free)
+        shares = split_envs(range(self.envs), factory.instance_size, list(counts.values()))
+        for (node, workers), share in zip(counts.items(), shares, strict=True):
             config = RemoteWorkerConfig(
-                self._env_factory, *sizes, self._seed, settings.limits, settings.threads
+                factory, self.envs, share, workers, self._seed, settings.limits, settings.threads
             )
             self._shards.append(Shard(config, self._place(node, workers)))
-        message = f"{total} workers run on {len(counts)} of the cluster's nodes."
+        message = f"{sum(counts.values())} workers run on {len(counts)} of the cluster's nodes."
         self._supervision.notify(Event("cluster", message, "info", {"workers": counts}))
-        found: list[EnvDescription] = self.carry_out(
-            [order("open", x.config, self._notice) for x in self._shards]
-        )
+        calls = [remote_call("open", x.config, env_params) for x in self._shards]
+        found: list[EnvDescription] = self.run(calls)
         if any(description != found[0] for description in found):
             raise InputError("The env's spaces differ between nodes. Give each the same code.")
         self.description = found[0]
         return self.description
 
-    def carry_out(
-        self,
-        orders: Sequence[Order],
-        catch_up: Callable[[range], list[Order]] | None = None,
-    ) -> list[Any]:
-        """Each shard's result, in env order. A single order goes to all.
+    def run(self, calls: Sequence[RemoteCall], recover: Recover | None = None) -> list[Any]:
+        """Each shard's result, in env order. A single call goes to all of them.
 
-        For the share of envs that has had to move, `catch_up` gives the orders that take the
-        place of its own. Without it, its own is repeated.
+        If a shard has to move to another node, `recover` is given its envs, and returns the calls
+        that replace its own. By default its own is repeated.
         """
         assert self._cluster is not None
-        for shard, own in zip(self._shards, itertools.cycle(orders)):
-            shard.orders = [own]
+        for shard, own in zip(self._shards, itertools.cycle(calls)):
+            shard.calls = [own]
             shard.remote.send(*own)
-        while busy := [shard for shard in self._shards if shard.orders]:
+        while busy := [shard for shard in self._shards if shard.calls]:
             self._cluster.wait([shard.remote for shard in busy], 0.1)
             if self._supervision.halt.is_set():
                 raise Halted
             for shard in busy:
                 try:
-                    if (news := shard.remote.answer()) is not None:
-                        self._take(shard, news)
+                    if (status := shard.remote.answer()) is not None:
+                        self._take(shard, status)
                 except Lost as cause:
-                    self._move(shard, cause, catch_up)
+                    self._move(shard, cause, recover)
         return [shard.result for shard in self._shards]
 
     def activity(self) -> list[dict[str, Any]]:
@@ -128,10 +124,10 @@ class RemotePool:
         if (cluster := self._cluster) is None:
             return
         closing = [shard.remote for shard in self._shards]
-        deadline = time.monotonic() + 3 + self._settings.step_timeout * (not is_hurried)
+        deadline = time.monotonic() + 3 + (0 if is_hurried else self._settings.step_timeout)
         try:
             for remote in closing:
-                remote.send(*order("close", is_hurried))
+                remote.send(*remote_call("close", is_hurried))
             while closing and time.monotonic() < deadline:
                 cluster.wait(closing, 0.1)
                 closing = [remote for remote in closing if self._is_closing(remote)]
@@ -143,50 +139,46 @@ class RemotePool:
 
     def _is_closing(self, remote: Remote) -> bool:
         try:
-            if (news := remote.answer()) is None:
+            if (status := remote.answer()) is None:
                 return True
         except (Lost, RunError):
             return False
-        self._pass_on(news)
-        if not news.is_done:
+        self._forward(status)
+        if not status.is_done:
             remote.send()
-        return not news.is_done
+        return not status.is_done
 
     def _place(self, node: str, cpus: int) -> Remote:
         assert self._cluster is not None
-        patience = max(self._settings.step_timeout, _LEAST_PATIENCE)
-        return Remote(self._cluster, RemoteWorker, node, cpus, patience)
+        timeout = max(self._settings.step_timeout, _SHORTEST_TIMEOUT)
+        return Remote(self._cluster, RemoteWorker, node, cpus, timeout)
 
-    def _pass_on(self, news: RemoteStatus) -> None:
-        for event in news.events:
+    def _forward(self, status: RemoteStatus) -> None:
+        for event in status.events:
             self._supervision.notify(event)
-        if news.printed:
-            self._supervision.show(news.printed)
+        if status.printed:
+            self._supervision.show(status.printed)
 
-    def _take(self, shard: Shard, news: RemoteStatus) -> None:
-        self._pass_on(news)
-        self.restarts, shard.restarts = (
-            self.restarts + news.restarts - shard.restarts,
-            news.restarts,
-        )
-        self.longest_wait = max(self.longest_wait, news.longest_wait)
-        shard.activity = news.activity or shard.activity
-        if news.error is not None:
-            raise news.error
-        if news.stuck[0] > (limit := self._settings.stall_timeout):
+    def _take(self, shard: Shard, status: RemoteStatus) -> None:
+        self._forward(status)
+        self.restarts += status.restarts - shard.restarts
+        shard.restarts = status.restarts
+        self.longest_wait = max(self.longest_wait, status.longest_wait)
+        shard.activity = status.activity or shard.activity
+        if status.error is not None:
+            raise status.error
+        if status.stuck[0] > (limit := self._settings.stall_timeout):
             raise RunError(
-                f"Acting stalled on node {shard.remote.node[:8]}: no sign of life for {limit:g} s. "
-                f"Raise stall_timeout if it needs that long.\n{news.stuck[1]}"
+                f"Acting stalled on node {shard.remote.node[:8]}: no progress for {limit:g} s. "
+                f"Raise stall_timeout if it needs that long.\n{status.stuck[1]}"
             )
-        if news.is_done:
-            shard.result, shard.orders = news.result, shard.orders[1:]
-            shard.losses = shard.losses if shard.orders else 0
-        if shard.orders:
-            shard.remote.send(*(shard.orders[0] if news.is_done else ()))
+        if status.is_done:
+            shard.result, shard.calls = status.result, shard.calls[1:]
+            shard.losses = shard.losses if shard.calls else 0
+        if shard.calls:
+            shard.remote.send(*(shard.calls[0] if status.is_done else ()))
 
-    def _move(
-        self, shard: Shard, cause: Lost, catch_up: Callable[[range], list[Order]] | None
-    ) -> None:
+    def _move(self, shard: Shard, cause: Lost, recover: Recover | None) -> None:
         """To the least loaded node, even if it has no CPUs to spare, so that the run goes on."""
         assert self._cluster is not None
         share, old = shard.config.share, shard.remote.node
@@ -200,16 +192,16 @@ class RemotePool:
                 "the env's code, and resume."
             )
 
-        def burden(node: str) -> tuple[int, float]:
+        def load(node: str) -> tuple[int, float]:
             workers = sum(x.config.workers for x in self._shards if x.remote.node == node)
             return self._lost_nodes.count(node), workers / nodes[node]
 
-        shard.remote = self._place(min(nodes, key=burden), cpus=0)
+        shard.remote = self._place(min(nodes, key=load), cpus=0)
         seed = seeds.derive(self._seed, "moved", len(self._lost_nodes))
         shard.config = shard.config._replace(seed=seed)
-        later = catch_up(share) if catch_up else [x for x in shard.orders[-1:] if x[0] != "open"]
-        shard.orders = [order("open", shard.config, self._notice), *later]
-        shard.remote.send(*shard.orders[0])
+        later = recover(share) if recover else [x for x in shard.calls[-1:] if x[0] != "open"]
+        shard.calls = [remote_call("open", shard.config, self.env_params), *later]
+        shard.remote.send(*shard.calls[0])
         facts = {"fault": "node", "cause": loss, "env": share[0], "node": old}
         message = f"{loss}. They start again on node {shard.remote.node[:8]}."
         self._supervision.notify(Event("fault", message, facts=facts))

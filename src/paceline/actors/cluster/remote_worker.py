@@ -1,4 +1,4 @@
-"""A node's part of a run: a supervised pool and a collector, which the trainer gives orders."""
+"""A node's part of a run: a supervised pool and a collector, which the trainer calls remotely."""
 
 import collections
 import threading
@@ -52,25 +52,27 @@ class RemoteStatus(NamedTuple):
 
 
 class RemoteWorker:
-    """A Ray actor. Orders are carried out on a thread, so that it can always answer."""
+    """A Ray actor. Calls run on another thread, so that `exchange` can always answer."""
 
     def __init__(self) -> None:
         self._thread, self._halt = WatchedThread("acting", lambda error: None), threading.Event()
         self._events = collections.deque[Event]()
         self._printed = collections.deque[str](maxlen=_MOST_PRINTED)
         self._pool: Pool | None = None
-        self._job: futures.Future[Any] = futures.Future()
+        self._call: futures.Future[Any] = futures.Future()
         self._described_at = 0.0
 
-    def exchange(self, order: str = "", arguments: bytes = b"") -> RemoteStatus:
-        """Begin the method named `order`, if there is one, and say how things stand."""
-        if order == "close":
+    def exchange(self, name: str = "", arguments: bytes = b"") -> RemoteStatus:
+        """Start the named method, if one is named, and report on the method that is running."""
+        if name == "close":
             self._halt.set()
-        if order:
-            method = getattr(self, f"_{order}")
-            self._job = self._thread.submit("acting", lambda: method(*cloudpickle.loads(arguments)))
-        is_done = bool(futures.wait([self._job], _ANSWER_SECONDS).done)
-        error = self._job.exception() if is_done else None
+        if name:
+            method = getattr(self, f"_{name}")
+            self._call = self._thread.submit(
+                "acting", lambda: method(*cloudpickle.loads(arguments))
+            )
+        is_done = bool(futures.wait([self._call], _ANSWER_SECONDS).done)
+        error = self._call.exception() if is_done else None
         if error is not None and not isinstance(error, InputError | RunError):
             error = RunError(f"{error!r}\n{stacks.render(stacks.of_exception(error))}")
         pool, doing, now, activity = self._pool, self._thread.activity, time.monotonic(), None
@@ -79,7 +81,7 @@ class RemoteWorker:
         is_busy = doing.is_timed and not is_done
         return RemoteStatus(
             is_done,
-            self._job.result() if is_done and error is None else None,
+            self._call.result() if is_done and error is None else None,
             error,
             _drained(self._events),
             "".join(_drained(self._printed)),
@@ -89,14 +91,14 @@ class RemoteWorker:
             (now - doing.since, stacks.render(self._thread.stack())) if is_busy else (0.0, ""),
         )
 
-    def _open(self, config: RemoteWorkerConfig, notice: Any) -> EnvDescription:
+    def _open(self, config: RemoteWorkerConfig, env_params: Any) -> EnvDescription:
         cache.want()
         runtime.start(config.threads)
         watch = Supervision(config.limits, self._events.append, self._printed.append, self._halt)
         env_factory, envs, share, workers, seed, *_ = config
         self._pool = pool = Pool(env_factory, envs, workers, seed, watch, share)
         self._thread.begin("starting the envs", is_timed=False)
-        return pool.open(notice)
+        return pool.open(env_params)
 
     def _begin(
         self, memories: Mapping[str, int], snapshot: PolicySnapshot, seed: int, first_round: int
@@ -113,7 +115,7 @@ class RemoteWorker:
     def _play(
         self, snapshot: PolicySnapshot | None, rounds: int, seconds: float
     ) -> tuple[RolloutBatch, float]:
-        """Spread over at least `seconds`. Also returns the time that went on acting."""
+        """Spread the rounds over at least `seconds`. Also returns the time spent acting."""
         self._snapshot, began = snapshot or self._snapshot, time.monotonic()
         acting = self._collector.seconds["acting"]
         done, burst = 0, burst_rounds(seconds / rounds, rounds)

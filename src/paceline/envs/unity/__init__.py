@@ -1,1 +1,1 @@
-"""Unity games, through the ML-Agents protocol. All but `settings` need the extra `unity`."""
+"""Unity games, through the ML-Agents protocol. Running one needs the extra `unity`."""

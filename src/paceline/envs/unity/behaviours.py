@@ -20,9 +20,10 @@ class Behaviour:
         self._sensors = [Sensor(one, package_version) for one in sample.observations]
         self._continuous, self._branches = brain.actions.continuous, list(brain.actions.branches)
         self._is_old = not (self._continuous or self._branches)  # From before hybrid actions.
-        if self._is_old:
-            self._continuous = sum(brain.old_sizes) * bool(brain.old_is_continuous)
-            self._branches = list(brain.old_sizes) * (not brain.old_is_continuous)
+        if self._is_old and brain.old_is_continuous:
+            self._continuous = sum(brain.old_sizes)
+        elif self._is_old:
+            self._branches = list(brain.old_sizes)
         if not self._sensors or not (self._continuous or self._branches):
             raise InputError(f"The behaviour {name} needs observations and actions. Add some.")
         counts = [*self._branches, self._continuous + 1]
@@ -66,11 +67,8 @@ class Behaviour:
     def write_idle(self, info: Any, into: Any) -> None:
         """For an agent that no policy plays: zeros, and the first choices that it allows."""
         forbidden = np.array(info.forbidden[:] or [False] * sum(self._branches), np.bool_)
-        choices = (
-            [part.argmin() for part in np.split(forbidden, np.cumsum(self._branches))[:-1]]
-            if self._branches
-            else []
-        )
+        per_branch = np.split(forbidden, np.cumsum(self._branches, dtype=int))[:-1]
+        choices = [part.argmin() for part in per_branch]
         self.write((np.zeros(self._continuous), np.array(choices, np.int64)), into)
 
 

@@ -1,4 +1,4 @@
-"""The conversation with one game: the handshake, then a command and an answer in turn."""
+"""The protocol with one game: a handshake, then commands and answers in turn."""
 
 import contextlib
 import subprocess
@@ -6,33 +6,38 @@ import time
 from typing import Any
 
 from paceline.core import seeds
-from paceline.envs.interface import Start
+from paceline.envs.interface import StartInfo
 from paceline.envs.unity import messages, player, side_channels
-from paceline.envs.unity.connection import Link
+from paceline.envs.unity.connection import GameConnection
 from paceline.envs.unity.settings import EDITOR_PORT, UnityEnv
 from paceline.errors import EnvQuit, InputError
 
 _POLL_SECONDS, _PAUSE_SECONDS, _QUIT_SECONDS = 0.2, 5.0, 5.0
 
 
-class Replayed(Exception):
-    """The Editor was started afresh, so every episode in it is gone."""
+class EditorRestarted(Exception):
+    """Play was pressed again in the Editor, so all its episodes are lost."""
 
 
-class Session:
-    def __init__(self, game: UnityEnv, start: Start) -> None:
+class Communicator:
+    def __init__(self, game: UnityEnv, start: StartInfo) -> None:
         self._game, self._start = game, start
         executable = None if game.path is None else player.find_executable(game.path)
-        port = game.port and game.port + start.number
-        self._link = Link(game.host, port if executable else port or EDITOR_PORT)
+        port = game.port and game.port + start.envs.start
+        self._connection = GameConnection(game.host, port if executable else port or EDITOR_PORT)
         self._process: subprocess.Popen[bytes] | None = None
-        self._has_met, self._unsent = False, b""
+        self._has_connected, self._unsent = False, b""
         try:
             if executable is None:
-                print(f"Listening on port {self._link.port}. Press Play in the Editor.", flush=True)
+                print(
+                    f"Listening on port {self._connection.port}. Press Play in the Editor.",
+                    flush=True,
+                )
             else:
-                self._process = player.launch(game, executable, self._link.port, start.number)
-            self._greet(self._receive())
+                self._process = player.launch(
+                    game, executable, self._connection.port, start.envs.start
+                )
+            self._handshake(self._receive())
         except BaseException:
             self.close()
             raise
@@ -42,25 +47,25 @@ class Session:
         message.input.step.command = command
         message.input.step.side_channel = self._unsent + side_channel
         self._unsent = b""
-        self._link.reply(message)
+        self._connection.reply(message)
         answer = self._receive()
         if answer.output.about.version and not answer.output.HasField("step"):
-            self._greet(answer)
-            raise Replayed
+            self._handshake(answer)
+            raise EditorRestarted
         return answer.output
 
     def close(self) -> None:
         try:
-            self._link.hang_up()
+            self._connection.tell_game_to_stop()
             if self._process is not None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_QUIT_SECONDS if self._has_met else 0)
+                    self._process.wait(_QUIT_SECONDS if self._has_connected else 0)
                 self._process.kill()
                 self._process.wait(_QUIT_SECONDS)
         finally:
-            self._link.close()
+            self._connection.close()
 
-    def _greet(self, hello: Any) -> None:
+    def _handshake(self, hello: Any) -> None:
         about = hello.output.about
         if about.version.split(".")[0] != messages.VERSION.split(".")[0]:
             raise InputError(
@@ -75,25 +80,24 @@ class Session:
         welcome.num_areas = self._game.num_areas
         for capability in welcome.capabilities.DESCRIPTOR.fields:
             setattr(welcome.capabilities, capability.name, True)
-        self._link.reply(reply)
-        self._has_met, self._unsent = True, side_channels.engine_frames(self._game)
+        self._connection.reply(reply)
+        self._has_connected, self._unsent = True, side_channels.engine_frames(self._game)
         self._receive()  # It only asks for the first command.
 
     def _receive(self) -> Any:
-        """The pool keeps the deadline, except for an Editor that has begun to play."""
-        began, has_told = time.monotonic(), False
+        """The pool enforces the timeout. An Editor that has connected may pause for any time."""
+        began, has_warned = time.monotonic(), False
         while True:
-            if (message := self._link.receive(_POLL_SECONDS)) is not None:
+            if (message := self._connection.receive(_POLL_SECONDS)) is not None:
                 break
             if self._process is not None and (code := self._process.poll()) is not None:
-                hint = (
-                    "" if self._has_met else " before it connected. Try no_graphics, or see its log"
-                )
+                hint = " before it connected. Try no_graphics, or see its log"
+                hint = "" if self._has_connected else hint
                 raise ChildProcessError(f"The game exited with code {code}{hint}.")
-            if self._process is None and self._has_met:
+            if self._process is None and self._has_connected:
                 self._start.keep_alive()
-                if not has_told and time.monotonic() - began > _PAUSE_SECONDS:
-                    has_told = True
+                if not has_warned and time.monotonic() - began > _PAUSE_SECONDS:
+                    has_warned = True
                     print("The Editor seems to be paused. Waiting for it to go on.", flush=True)
         if message.header.status == messages.OK:
             return message

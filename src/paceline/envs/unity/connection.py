@@ -1,4 +1,4 @@
-"""The connection to one game. Unity dials, and each call of its one method waits for our reply."""
+"""The gRPC server for one game. The game is the client, and each call waits for our reply."""
 
 import contextlib
 import errno
@@ -19,7 +19,7 @@ _LARGEST_MESSAGE = 2**30
 Replies = queue.SimpleQueue[bytes]  # Quicker to wake than a future.
 
 
-class Link:
+class GameConnection:
     def __init__(self, host: str | None, port: int | None) -> None:
         """Without a `host` it listens on loopback, and without a `port` on any free one."""
         self._calls: queue.SimpleQueue[tuple[bytes, Replies]] = queue.SimpleQueue()
@@ -53,7 +53,7 @@ class Link:
         if call is not None:
             call.put(message.SerializeToString())
 
-    def hang_up(self) -> None:
+    def tell_game_to_stop(self) -> None:
         """Tell the game to stop, now or at its next call."""
         self._is_closed = True
         while True:
@@ -62,7 +62,7 @@ class Link:
                 return
 
     def close(self) -> None:
-        self.hang_up()
+        self.tell_game_to_stop()
         self._server.stop(0.2).wait(1)
 
     def _serve(self, request: bytes, context: Any) -> bytes:
@@ -96,8 +96,7 @@ def _holder(port: int) -> str:
             if is_there and connection.status == psutil.CONN_LISTEN and connection.pid:
                 process = psutil.Process(connection.pid)
                 if any("paceline" in word for word in process.cmdline()):
-                    return f"Paceline's process {process.pid}" + " (this one)" * (
-                        process.pid == os.getpid()
-                    )
+                    which = " (this one)" if process.pid == os.getpid() else ""
+                    return f"Paceline's process {process.pid}{which}"
                 return f"process {process.pid} ({process.name()})"
     return "a process that this user cannot see"

@@ -1,44 +1,40 @@
-"""A Unity game as an `Env`. Its agents come, go and decide as they like, and it never ends."""
+"""A Unity game as a `Simulator`. Its agents join, leave and act at any time, and it never ends."""
 
 import collections
-import heapq
+import itertools
 import time
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from paceline.core.rows import Status
 from paceline.core.specs import Spec
-from paceline.envs.interface import Start, StepWriter
-from paceline.envs.policy_mapping import MappingRules
+from paceline.envs.interface import Simulator, StartInfo, StepWriter, split_actions
+from paceline.envs.policy_mapping import MappingRules, SlotAllocator
 from paceline.envs.unity import messages, side_channels
 from paceline.envs.unity.behaviours import Behaviour
-from paceline.envs.unity.communicator import Replayed, Session
+from paceline.envs.unity.communicator import Communicator, EditorRestarted
 from paceline.envs.unity.settings import UnityEnv
 from paceline.errors import InputError
 from paceline.settings.samplers import Sampler
 
-_FEWEST_SEATS, _SMALLEST_GROUP = 256, 4
+_FEWEST_SLOTS, _SMALLEST_GROUP = 256, 4
 _SEARCH_EXCHANGES, _SEARCH_SECONDS = 2000, 10.0
 
 
-class _Player(NamedTuple):
-    seat: int
-    obs: Any
+class Game(Simulator):
+    resets_itself = True
+    can_reseed = False  # It is seeded only as it starts.
 
-
-class Game:
-    episode_limit: int | None = None
-
-    def __init__(self, settings: UnityEnv, mapping_rules: MappingRules, start: Start) -> None:
+    def __init__(self, settings: UnityEnv, mapping_rules: MappingRules, start: StartInfo) -> None:
         self._rules, self._seed = mapping_rules, start.seed
         self._brains: dict[str, Any] = {}  # These three go by the game's key, "Name?team=0".
         self._behaviours: dict[str, Behaviour] = {}
         self._policies: dict[str, str] = {}
-        self._samplers: Mapping[str, Sampler] = {}
-        self._opening: Any = None  # The answer to the first reset, until `reset` has read it.
-        self._unsent, self._told = b"", set[object]()
-        self.receive(start.letter or {})
-        self._session = Session(settings, start)
+        self._first_output: Any = None  # Of the first reset, until `reset` has read it.
+        self._unsent, self._warned = b"", set[object]()
+        self.receive_from_trainer(start.message or {})
+        self._communicator = Communicator(settings, start)
         try:
             self._describe(self._search())
         except BaseException:
@@ -46,59 +42,60 @@ class Game:
             raise
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
-        """The game was seeded when it started, and cannot be again."""
-        self._players: dict[tuple[str, int], _Player] = {}
-        self._free = {name: list(range(spec.max_agents)) for name, spec in self.specs.items()}
-        output, self._opening = self._opening or self._restart(), None
+        self._live: dict[tuple[str, int], tuple[int, Any]] = {}  # Slot and last observation.
+        self._slots = SlotAllocator(self.specs)
+        output, self._first_output = self._first_output or self._restart(), None
         self._read(output, out)
 
-    def step(self, actions: Mapping[str, Sequence[Any]], out: StepWriter) -> bool:
-        chosen = {name: iter(own) for name, own in actions.items()}
+    def step(self, actions: Mapping[str, Any], out: StepWriter) -> bool:
+        chosen = {k: iter(split_actions(self.specs[k].actions, x)) for k, x in actions.items()}
         try:
             output = self._answer(self._latest, chosen)
-        except Replayed:
-            for (key, _), (seat, obs) in self._players.items():
-                out.add(self._policy(key), seat, Status.LOST, 0.0, obs)
+        except EditorRestarted:
+            for (key, _), (slot, obs) in self._live.items():
+                out.add(self._policy(key), slot, Status.LOST, 0.0, obs)
             return True
         self._read(output, out)
         return False
 
-    def receive(self, letter: Mapping[str, Sampler]) -> None:
-        changed = {name: x for name, x in letter.items() if x != self._samplers.get(name)}
+    def receive_from_trainer(self, message: Mapping[str, Sampler]) -> None:
+        changed = {name: x for name, x in message.items() if x != self._param_samplers.get(name)}
         self._unsent += side_channels.parameter_frames(changed, self._seed)
-        self._samplers = letter
+        self._param_samplers = message
 
     def close(self) -> None:
-        self._session.close()
+        self._communicator.close()
 
     def _search(self) -> Any:
-        """Play idly until every policy and team that the user named has shown up, or time is up."""
-        self._opening = output = self._restart()
+        """Send idle actions until every policy and team that the user named has appeared."""
+        self._first_output = output = self._restart()
         began = time.monotonic()
-        for exchanges in range(2**62):
+        for exchanges in itertools.count():
             found = {self._policy(key) for key in self._behaviours}
             teams = {behaviour.team for behaviour in self._behaviours.values()}
             is_all = found >= self._rules.policies.keys() and len(teams) > self._rules.needs_teams
             is_late = exchanges >= _SEARCH_EXCHANGES or time.monotonic() - began > _SEARCH_SECONDS
             if found and (is_all or is_late):
                 break
-            self._opening, output = None, self._answer(output, {})
+            self._first_output, output = None, self._answer(output, {})
         return output
 
     def _describe(self, output: Any) -> None:
         agents = [(x.key, info) for x in output.step.infos for info in x.value.agents]
         groups = collections.Counter(info.group_id for _, info in agents if info.group_id)
         group = max([_SMALLEST_GROUP, *groups.values()])
-        seats = self._rules.max_agents or max(_FEWEST_SEATS, 2 << len(agents).bit_length())
-        self.specs, self.teams = dict[str, Spec](), dict[str, tuple[int, ...]]()
+        slots = self._rules.max_agents or max(_FEWEST_SLOTS, 2 << len(agents).bit_length())
+        self.specs, teams = {}, dict[str, tuple[int, ...]]()
         for key, behaviour in sorted(self._behaviours.items()):
-            spec = Spec(behaviour.observations, behaviour.actions, seats, 1, group, open_ended=True)
+            spec = Spec(behaviour.observations, behaviour.actions, slots, 1, group)
+            spec = replace(spec, has_sparse_slots=True, export_form="unity")
             if self.specs.setdefault(name := self._policy(key), spec) != spec:
                 raise InputError(f"{key} differs from the rest of {name}. Give it its own name.")
-            self.teams[name] = tuple(sorted({*self.teams.get(name, ()), behaviour.team}))
+            teams[name] = tuple(sorted({*teams.get(name, ()), behaviour.team}))
+        self.teams = teams
 
     def _restart(self) -> Any:
-        self._unsent = side_channels.parameter_frames(self._samplers, self._seed)
+        self._unsent = side_channels.parameter_frames(self._param_samplers, self._seed)
         return self._exchange(messages.RESET, messages.new_message())
 
     def _answer(self, output: Any, chosen: Mapping[str, Any]) -> Any:
@@ -118,14 +115,14 @@ class Game:
 
     def _exchange(self, command: int, message: Any) -> Any:
         side_channel, self._unsent = self._unsent, b""
-        output = self._session.exchange(command, message, side_channel)
+        output = self._communicator.exchange(command, message, side_channel)
         self._brains |= {brain.name: brain for brain in output.about.brains}
         for entry in _entries(output):
             if entry.key not in self._behaviours:
                 if entry.key not in self._brains:
                     raise InputError(f"The game sent agents of {entry.key}, but not their actions.")
                 parts = self._brains[entry.key], entry.value.agents[0]
-                self._behaviours[entry.key] = Behaviour(*parts, self._session.package_version)
+                self._behaviours[entry.key] = Behaviour(*parts, self._communicator.package_version)
         return output
 
     def _read(self, output: Any, out: StepWriter) -> None:
@@ -133,9 +130,8 @@ class Game:
         for entry in _entries(output):
             if self._policy(entry.key) not in self.specs:
                 name = self._behaviours[entry.key].name
-                self._tell(
-                    name, f"{name} appeared late, so it stands idle. Name it in a new run's file."
-                )
+                text = f"{name} appeared late, so it stands idle. Name it in a new run's file."
+                self._warn_once(name, text)
                 continue
             # Endings first, since one message can end an agent and begin it again.
             for info in sorted(entry.value.agents, key=lambda info: not info.done):
@@ -144,28 +140,24 @@ class Game:
             if channel == side_channels.STATISTICS:
                 out.record(side_channels.statistic(payload))
             else:
-                self._tell(channel, f"Nothing reads the game's side channel {channel}.")
+                self._warn_once(channel, f"Nothing reads the game's side channel {channel}.")
 
     def _add(self, key: str, info: Any, out: StepWriter) -> None:
         behaviour, name = self._behaviours[key], self._policy(key)
-        player = self._players.pop((key, info.id), None)
-        if player is None and info.done:
+        live = self._live.pop((key, info.id), None)
+        if live is None and info.done:
             return  # It never asked for a decision.
-        if player is None and not self._free[name]:
-            raise InputError(
-                f"{name} has over {self.specs[name].max_agents} agents. Raise max_agents."
-            )
-        seat = player.seat if player else heapq.heappop(self._free[name])
-        obs, status, rewards = behaviour.observation(info), Status.FIRST, (0.0, 0.0)
-        if player is not None:
+        slot = live[0] if live else self._slots.acquire(name)
+        status, reward, shared = int(Status.FIRST), 0.0, 0.0
+        if live is not None:
             status = Status.after(info.done and not info.max_step_reached, info.done)
-            rewards = info.reward + info.group_reward, info.group_reward
-        side = info.group_id, behaviour.team
-        out.add(name, seat, status, rewards[0], obs, behaviour.mask(info), *side, rewards[1])
+            reward, shared = info.reward + info.group_reward, info.group_reward
+        obs, mask = behaviour.observation(info), behaviour.mask(info)
+        out.add(name, slot, status, reward, obs, mask, info.group_id, behaviour.team, shared)
         if info.done:
-            heapq.heappush(self._free[name], seat)
+            self._slots.release(name, slot)
         else:
-            self._players[key, info.id] = _Player(seat, obs)
+            self._live[key, info.id] = slot, obs
 
     def _policy(self, key: str) -> str:
         if key not in self._policies:
@@ -173,9 +165,9 @@ class Game:
             self._policies[key] = self._rules.policy_of(name) or name
         return self._policies[key]
 
-    def _tell(self, subject: object, text: str) -> None:
-        if subject not in self._told:
-            self._told.add(subject)
+    def _warn_once(self, subject: object, text: str) -> None:
+        if subject not in self._warned:
+            self._warned.add(subject)
             print(f"Warning: {text}", flush=True)
 
 

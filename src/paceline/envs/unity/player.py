@@ -26,18 +26,17 @@ def find_executable(path: str) -> Path:
 
 
 def launch(game: UnityEnv, executable: Path, port: int, index: int) -> "subprocess.Popen[bytes]":
-    is_blind = game.no_graphics or (game.no_graphics_monitor and index > 0)
-    command = [str(executable), *["-nographics", "-batchmode"] * is_blind]
+    command = [str(executable)]
+    if game.no_graphics or (game.no_graphics_monitor and index > 0):
+        command += ["-nographics", "-batchmode"]
     command += ["--mlagents-port", str(port)]
     if game.log_folder and "-logfile" not in map(str.lower, game.args):
         Path(game.log_folder).mkdir(parents=True, exist_ok=True)
         command += ["-logFile", str(Path(game.log_folder, f"Player-{index}.log"))]
     try:
         # In a session of its own, so that Ctrl-C reaches the trainer, which then closes the game.
-        return subprocess.Popen(
-            [*command, *game.args], stdin=subprocess.DEVNULL, start_new_session=True
-        )
+        command += game.args
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
     except OSError as error:
-        raise InputError(
-            f"Cannot start {executable}: {error.strerror}. Use a build for this system."
-        ) from None
+        fix = "Use a build for this system."
+        raise InputError(f"Cannot start {executable}: {error.strerror}. {fix}") from None

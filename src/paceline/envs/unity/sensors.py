@@ -1,4 +1,4 @@
-"""A game's observations as arrays. Pictures come out with their channels first."""
+"""A game's observations as arrays. Images come out with their channels first."""
 
 import io
 import itertools
@@ -16,7 +16,7 @@ from paceline.errors import InputError
 
 _NONE, _TRANSLATIONAL, _VARIABLE = 1, 2, 4
 _PNG_SIGNATURE_BYTES = 8
-_MOST_PICTURES = 256
+_MOST_IMAGES = 256
 
 
 class Sensor:
@@ -24,13 +24,11 @@ class Sensor:
         self._shape, properties = tuple(sample.shape), tuple(sample.dimension_properties)
         self._is_png = bool(sample.compression)
         self._is_set = len(self._shape) == 2 and properties[:1] == (_VARIABLE,)
-        self._channels_are_last = len(self._shape) == 3 and (
-            properties == (_TRANSLATIONAL, _TRANSLATIONAL, _NONE)
-            or (
-                properties[:2] != (_NONE, _TRANSLATIONAL)
-                and package_version[:2] in ("0.", "1.", "2.")
-            )
-        )
+        is_marked_last = properties == (_TRANSLATIONAL, _TRANSLATIONAL, _NONE)
+        is_marked_first = properties[:2] == (_NONE, _TRANSLATIONAL)
+        is_old = package_version[:2] in ("0.", "1.", "2.")  # Unmarked images have channels last.
+        is_last = is_marked_last or (is_old and not is_marked_first)
+        self._channels_are_last = len(self._shape) == 3 and is_last
         shape = self._shape[2:] + self._shape[:2] if self._channels_are_last else self._shape
         if self._is_set:
             self.space = Space("Sequence", (shape[0], shape[1] + 1), "float32")
@@ -39,7 +37,7 @@ class Sensor:
 
     def read(self, observation: Any) -> Array:
         if self._is_png:
-            return self._picture(observation)
+            return self._image(observation)
         values = np.frombuffer(_packed(observation.floats), np.float32)
         if values.size != math.prod(self._shape):
             raise InputError(
@@ -51,30 +49,30 @@ class Sensor:
             return values.compress(~(np.square(values).sum(axis=1) < PADDING), axis=0)
         return np.moveaxis(values, 2, 0) if self._channels_are_last else values
 
-    def _picture(self, observation: Any) -> Array:
-        channels, *mapping_rules = self.space.shape
-        pieces = list(itertools.islice(_split(observation.png), _MOST_PICTURES + 1))
+    def _image(self, observation: Any) -> Array:
+        channels, *size = self.space.shape
+        pieces = list(itertools.islice(_split(observation.png), _MOST_IMAGES + 1))
         # Read from each header before any decoding, since a small PNG can unpack to gigabytes.
         found = {(int.from_bytes(x[20:24], "big"), int.from_bytes(x[16:20], "big")) for x in pieces}
-        if found != {tuple(mapping_rules)} or len(pieces) > _MOST_PICTURES:
+        if found != {tuple(size)} or len(pieces) > _MOST_IMAGES:
             raise InputError(
-                f"The sensor {observation.name} sent pictures of {sorted(found)[0]}, and began as "
+                f"The sensor {observation.name} sent images of {sorted(found)[0]}, and began as "
                 f"{self._shape}. Give every agent of a behaviour the same sensors."
             )
         return decode_png(observation.png, channels, observation.channel_mapping)
 
 
 def decode_png(data: bytes, channels: int, mapping: Sequence[int]) -> Array:
-    """[channels, height, width] uint8, from RGB pictures back to back.
+    """[channels, height, width] uint8, from RGB images back to back.
 
     `mapping` gives each plane's channel, or -1. Planes that share a channel are averaged.
     """
-    pictures = [Image.open(io.BytesIO(png), formats=["PNG"]).convert("RGB") for png in _split(data)]
-    planes = np.concatenate([np.moveaxis(np.asarray(picture), 2, 0) for picture in pictures])
+    images = [Image.open(io.BytesIO(png), formats=["PNG"]).convert("RGB") for png in _split(data)]
+    planes = np.concatenate([np.moveaxis(np.asarray(image), 2, 0) for image in images])
     targets = np.array(mapping[:] or ([0, 0, 0] if channels == 1 else range(channels)))
     if len(targets) > len(planes) or set(targets[targets >= 0].tolist()) != set(range(channels)):
         raise InputError(
-            f"A picture has {len(planes)} planes, mapped as {targets.tolist()}, which does not "
+            f"An image has {len(planes)} planes, mapped as {targets.tolist()}, which does not "
             f"give its {channels} channels. Check the sensor."
         )
     groups = (planes[np.flatnonzero(targets == channel)] for channel in range(channels))
@@ -88,7 +86,7 @@ def _packed(floats: Any) -> bytes:
 
 
 def _split(data: bytes) -> Iterator[bytes]:
-    """By walking each picture's chunks, since its contents could look like a signature."""
+    """By walking each image's chunks, since its contents could look like a signature."""
     start, at = 0, _PNG_SIGNATURE_BYTES
     while at + 12 <= len(data):
         is_last = data[at + 4 : at + 8] == b"IEND"

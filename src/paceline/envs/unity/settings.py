@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field
 
@@ -29,6 +29,8 @@ Port = Annotated[Count, Field(le=65_535)]
 
 class UnityEnv(Settings):
     """A built game, or without a path the Editor. Pass it wherever an env is wanted."""
+
+    env_prefix: ClassVar[str] = "unity:"
 
     path: Annotated[str | None, BeforeValidator(_path)] = None
     """Of the build."""

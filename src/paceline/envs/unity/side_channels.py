@@ -47,7 +47,7 @@ def parameter_frame(name: str, sampler: Sampler, seed: int) -> bytes:
         body = struct.pack("<if", 0, value)
     elif kind in _SAMPLERS:
         numbers = np.array(value, "<f4").ravel()
-        count = struct.pack("<i", len(numbers)) * (kind == "ranges")
+        count = struct.pack("<i", len(numbers)) if kind == "ranges" else b""
         body = struct.pack("<iii", 1, seed, _SAMPLERS[kind]) + count + numbers.tobytes()
     else:
         raise InputError(f"Unity takes {name} only as a number, uniform, gaussian or ranges.")
@@ -67,7 +67,8 @@ def frames(data: bytes) -> Iterator[tuple[uuid.UUID, bytes]]:
 def statistic(payload: bytes) -> dict[str, float]:
     """As an entry of `info`."""
     value, mode = struct.unpack("<fi", payload[-8:])
-    return {payload[4:-8].decode(errors="replace") + SUM_SUFFIX * (mode == _SUMMED): value}
+    name = payload[4:-8].decode(errors="replace")
+    return {name + SUM_SUFFIX if mode == _SUMMED else name: value}
 
 
 def _frame(channel: uuid.UUID, payload: bytes) -> bytes:

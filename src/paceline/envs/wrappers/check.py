@@ -1,86 +1,72 @@
-"""An env under examination: the same env, noting in its `info` what training would let pass."""
+"""For `check`: times an env's steps, and reports observations that do not fit their space."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from paceline.core.specs import leaf_name
 from paceline.envs.gymnasium import GymEnv
-from paceline.envs.interface import StepWriter
+from paceline.envs.interface import SimulatorWrapper, StepWriter
 from paceline.envs.source import EnvSource
 
 PROBLEM, NOTE, STEP_SECONDS = "problem: ", "note: ", "seconds"
+"""Findings travel as metric keys with these prefixes."""
 
 
-class CheckWrapper:
-    """Both an `Env` and the `StepWriter` of the env inside it, so that it sees raw values."""
+class CheckWrapper(SimulatorWrapper):
+    """Also acts as the inner env's `StepWriter`, to see values before they are converted."""
 
     def __init__(self, source: EnvSource) -> None:
-        self._env = source.open()
-        self.specs, self.episode_limit = self._env.specs, self._env.episode_limit
-        self.teams = self._env.teams
+        super().__init__(source.open())
         self._seen: set[tuple[str, str]] = set()
-        self._out: StepWriter
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
-        self._out = out
-        self._env.reset(seed, self)
+        self._out, self._overhead = out, 0.0
+        self.inner.reset(seed, self)
 
-    def step(self, actions: Mapping[str, Sequence[Any]], out: StepWriter) -> bool:
-        self._own_seconds, began = 0.0, time.perf_counter()
-        has_ended = self._env.step(actions, self)
-        out.record({STEP_SECONDS: time.perf_counter() - began - self._own_seconds})
+    def step(self, actions: Mapping[str, Any], out: StepWriter) -> bool:
+        self._overhead, began = 0.0, time.perf_counter()
+        has_ended = self.inner.step(actions, self)
+        out.record({STEP_SECONDS: time.perf_counter() - began - self._overhead})
         return has_ended
 
-    def receive(self, letter: Any) -> None:
-        self._env.receive(letter)
-
-    def close(self) -> None:
-        self._env.close()
-
     def add(
-        self, behaviour: str, agent: int, status: int, reward: Any, obs: Any, *more: Any
+        self, behaviour: str, agent: int, status: int, reward: Any, obs: Any, *more: Any, **kw: Any
     ) -> None:
         began = time.perf_counter()
-        self._out.add(behaviour, agent, status, reward, obs, *more)
-        if isinstance(self._env, GymEnv):
+        self._out.add(behaviour, agent, status, reward, obs, *more, **kw)
+        if isinstance(self.inner, GymEnv):
             for path, _ in self.specs[behaviour].observations.leaves():
-                space, value = self._env.wrapped.observation_space, obs
+                space, value = self.inner.wrapped.observation_space, obs
                 for key in path:
                     space, value = space[key], value[key]
                 if hasattr(space, "low"):
                     self._inspect(leaf_name(path), space, np.asarray(value))
-        self._own_seconds = time.perf_counter() - began
+        self._overhead += time.perf_counter() - began
+
+    def add_batch(self, *arguments: Any, **options: Any) -> None:
+        self._out.add_batch(*arguments, **options)
 
     def record(self, info: Mapping[Any, Any]) -> None:
-        """The env's own values are left out."""
+        """The env's own metrics are left out."""
 
-    def post(self, letter: Any) -> None:
-        self._out.post(letter)
+    def send_to_trainer(self, message: Any) -> None:
+        self._out.send_to_trainer(message)
 
     def _inspect(self, name: str, space: Any, value: Any) -> None:
         if value.dtype != space.dtype:
-            self._say(
-                NOTE,
-                name,
-                f"is {value.dtype}, but {space.dtype} is declared. Training converts it; return "
-                f"{space.dtype} to silence this.",
-            )
+            fix = f"Training converts it; return {space.dtype} to silence this."
+            self._report(NOTE, name, f"is {value.dtype}, but {space.dtype} is declared. {fix}")
         with np.errstate(over="ignore", invalid="ignore"):
             value = value.astype(space.dtype).reshape(space.shape)
         for index in np.argwhere((value < space.low) | (value > space.high))[:1].tolist():
-            at = tuple(index)
-            bounds = f"[{space.low[at]:g}, {space.high[at]:g}]"
-            self._say(
-                PROBLEM,
-                name,
-                f"holds {value[at]:g} at {index}, outside its declared bounds {bounds}. Widen "
-                "observation_space, or clip the value.",
-            )
+            at, fix = tuple(index), "Widen observation_space, or clip the value."
+            bounds = f"its declared bounds [{space.low[at]:g}, {space.high[at]:g}]"
+            self._report(PROBLEM, name, f"holds {value[at]:g} at {index}, outside {bounds}. {fix}")
 
-    def _say(self, level: str, name: str, text: str) -> None:
+    def _report(self, level: str, name: str, text: str) -> None:
         if (level, name) not in self._seen:
             self._seen.add((level, name))
             self._out.record({f"{level}{name} {text}": 1})

@@ -1,12 +1,12 @@
-"""A Gymnasium env under remote control: each round it does what its letter says, and answers.
+"""For `VectorEnv`: a Gymnasium env that runs one command from the trainer in each round.
 
-Observations still travel as rows, so they are checked and shared like any others. The letters
-carry what rows cannot: exact actions and rewards, whole infos, and calls by name.
+Observations still travel as rows, so they are checked and shared like any others. Messages
+carry what rows cannot: exact actions and rewards, whole infos, and method calls by name.
 """
 
 import functools
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ from paceline.core.spaces import Space
 from paceline.core.specs import Spec
 from paceline.envs import global_random
 from paceline.envs.gymnasium import BEHAVIOUR, GymEnv
-from paceline.envs.interface import StepWriter
+from paceline.envs.interface import SimulatorWrapper, StepWriter
 from paceline.envs.source import EnvSource
 from paceline.errors import InputError
 
@@ -25,7 +25,7 @@ _UNUSED_ACTION = Space("Box", (1,), "float32", (0.0,), (0.0,))
 
 class Command(NamedTuple):
     verb: str
-    """"step", "reset", "call", "set" or "hold"."""
+    """One of "step", "reset", "call", "set", and "hold", which does nothing."""
     arguments: tuple[Any, ...] = ()
 
 
@@ -41,16 +41,16 @@ class Answer(NamedTuple):
     """From a call by name, which is the caller's mistake rather than a fault of the env."""
 
 
-class RemoteControlWrapper:
+class RemoteControlWrapper(SimulatorWrapper):
     def __init__(self, source: EnvSource, number: int) -> None:
         # The caller's seed comes only with `reset`, too late for what the constructor draws.
         global_random.reseed(number, "constructor")
         env = source.open()
         if not isinstance(env, GymEnv):
             raise InputError(f"{source.name} is not a Gymnasium env, so it cannot be vectorised.")
-        self._env, self.episode_limit = env, env.episode_limit
+        super().__init__(env)
         spec = Spec(env.specs[BEHAVIOUR].observations, _UNUSED_ACTION)
-        self.specs, self.teams = {BEHAVIOUR: spec}, env.teams
+        self._env, self.specs = env, {BEHAVIOUR: spec}
         self._rows_round = any(
             leaf.kind == "Sequence"
             or (leaf.kind == "Box" and not np.can_cast(leaf.dtype, spec.row_dtype[name].base))
@@ -58,14 +58,14 @@ class RemoteControlWrapper:
         )
         self._command, self._obs = Command("hold"), None
 
-    def receive(self, letter: Command) -> None:
-        self._command = letter
+    def receive_from_trainer(self, message: Command) -> None:
+        self._command = message
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
         self._obs, info = self._env.plain_reset(seed, None)
         self._answer(out, Status.FIRST, Answer(info=info))
 
-    def step(self, actions: Mapping[str, Sequence[Any]], out: StepWriter) -> bool:
+    def step(self, actions: Mapping[str, Any], out: StepWriter) -> bool:
         verb, arguments = self._command
         if verb == "step":
             self._obs, reward, terminated, truncated, info = self._env.plain_step(*arguments)
@@ -81,12 +81,9 @@ class RemoteControlWrapper:
         self._answer(out, Status.MIDDLE, answer)
         return False
 
-    def close(self) -> None:
-        self._env.close()
-
     def _answer(self, out: StepWriter, status: int, answer: Answer) -> None:
         out.add(BEHAVIOUR, 0, status, answer.reward, self._obs)
-        out.post(answer._replace(exact_obs=self._obs if self._rows_round else None))
+        out.send_to_trainer(answer._replace(exact_obs=self._obs if self._rows_round else None))
 
     def _by_name(self, verb: str, name: str, *arguments: Any) -> Answer:
         env = self._env.wrapped

@@ -1,0 +1,38 @@
+"""The loop that steps envs outside of training: for evaluation, watching and checking."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from paceline.actors.collector import LocalCollector, RolloutBatch
+from paceline.actors.episodes import Episode, EpisodeTracker
+from paceline.actors.policy_snapshot import PolicySnapshot
+from paceline.core.policy import Policy
+from paceline.supervision.threads import WatchedThread
+from paceline.workers.pool import Pool
+
+
+class Round(NamedTuple):
+    batch: RolloutBatch
+    ended: list[Episode]
+    """Each has its behaviour as `policy`."""
+    trackers: dict[str, EpisodeTracker]
+    """By behaviour. They have the episodes that are still running."""
+
+
+def play_rounds(
+    pool: Pool,
+    policies: Mapping[str, Policy],
+    memories: Mapping[str, int],
+    seed: int,
+    thread: WatchedThread,
+    deterministic: bool = False,
+) -> Iterator[Round]:
+    """Yields the rows of a pool that was just opened or reset, and then each step's, endlessly."""
+    snapshot, trackers = PolicySnapshot(policies), {name: EpisodeTracker() for name in policies}
+    collector = LocalCollector(pool, memories, snapshot, seed, thread, deterministic=deterministic)
+    while True:
+        batch = collector.cut()
+        ended = [x for k, own in trackers.items() for x in own.add(batch.segments[k].rows, 0, k)]
+        yield Round(batch, ended, trackers)
+        pool.raise_if_halted()
+        collector.play(snapshot)
