@@ -1,10 +1,11 @@
-"""The ways in which Paceline fails, and the helpers that make a refusal useful."""
+"""Paceline's exceptions, and helpers for writing their messages."""
 
+import contextlib
 import difflib
 import importlib.util
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
@@ -23,13 +24,22 @@ class EnvQuit(RunError):
     """The user ended the simulator on purpose. A run stops as it does on closing, with no error."""
 
 
+@contextlib.contextmanager
+def refusing_os_errors(action: str, fix: str) -> Iterator[None]:
+    """Raise an OSError as an InputError: "Cannot {action}: {the cause}. {fix}"."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"Cannot {action}: {error.strerror}. {fix}") from None
+
+
 def require_extra(extra: str, *modules: str) -> None:
     if not all(map(_is_installed, modules)):
         raise InputError(f"This needs the extra {extra}. {install_command(extra)}")
 
 
 def install_command(extra: str) -> str:
-    """For this interpreter, and from wherever this Paceline came: it is on no package index."""
+    """The pip command for an extra. It lists the requirements, as Paceline is on no index."""
     import importlib.metadata
 
     try:
@@ -45,7 +55,7 @@ def install_command(extra: str) -> str:
 def _is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
-    except ModuleNotFoundError:  # Its parent.
+    except ModuleNotFoundError:  # Its parent package is missing.
         return False
 
 

@@ -19,9 +19,8 @@ from paceline.compat.rllib.config import (
     SACConfig,
     SimpleQConfig,
 )
-from paceline.compat.rllib.registry import register_env
 from paceline.compat.rllib.results import pretty_print
-from paceline.compat.rllib.session import init, is_initialized, shutdown
+from paceline.compat.rllib.session import init, is_initialized, register_env, shutdown
 from paceline.envs.rllib_creator import EnvContext
 
 __all__ = [
@@ -54,35 +53,22 @@ __all__ = [
     "tune",
 ]
 
-__path__: list[str] = []  # So that Python takes this module for a package.
+__path__: list[str] = []  # Makes this module a package, so that it can have submodules.
 train = air
 sys.modules |= {f"{__name__}.{name}": globals()[name] for name in ("air", "train", "tune")}
 DefaultModelConfig = dict
 
 
 class DefaultCallbacks:
-    """So that a script gets as far as `config.callbacks`, which says what to do instead."""
+    """Lets a script's import succeed, so that `config.callbacks` can say what to do instead."""
 
 
-# The modules that scripts import these names from.
+# RLlib's submodules, each with the names that scripts import from it. They are made below.
+_ALGORITHMS = {x.lower(): x for x in ("A2C", "A3C", "DQN", "DreamerV3", "PPO", "SAC")}
 _MODULES = {
     "algorithms": "Algorithm AlgorithmConfig",
-    "algorithms.a2c": "A2C A2CConfig",
-    "algorithms.a2c.a2c": "A2C A2CConfig",
-    "algorithms.a3c": "A3C A3CConfig",
-    "algorithms.a3c.a3c": "A3C A3CConfig",
     "algorithms.algorithm": "Algorithm",
     "algorithms.algorithm_config": "AlgorithmConfig",
-    "algorithms.dqn": "DQN DQNConfig",
-    "algorithms.dqn.dqn": "DQN DQNConfig",
-    "algorithms.dreamerv3": "DreamerV3 DreamerV3Config",
-    "algorithms.dreamerv3.dreamerv3": "DreamerV3 DreamerV3Config",
-    "algorithms.ppo": "PPO PPOConfig",
-    "algorithms.ppo.ppo": "PPO PPOConfig",
-    "algorithms.sac": "SAC SACConfig",
-    "algorithms.sac.sac": "SAC SACConfig",
-    "algorithms.simple_q": "SimpleQ SimpleQConfig",
-    "algorithms.simple_q.simple_q": "SimpleQ SimpleQConfig",
     "algorithms.callbacks": "DefaultCallbacks",
     "air.config": "CheckpointConfig FailureConfig RunConfig",
     "air.constants": "TRAINING_ITERATION",
@@ -100,6 +86,9 @@ _MODULES = {
     "utils": "",
     "utils.metrics": " ".join(results.CONSTANTS),
 }
+for _module, _name in (_ALGORITHMS | {"simple_q": "SimpleQ"}).items():
+    for _path in f"algorithms.{_module}", f"algorithms.{_module}.{_module}":
+        _MODULES[_path] = f"{_name} {_name}Config"
 _KNOWN = {**vars(tune), **globals(), **results.CONSTANTS}
 _KNOWN |= {"RLlibCallback": DefaultCallbacks, "TRAINING_ITERATION": "training_iteration"}
 

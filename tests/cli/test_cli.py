@@ -111,14 +111,14 @@ def test_a_terminal_gets_a_bar_and_a_preset_is_announced(out):
     arguments = "train", "CartPole-v1", "--steps", 20_000, "--out", out
     with helpers.started(*arguments, stdout=terminal, stderr=terminal) as process:
         os.close(terminal)
-        shown = b""
+        printed = b""
         with contextlib.suppress(OSError):  # How Linux says that the other end has closed.
             while text := os.read(reader, 4096):
-                shown += text
+                printed += text
         os.close(reader)
         assert process.wait(10) == 0
-    assert re.search(rb"\r\[#+\.+\] [\d,]+/20,000  return [\d.]+  [\d,]+ steps/s  .* left", shown)
-    assert b"preset for CartPole-v1" in shown
+    assert re.search(rb"\r\[#+\.+\] [\d,]+/20,000  return [\d.]+  [\d,]+ steps/s  .* left", printed)
+    assert b"preset for CartPole-v1" in printed
 
 
 @pytest.mark.parametrize("pipe", ["full", helpers.slow("closed")])

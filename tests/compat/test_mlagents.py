@@ -111,7 +111,7 @@ environment_parameters:
     assert config["env_params"] == {"mass": 2, "wall": {"lessons": lessons}}
 
 
-def test_flags_beat_the_file_and_idle_keys_are_reported_once(tmp_path):
+def test_flags_beat_the_file_and_ignored_keys_are_reported_once(tmp_path):
     text = """
 behaviors: {A: {threaded: true, time_horizon: 3}, B: {threaded: false}}
 checkpoint_settings: {force: true, run_id: 7}
@@ -170,8 +170,8 @@ def test_a_whole_life_of_training_resuming_and_playing(tmp_path, build):
 
     done, results = learn(256, "--run-id", "one", "--set", "epochs=1"), tmp_path / "results" / "one"
     assert done.returncode == 0, done.stderr
-    figures = r"Time Elapsed: \d+\.\d{3} s\. Mean Reward: [\d.]+\. Std of Reward: [\d.]+\."
-    assert re.search(rf"^\[INFO\] My Agent\. Step: 256\. {figures} Training\.$", done.stdout, re.M)
+    metrics = r"Time Elapsed: \d+\.\d{3} s\. Mean Reward: [\d.]+\. Std of Reward: [\d.]+\."
+    assert re.search(rf"^\[INFO\] My Agent\. Step: 256\. {metrics} Training\.$", done.stdout, re.M)
     assert helpers.summary(results)["updates"] == 8
     inputs = signature(results / "My Agent.onnx")
     assert [inputs[f"obs_{n}"][1] for n in range(3)] == [[0, 2], [0, 2, 6, 8], [0, 3, 2]]

@@ -60,7 +60,7 @@ def test_each_trainer_file_is_understood_however_it_was_saved(path, tmp_path):
         assert config_of(variant) == config_of(path)
 
 
-def test_pictures_and_side_channels_agree_with_mlagents_envs():
+def test_images_and_side_channels_agree_with_mlagents_envs():
     planes = np.random.default_rng(0).integers(256, size=(6, 5, 7))
     data = fake_game.png(*planes[:3]) + fake_game.png(*planes[3:])
     cases = [(1, []), (3, []), (4, []), (2, [0, 0, 0, 1, 1, 1]), (3, [2, -1, 0, 1, 0, -1])]

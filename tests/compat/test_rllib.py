@@ -16,8 +16,7 @@ from paceline.rllib.tune.registry import register_env
 
 import paceline as pl
 from paceline import rllib
-from paceline.compat.rllib import checkpoints, experiments, options, registry, results, translation
-from paceline.compat.rllib.session import session
+from paceline.compat.rllib import checkpoints, experiments, options, results, session, translation
 from paceline.config.resolving import resolve
 from paceline.display import console
 from paceline.rllib import air, tune
@@ -25,7 +24,7 @@ from paceline.rllib import air, tune
 EXAMPLES = helpers.TESTS.parent / "examples" / "rllib"
 
 
-def recipe_of(config, offset=0):
+def resolved_config(config, offset=0):
     plan = translation.translate(config.name, translation.checked(config.to_dict()), offset)
     return resolve("CartPole-v1", None, plan.settings)
 
@@ -33,15 +32,26 @@ def recipe_of(config, offset=0):
 @pytest.mark.parametrize("name", options.DEFAULTS)
 def test_every_algorithms_defaults_translate(name):
     expected = {"A3C": "impala"}.get(name, name.lower())
-    assert recipe_of(rllib.AlgorithmConfig.named(name)()).algorithm.name == expected
+    assert resolved_config(rllib.AlgorithmConfig.named(name)()).algorithm.name == expected
 
 
 @pytest.mark.parametrize("option", [True, False])
 def test_actions_in_input_normalized_describes_the_input(option):
     config = rllib.SACConfig().offline_data(actions_in_input_normalized=option)
-    assert recipe_of(config).settings.actions_in_input_normalized is None
+    assert resolved_config(config).settings.actions_in_input_normalized is None
     config.offline_data(input_="logged")
-    assert recipe_of(config).settings.actions_in_input_normalized is option
+    assert resolved_config(config).settings.actions_in_input_normalized is option
+
+
+@pytest.mark.parametrize("capacity", [None, 500])
+def test_offline_sac_mentions_the_capacity_only_if_it_was_set(capacity, capsys):
+    options._printed_notes.clear()
+    config = rllib.SACConfig().offline_data(input_="logged")
+    if capacity:
+        config.training(replay_buffer_config={"capacity": capacity})
+    assert not resolved_config(config).warnings
+    console.flush()
+    assert ("capacity has no effect" in capsys.readouterr().err) == bool(capacity)
 
 
 def test_old_and_current_names_give_the_same_run():
@@ -51,8 +61,8 @@ def test_old_and_current_names_give_the_same_run():
     new = PPOConfig().env_runners(num_env_runners=3, num_envs_per_env_runner=2)
     new.training(num_epochs=6, minibatch_size=50, lr=[[100, 1e-3], [300, 0]])
     new.rl_module(model_config={"fcnet_hiddens": [8]})
-    assert recipe_of(old).to_config() == recipe_of(new).to_config()
-    ppo = (resolved := recipe_of(new)).algorithm
+    assert resolved_config(old).to_config() == resolved_config(new).to_config()
+    ppo = (resolved := resolved_config(new)).algorithm
     assert (resolved.envs, ppo.epochs, ppo.clip, ppo.hidden, new.num_sgd_iter) == (
         6,
         6,
@@ -62,7 +72,7 @@ def test_old_and_current_names_give_the_same_run():
     )
     assert [ppo.lr.at(x) for x in (50, 200)] == [
         1e-3,
-        recipe_of(new, offset=200).algorithm.lr.at(0),
+        resolved_config(new, offset=200).algorithm.lr.at(0),
     ]
 
 
@@ -70,7 +80,7 @@ def test_old_and_current_names_give_the_same_run():
 def test_updates_per_step_are_those_of_one_worker(workers):
     def ratio(config, **settings):
         config.rollouts(num_rollout_workers=workers, batch_mode="complete_episodes", **settings)
-        return recipe_of(config).algorithm.updates_per_step
+        return resolved_config(config).algorithm.updates_per_step
 
     assert [ratio(x()) for x in (rllib.SimpleQConfig, rllib.DQNConfig, rllib.SACConfig)] == [
         0.25,
@@ -119,15 +129,17 @@ def test_what_is_not_supported_is_refused_by_name(change, message):
 def test_the_oldest_spellings_of_the_sac_examples():
     old = {"horizon": 200, "no_done_at_end": True, "prioritized_replay": True, "buffer_size": 900}
     old |= {"tau": 1.0, "target_network_update_freq": 32, "metrics_smoothing_episodes": 5}
-    sac = recipe_of(rllib.SACConfig.from_dict(old)).algorithm
+    sac = resolved_config(rllib.SACConfig.from_dict(old)).algorithm
     assert (sac.tau, sac.replay_size, sac.activation) == (1 / 32, 900, "relu")
-    assert not recipe_of(rllib.DQNConfig().training(prioritized_replay=False)).algorithm.prioritized
+    assert not resolved_config(
+        rllib.DQNConfig().training(prioritized_replay=False)
+    ).algorithm.prioritized
 
 
 def test_idioms_of_real_scripts():
     config = rllib.DQNConfig().environment("CartPole-v1", env_config=None)
     config.training(replay_buffer_config=config.replay_buffer_config.update({"capacity": 5000}))
-    assert (recipe_of(config).algorithm.replay_size, config.env_config) == (5000, {})
+    assert (resolved_config(config).algorithm.replay_size, config.env_config) == (5000, {})
     assert (config.algo_class, config.evaluation_config) == (rllib.DQN, {"explore": False})
     assert type(config.to_dict()) is dict  # Or yaml.safe_dump would refuse it.
     assert tune.TuneConfig(time_budget_s=timedelta(minutes=2)).time_budget_s == 120
@@ -140,18 +152,18 @@ def test_idioms_of_real_scripts():
 
 
 def test_sac_says_when_an_option_reaches_further_or_is_overruled(capsys):
-    session._told.clear()
+    options._printed_notes.clear()
     own = {"policy_model_config": {"fcnet_hiddens": [4]}, "lr": 0.1, "critic_lr": 0.2}
-    recipe_of(rllib.SACConfig.from_dict(own))
+    resolved_config(rllib.SACConfig.from_dict(own))
     console.flush()
     layers, rate = capsys.readouterr().err.splitlines()
     assert ("apply to both" in layers, "critic_lr has no effect" in rate) == (True, True)
 
 
-def test_idle_options_are_reported_once_and_ignored_keys_get_their_spelling(capsys):
-    session._told.clear()
+def test_ignored_options_are_reported_once_and_ignored_keys_get_their_spelling(capsys):
+    options._printed_notes.clear()
     for _ in range(2):
-        resolved = recipe_of(
+        resolved = resolved_config(
             rllib.DreamerV3Config().framework("tf2").training(model={"batch_size_B": 1})
         )
     console.flush()
@@ -199,7 +211,7 @@ def test_the_workers_of_a_registered_env_need_no_jax():
         assert "jax" not in sys.modules
         return toys.Match()
 
-    env, _ = registry.env_for({"env": make, "env_config": {}, "horizon": None}, 1, 1)
+    env, _ = session.env_for({"env": make, "env_config": {}, "horizon": None}, 1, 1)
     with helpers.pool_of(env, retry_time=0.01) as pool:
         pool.wait()
     assert pool.events == []
@@ -209,12 +221,12 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
     algo = small(
         evaluation_interval=6, evaluation_duration=35, evaluation_duration_unit="timesteps"
     ).build()
-    history = [algo.train() for _ in range(6)]
-    last = history[-1]
+    iterations = [algo.train() for _ in range(6)]
+    last = iterations[-1]
     assert (last["timesteps_total"], last["num_env_steps_trained"]) == (1536, 1536)
     assert last["learners"]["__all_modules__"]["num_env_steps_trained_lifetime"] == 15_360
     assert last["config"]["num_epochs"] == last["config"].get("num_sgd_iter") == 10
-    assert last["episodes_total"] == sum(x["episodes_this_iter"] for x in history) == 152
+    assert last["episodes_total"] == sum(x["episodes_this_iter"] for x in iterations) == 152
     assert last["episode_reward_mean"] == last["env_runners"]["episode_return_mean"] > 8
     assert (last["paceline"]["info/index"], last["evaluation"]["episodes_this_iter"]) == (10.5, 4)
     assert math.isfinite(last["info"]["learner"]["default_policy"]["learner_stats"]["vf_loss"])
@@ -303,9 +315,14 @@ match-ppo:
     done = helpers.run("rllib", file, "--out", tmp_path)
     assert (done.returncode, done.stdout.count("after 512 steps")) == (0, 2), done.stderr
     assert (tmp_path / "match-ppo/trial-2/checkpoint_000002/agent.safetensors").exists()
-    file.write_text(text.replace("framework", "use_gae"))
-    with pytest.raises(pl.InputError, match=r"a.yaml:7: use_gae='torch' is not supported"):
-        experiments.run_file(file, tmp_path)
+    for right, wrong, message in [
+        ("framework", "use_gae", "7: use_gae='torch' is not supported"),
+        ("fcnet_hiddens", "fcnet_hidens", "11: model does not support 'fcnet_hidens'"),
+        ("timesteps_total", "timesteps", "5: No result will have"),
+    ]:
+        file.write_text(text.replace(right, wrong))
+        with pytest.raises(pl.InputError, match=f"a.yaml:{message}"):
+            experiments.run_file(file, tmp_path)
 
 
 def output_of(script, *arguments, folder):
@@ -319,8 +336,13 @@ def test_the_tuner_script(tmp_path):
 
 @pytest.mark.slow
 def test_the_script_that_builds_trains_and_then_searches(tmp_path):
-    lines = output_of("build_and_train.py", 2, folder=tmp_path)
-    assert (lines[1], lines[2], lines[-1]) == ("2 2002 -200.0", "Evaluation: -200.0", "Trials: 3")
+    """On Match, since after two iterations on MountainCar any policy scores -200."""
+    for name in "tuner.py", "build_and_train.py":
+        text = (EXAMPLES / name).read_text()
+        (tmp_path / name).write_text(text.replace("MountainCar-v0", "toys:Match"))
+    lines = output_of(tmp_path / "build_and_train.py", 2, folder=tmp_path)
+    assert lines[1].startswith("2 2002 ")
+    assert (lines[2], lines[-1]) == ("Evaluation: 10.0", "Trials: 3")
     assert 'tune.Tuner("DQN", param_space=config' in lines[3]
 
 

@@ -1,4 +1,4 @@
-"""Writing and reading episode files, sound and damaged."""
+"""Writing and reading episode files, valid and damaged."""
 
 import codecs
 import json
@@ -319,7 +319,7 @@ def test_nothing_in_a_packed_column_is_run(hide, tmp_path):
     assert not (tmp_path / "sprung").exists()
 
 
-def laughs():
+def billion_laughs():
     value = [0.0] * 10
     for _ in range(6):
         value = [value] * 100
@@ -343,10 +343,10 @@ REFUSALS = {
     r"a.json: record 2 has no action": recordings.unity_demo(
         [RECORDS[0], ([1, 0], 1, False, False, None, None), *RECORDS[2:]]
     ),
-    r":1: obs is text, but not a sound": json_lines(batch_of(STEPS, obs="hello")),
+    r":1: obs is text, but not a valid": json_lines(batch_of(STEPS, obs="hello")),
     r":1: obs is cut short": json_lines(batch_of(STEPS, obs=packed_batch(STEPS)["obs"][:-24])),
     r":1: obs holds objects": json_lines(batch_of(STEPS, obs=pack(np.array(["a"])))),
-    r":1: obs .*expands far beyond": json_lines(batch_of(STEPS, obs=pack(laughs()))),
+    r":1: obs .*expands far beyond": json_lines(batch_of(STEPS, obs=pack(billion_laughs()))),
     r":1 is not one of RLlib's batches: it has no obs, new_obs": '{"name": "a"}',
     r"json has several policies": json_lines(
         {"policy_batches": dict.fromkeys("ab", batch_of(STEPS))}
@@ -430,18 +430,18 @@ def damaged(data, changes):
 @pytest.mark.filterwarnings("ignore:.*(Its actions are|An episode begins with)")
 @settings(max_examples=150)
 @given(changes=DAMAGE, has_spaces=st.booleans())
-def test_any_damage_gives_sound_episodes_or_a_refusal_by_name(kind, own, changes, has_spaces):
+def test_any_damage_gives_valid_episodes_or_a_refusal_by_name(kind, own, changes, has_spaces):
     if kind == "pickle":
         column = damaged(pickle.dumps(np.array([step[0] for step in STEPS[:2]]), 4), changes)
         data = json_lines(batch_of(STEPS[:2], obs=pack(column)))
     else:
-        sound = {
+        valid = {
             "own": own.read_bytes(),
             "unity": recordings.unity_demo(RECORDS, png=fake_game.png(*np.ones((3, 2, 2)))),
             "json": json_lines(batch_of(STEPS[:2])).encode(),
             "packed": json_lines(packed_batch(STEPS[:2])).encode(),
         }
-        data = damaged(sound[kind], changes)
+        data = damaged(valid[kind], changes)
     known, refusal = SPACES if has_spaces and kind != "unity" else (), None
     tracemalloc.start()
     try:

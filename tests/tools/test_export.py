@@ -15,7 +15,7 @@ from onnx_models import run, signature
 import paceline as pl
 from paceline.tools.export import rules
 
-PICTURE = spaces.Box(0, 255, (2, 20, 20), np.uint8)
+IMAGE = spaces.Box(0, 255, (2, 20, 20), np.uint8)
 
 
 @pytest.mark.parametrize("algo", [helpers.slow("ppo"), "sac"])
@@ -48,8 +48,8 @@ def test_every_algorithm_keeps_its_masks_and_memory(algo, tmp_path):
         (toys.Everything.observation_space, {"memory": 4}),
         (toys.Needles().observation_space, {}),
         (toys.Needles(is_padded=True).observation_space, {"entities": True}),
-        (PICTURE, {"cnn": "simple", "activation": "elu"}),
-        (PICTURE, {"cnn": "resnet", "normalize": False}),
+        (IMAGE, {"cnn": "simple", "activation": "elu"}),
+        (IMAGE, {"cnn": "resnet", "normalize": False}),
     ],
     ids=["everything", "sequence", "entities", "simple", "resnet"],
 )
@@ -107,7 +107,7 @@ class Vision(eqx.Module):
         return x
 
 
-@pytest.mark.parametrize(("encoder", "space"), [(Vision, PICTURE), (parts.Encoder, toys.UNBOUNDED)])
+@pytest.mark.parametrize(("encoder", "space"), [(Vision, IMAGE), (parts.Encoder, toys.UNBOUNDED)])
 def test_an_encoder_of_ones_own_is_exported(encoder, space, tmp_path):
     agent = pl.PPO(hidden=[], encoder=encoder).build(space, spaces.Box(-1, 1, (2,)))
     obs = space.sample()

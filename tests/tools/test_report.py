@@ -16,7 +16,7 @@ import paceline as pl
 from paceline.display import chart
 from paceline.runs.folder import RunFolder
 from paceline.tools.reports import groups
-from paceline.tools.reports import runs as histories
+from paceline.tools.reports.runs import find
 
 NASTY = "</script><img src=x onerror=alert(1)>\"'&{{7*7}}"
 
@@ -38,7 +38,7 @@ def made_up(path, returns, events=(), updates=0.5, **config):
 
 
 def grouped(*paths):
-    return groups.by_seed(histories.find(paths).histories)
+    return groups.by_seed(find(paths).runs)
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +103,10 @@ def test_groups_have_their_own_names_and_uneven_seeds_are_pointed_out(tmp_path):
     found = grouped(tmp_path)
     assert len({group.name for group in found}) == 2
     assert "stop at 100 to 200 steps" in next(groups.cautions(found))
-    assert [groups.is_particular(key, found) for key in groups.differing(found)] == [False, True]
+    assert [groups.is_algorithm_specific(key, found) for key in groups.differing(found)] == [
+        False,
+        True,
+    ]
 
 
 def test_a_line_is_the_mean_of_the_seeds_that_got_that_far():
@@ -202,9 +205,9 @@ def test_a_damaged_line_is_named_but_one_still_being_written_is_not(tmp_path):
     metrics = made_up(tmp_path / "run", [1, 2]) / "metrics.jsonl"
     first, second = metrics.read_text().splitlines()
     metrics.write_text(f'{first}\n\n{{"steps": 150,}}\n[]\n{second}\n{{"steps": 3')
-    found = histories.find([tmp_path])
+    found = find([tmp_path])
     assert found.problems == [f"{metrics}:3 is no JSON record, and is left out, with 1 more."]
-    assert [record["return_mean"] for record in found.histories[0].records] == [1, 2]
+    assert [record["return_mean"] for record in found.runs[0].records] == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,7 @@ def test_the_table_ranks_whole_trials_first_and_keeps_text_as_text(tmp_path):
     assert table.Results.ranked(tmp_path, "steps", "min", trials).trials[0].name == "poor"
 
 
-def test_a_run_that_was_cut_off_does_not_win_a_race(tmp_path):
+def test_a_run_that_was_cut_off_does_not_win_on_fewest_steps(tmp_path):
     def run(steps, met=""):
         return table.Run(tmp_path / str(steps), 0, "finished", steps, "", met)
 

@@ -7,6 +7,7 @@ import typer
 import paceline
 from paceline.cli import options
 from paceline.display import console
+from paceline.display.units import number
 
 app = typer.Typer(
     help="Train reinforcement-learning agents on your own simulator.",
@@ -54,30 +55,15 @@ def train_or_plan(
     initialize_from: options.InitializeFrom = None,
     callbacks: options.Callbacks = None,
 ) -> None:
-    """One signature, so that any train command can be planned by changing a word."""
+    """Both commands take the same flags, so that any train command can also be planned."""
     from paceline.config.resolving import resolve
     from paceline.runs.folder import unused_path
 
-    settings = options.settings(
-        sets,
-        env_args,
-        no_preset,
-        env=env,
-        algo=algo,
-        steps=steps,
-        max_time=max_time,
-        seed=seed,
-        envs=envs,
-        workers=workers,
-        cluster=cluster,
-        device=device,
-        pace=pace,
-        step_timeout=step_timeout,
-        eval_every=eval_every,
-        initialize_from=initialize_from,
-        demos=demos or None,
-        callbacks=callbacks or None,
-    )
+    # Every other parameter is a setting of the same name.
+    not_settings = "sets", "env_args", "no_preset", "config", "out", "resume", "force"
+    flags = {key: x for key, x in context.params.items() if key not in not_settings}
+    flags |= {"demos": demos or None, "callbacks": callbacks or None}
+    settings = options.settings(sets, env_args, preset=False if no_preset else None, **flags)
     if context.info_name == "plan":
         if out or resume or force:
             console.warn("plan writes nothing and predicts a whole run, whatever --out holds.")
@@ -104,15 +90,8 @@ def evaluate(
     video: options.Video = None,
 ) -> None:
     """Play whole episodes with a trained agent."""
-    from paceline.display.units import number
-
-    numbers = {
-        "episodes": episodes,
-        "seed": seed,
-        "max_steps": max_steps,
-        "step_timeout": step_timeout,
-    }
-    given = options.settings(None, env_args, False, **numbers)
+    numbers = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
+    given = options.settings(None, env_args, step_timeout=step_timeout, **numbers)
     given |= {"checkpoint": checkpoint, "sample": sample, "video": video}
     result = paceline.evaluate(run, env, **given)
     text = (
@@ -120,9 +99,11 @@ def evaluate(
         f"{len(result.returns)} episodes (from {number(min(result.returns))} to "
         f"{number(max(result.returns))})" + (f", {result.capped} capped" if result.capped else "")
     )
-    for name, own in result.policies.items():
-        text += f"\n  {name}: {number(own.return_mean)} +/- {number(own.return_std)}"
-    _print(result.to_json() if json else text + f"\nWrote {video}" * bool(video))
+    for name, policy in result.policies.items():
+        text += f"\n  {name}: {number(policy.return_mean)} +/- {number(policy.return_std)}"
+    if video:
+        text += f"\nWrote {video}"
+    _print(result.to_json() if json else text)
 
 
 @app.command()
@@ -141,10 +122,8 @@ def record(
     force: Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")] = False,
 ) -> None:
     """Write a trained agent's play as an episode file, for --demos."""
-    from paceline.display.units import number
-
     numbers = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
-    given = options.settings(None, env_args, False, step_timeout=step_timeout, **numbers)
+    given = options.settings(None, env_args, step_timeout=step_timeout, **numbers)
     given |= {"checkpoint": checkpoint, "sample": sample, "policy": policy, "force": force}
     returns = (recorded := paceline.record(run, out, env, **given)).returns
     _print(
@@ -157,22 +136,15 @@ def record(
 def check(
     env: options.Env,
     env_args: options.EnvArgs = None,
-    steps: Annotated[str | None, typer.Option(metavar="N", help="The most to play.")] = None,
+    steps: Annotated[str | None, typer.Option(metavar="N", help="Stop after this many.")] = None,
     max_time: Annotated[str | None, typer.Option(metavar="TIME", help="20 s by default.")] = None,
     step_timeout: options.StepTimeout = None,
-    startup_timeout: Annotated[
-        str | None,
-        typer.Option(metavar="SECONDS", help="The same, for the constructor and first reset."),
-    ] = None,
+    startup_timeout: options.StartupTimeout = None,
 ) -> None:
     """Play an env at random, and report what would spoil training. Exits with 1 if anything."""
-    limits = {
-        "steps": steps,
-        "max_time": max_time,
-        "step_timeout": step_timeout,
-        "startup_timeout": startup_timeout,
-    }
-    findings = paceline.check(env, **options.settings(None, env_args, False, **limits))
+    timeouts = {"step_timeout": step_timeout, "startup_timeout": startup_timeout}
+    given = options.settings(None, env_args, steps=steps, max_time=max_time, **timeouts)
+    findings = paceline.check(env, **given)
     _print(str(findings))
     raise typer.Exit(0 if findings.ok else 1)
 
@@ -192,26 +164,20 @@ def status(
 
 @app.command()
 def report(
-    runs: Annotated[
-        list[str], typer.Argument(metavar="RUN...", help="Runs, sweeps, or folders of them.")
-    ],
-    out: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The page: by default report.html.")
-    ] = None,
-    csv: Annotated[str | None, typer.Option(metavar="FILE", help="For the numbers.")] = None,
+    runs: options.Runs,
+    out: Annotated[str | None, typer.Option(metavar="FILE", help="report.html by default.")] = None,
+    csv: Annotated[str | None, typer.Option(metavar="FILE", help="Write metrics as CSV.")] = None,
 ) -> None:
     """Draw and compare runs, in one HTML file that works offline."""
     written = paceline.report(*runs, out=out, csv=csv)
-    _print(f"Wrote {written}" + f" and {csv}" * bool(out and csv))
+    _print(f"Wrote {written} and {csv}" if out and csv else f"Wrote {written}")
 
 
 @app.command()
 def export(
     run: options.Run,
     out: Annotated[str, typer.Option(metavar="FILE", help="The .onnx file to write.")],
-    form: Annotated[
-        str | None, typer.Option("--form", metavar="FORM", help="plain or unity.")
-    ] = None,
+    form: options.Form = None,
     sample: options.Sample = False,
     checkpoint: options.Checkpoint = "last",
     policy: options.Policy = None,
@@ -247,7 +213,7 @@ def sweep(
     force: options.Force = False,
 ) -> None:
     """Train with many settings and seeds, and rank the results."""
-    given = options.settings(sets, None, False, cluster=cluster)
+    given = options.settings(sets, None, cluster=cluster)
     paceline.sweep(config=file, out=out, resume=resume, force=force, **given)
 
 
@@ -274,7 +240,7 @@ def set_settings(
 
 
 def _print(result: str | dict[str, Any]) -> None:
-    """Unlike progress, a result is worth waiting for a slow reader."""
+    """Waits up to a minute for a slow reader: unlike progress, a result should not be dropped."""
     if not isinstance(result, str):
         from paceline.runs.folder import to_json
 

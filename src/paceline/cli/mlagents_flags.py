@@ -1,4 +1,4 @@
-"""The flags of mlagents-learn. By argparse, since `--env-args` takes the rest of the line."""
+"""The flags of mlagents-learn. Uses argparse, since `--env-args` takes the rest of the line."""
 
 import argparse
 from typing import Any, NoReturn
@@ -46,19 +46,16 @@ def parser() -> argparse.ArgumentParser:
     rest = {"nargs": argparse.REMAINDER, "help": "The rest of the line goes to the game."}
     parser.add_argument("--env-args", dest="env_settings.env_args", **rest)  # type: ignore[arg-type]
     parser.add_argument("--pace", help="exact (the default), realtime or serial.")
-    parser.add_argument(
-        "--host", dest="flags.host", metavar="ADDRESS", help="In place of loopback."
-    )
-    parser.add_argument(
-        "--set", action="append", metavar="KEY=VALUE", help="A setting of Paceline's."
-    )
+    parser.add_argument("--host", dest="flags.host", metavar="ADDRESS", help="Instead of loopback.")
+    parser.add_argument("--set", action="append", metavar="KEY=VALUE", help="A Paceline setting.")
     return parser
 
 
 def parse(words: list[str]) -> tuple[str | None, dict[str, dict[str, Any]], dict[str, Any]]:
-    """The trainer file, the flags by their section of it, and Paceline's own settings."""
+    """Returns the trainer file, the flags by the section they override, and Paceline's settings."""
     given, sections = vars(parser().parse_args(words)), dict[str, dict[str, Any]]()
     for name, value in given.items():
-        if "." in name:
-            sections.setdefault(name.split(".")[0], {})[name.split(".")[1]] = value
-    return given["file"], sections, settings(given.get("set"), None, False, pace=given.get("pace"))
+        section, _, key = name.partition(".")
+        if key:
+            sections.setdefault(section, {})[key] = value
+    return given["file"], sections, settings(given.get("set"), None, pace=given.get("pace"))

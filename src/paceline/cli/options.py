@@ -1,4 +1,4 @@
-"""The flags that several commands share. Numbers stay text, so that 1e6 and 23h can be read."""
+"""The commands' flags. Numbers are kept as text, so that 1e6 and 23h can be parsed later."""
 
 from typing import Annotated, Any
 
@@ -11,23 +11,20 @@ def _text(help: str, metavar: str, *names: str) -> Any:
     return Option(*names, help=help, metavar=metavar, show_default=False)
 
 
-_ENV_HELP = "A Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
+def _argument(help: str, metavar: str) -> Any:
+    return Argument(help=help, metavar=metavar, show_default=False)
 
-Env = Annotated[str, Argument(help=_ENV_HELP, metavar="ENV", show_default=False)]
+
+_ENV_HELP = "A Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
+_ALGOS = "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, dreamerv3, bc, or module:Class."
+
+Env = Annotated[str, _argument(_ENV_HELP, "ENV")]
 OptionalEnv = Annotated[
-    str | None,
-    Argument(
-        help=f"{_ENV_HELP} --config or --resume can supply it.", metavar="[ENV]", show_default=False
-    ),
+    str | None, _argument(f"{_ENV_HELP} --config or --resume can supply it.", "[ENV]")
 ]
-Run = Annotated[str, Argument(help="A run folder.", metavar="RUN", show_default=False)]
-Algo = Annotated[
-    str | None,
-    _text(
-        "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, dreamerv3, bc, or module:Class.",
-        "NAME",
-    ),
-]
+Run = Annotated[str, _argument("A run folder.", "RUN")]
+Runs = Annotated[list[str], _argument("Runs, sweeps, or folders of them.", "RUN...")]
+Algo = Annotated[str | None, _text(_ALGOS, "NAME")]
 Steps = Annotated[str | None, _text("Steps in all, summed over envs, such as 1e6.", "N")]
 MaxTime = Annotated[str | None, _text("Save and stop after this long, such as 23h.", "TIME")]
 Seed = Annotated[str | None, _text("0 by default.", "S")]
@@ -37,24 +34,19 @@ Pace = Annotated[str | None, _text("exact (the default), realtime or serial.", "
 EnvArgs = Annotated[
     list[str] | None, _text("An argument for the env. Repeatable.", "KEY=VALUE", "--env-arg")
 ]
-Config = Annotated[
-    str | None, _text("A YAML file of settings, such as a run's config.yaml.", "FILE")
-]
+Config = Annotated[str | None, _text("A YAML settings file, such as a run's config.yaml.", "FILE")]
 Sets = Annotated[
     list[str] | None, _text("Any setting, such as lr=3e-4. Repeatable.", "KEY=VALUE", "--set")
 ]
-StepTimeout = Annotated[
-    str | None, _text("Replace an env that is stuck for this long (60).", "SECONDS")
-]
+StepTimeout = Annotated[str | None, _text("Replace an env stuck for this long (60).", "SECONDS")]
+StartupTimeout = Annotated[str | None, _text("For the constructor and first reset.", "SECONDS")]
 EvalEvery = Annotated[str | None, _text("Evaluate this often, and keep the best agent.", "STEPS")]
 InitializeFrom = Annotated[str | None, _text("Start from this run's weights.", "RUN")]
-Demos = Annotated[
-    list[str] | None, _text("An episode file, or a folder of them. Repeatable.", "PATH")
-]
+Demos = Annotated[list[str] | None, _text("An episode file or folder. Repeatable.", "PATH")]
 Episodes = Annotated[str, Option(metavar="N", help="How many to play.")]
 OtherEnv = Annotated[str | None, _text("In place of the run's own.", "ENV", "--env")]
 Checkpoint = Annotated[str, Option(metavar="C", help="last, best or a step.")]
-Sample = Annotated[bool, Option("--sample", help="Draw actions as in training.")]
+Sample = Annotated[bool, Option("--sample", help="Sample actions, as in training.")]
 MaxSteps = Annotated[str | None, _text("Cap each episode.", "N")]
 Policy = Annotated[str | None, _text("If the run has several.", "NAME")]
 Cluster = Annotated[str | None, _text("A Ray cluster to join: HOST:PORT, or auto.", "ADDRESS")]
@@ -68,19 +60,18 @@ Force = Annotated[bool, Option("--force", help="Move the run in --out aside, and
 Callbacks = Annotated[
     list[str] | None, _text("Your own, as module:callable. Repeatable.", "NAME", "--callback")
 ]
-Video = Annotated[str | None, _text("Film it, as .gif, .mp4 or .webm.", "FILE")]
+Video = Annotated[str | None, _text("Record a video, as .gif, .mp4 or .webm.", "FILE")]
+Form = Annotated[str | None, _text("plain or unity.", "FORM", "--form")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
-def settings(
-    sets: list[str] | None, env_args: list[str] | None, no_preset: bool, **flags: object
-) -> dict[str, Any]:
-    """Flags and --set pairs as one dict."""
+def settings(sets: list[str] | None, env_args: list[str] | None, **flags: object) -> dict[str, Any]:
+    """The flags that were given and the --set pairs, as one dict."""
     from paceline.settings.text import read_pairs
 
     given: dict[str, Any] = {key: value for key, value in flags.items() if value is not None}
-    given |= {"env_kwargs": read_pairs(env_args, "--env-arg")} if env_args else {}
-    given |= {"preset": False} if no_preset else {}
+    if env_args:
+        given["env_kwargs"] = read_pairs(env_args, "--env-arg")
     pairs = read_pairs(sets or [], "--set")
     for key in pairs.keys() & given.keys():
         raise InputError(f"{key} is given both by --set and by its own flag. Keep one.")

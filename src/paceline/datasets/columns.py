@@ -1,5 +1,6 @@
-"""Columns of values from a file that states no spaces, fitted to an env's."""
+"""Converts the columns of a file that states no spaces to arrays that fit an env's spaces."""
 
+import contextlib
 from dataclasses import replace
 from typing import Any
 
@@ -8,8 +9,8 @@ import numpy as np
 from paceline.core.rows import Array
 from paceline.core.spaces import Space
 
-_MOST_GUESSED_CHOICES = 10_000
-_DEEPEST = 8
+_MAX_GUESSED_CHOICES = 10_000
+_MAX_DEPTH = 8
 
 
 class ColumnError(ValueError):
@@ -27,29 +28,26 @@ def numeric(name: str, values: Any) -> Array:
 
 
 def shaped(name: str, values: Any, count: int, shape: tuple[int, ...]) -> Array:
+    """[count, *shape]. Axes of size 1 may be missing or extra."""
     array = numeric(name, values)
     if not array.ndim or len(array) != count:
-        raise ColumnError(
-            f"{name} has {len(array) if array.ndim else 1:,} rows, and rewards {count:,}"
-        )
+        found = len(array) if array.ndim else 1
+        raise ColumnError(f"{name} has {found:,} rows, and rewards {count:,}")
     if [n for n in array.shape[1:] if n != 1] != [n for n in shape if n != 1]:
         raise ColumnError(f"each of {name} has shape {array.shape[1:]}, and {shape} is needed")
     return array.reshape(count, *shape)
 
 
 def as_floats(name: str, array: Array) -> Array:
-    if not (is_sound := np.abs(array.astype(np.float64)) < 3e38).all():
-        raise ColumnError(f"{name} is not finite in row {np.argwhere(~is_sound)[0, 0] + 1:,}")
+    if not (is_finite := np.abs(array.astype(np.float64)) < 3e38).all():
+        raise ColumnError(f"{name} is not finite in row {np.argwhere(~is_finite)[0, 0] + 1:,}")
     return array.astype(np.float32)
 
 
 def leaves(name: str, values: Any, space: Space, count: int) -> list[Array]:
     """[count, *shape] for each array of `space`."""
-    if (
-        space.kind != "Box"
-        and name != "actions"
-        and (flat := _as_flattened(values, space, count)) is not None
-    ):
+    may_be_flat = space.kind != "Box" and name != "actions"
+    if may_be_flat and (flat := _as_flattened(values, space, count)) is not None:
         values = _unflattened(flat, space)
     if not space.children:
         return [_checked(name, shaped(name, values, count, space.shape), space)]
@@ -57,8 +55,10 @@ def leaves(name: str, values: Any, space: Space, count: int) -> list[Array]:
     return [array for part in parts for array in leaves(*part, count)]
 
 
-def guess_space(values: Any, known: Space | None, is_action: bool, depth: int = _DEEPEST) -> Space:
-    """An action's bounds grow from those `known` to hold `values`."""
+def guess_space(
+    values: Any, known: Space | None, is_action: bool, depth: int = _MAX_DEPTH
+) -> Space:
+    """For actions, the bounds of `known`, from earlier batches, are widened to hold `values`."""
     first = values[0] if isinstance(values, list) and values else values
     if isinstance(first, dict | tuple) and first and depth:
         earlier = dict(known.children) if known else {}
@@ -78,20 +78,20 @@ def guess_space(values: Any, known: Space | None, is_action: bool, depth: int = 
         flat = np.vstack([flat, known.low, known.high])
     low, high = (tuple(x.tolist()) for x in (flat.min(axis=0), flat.max(axis=0)))
     if array.dtype.kind == "f" or (known and known.kind == "Box"):
-        # Bounds are mostly round and symmetric, and the widest actions come close to them.
+        # Real bounds are mostly round and symmetric, so round the largest action up to two digits.
         reach = np.maximum(np.abs(flat).max(axis=0), 1e-6)
         unit = 10 ** np.floor(np.log10(reach)) / 10
         high = tuple((np.ceil(reach / unit - 1e-4) * unit).astype(np.float32).tolist())
         low = tuple(-x if least < 0 else 0.0 for x, least in zip(high, low, strict=True))
         return replace(box, dtype="float32", low=low, high=high)
-    if max(high) > _MOST_GUESSED_CHOICES:
+    if max(high) > _MAX_GUESSED_CHOICES:
         raise ColumnError(f"{name} holds {max(high):g}, so its space cannot be guessed")
     kind: Any = "MultiDiscrete" if box.shape else "Discrete"
     return Space(kind, box.shape, "int64", (0.0,) * len(low), tuple(max(0.0, x) for x in high))
 
 
 def are_whole(values: Any) -> bool:
-    """False for a tree of columns."""
+    """Whether all are whole numbers. False for a dict or tuple of columns."""
     try:
         array = numeric("", values)
     except ColumnError:
@@ -106,18 +106,14 @@ def with_unit_bounds(space: Space) -> Space:
     return replace(space, children=tuple((k, with_unit_bounds(x)) for k, x in space.children))
 
 
-def _child(name: str, values: Any, key: str | int) -> Any:
-    """From a tree of columns, or from a list of rows that are each a tree."""
-    try:
-        return [row[key] for row in values] if isinstance(values, list) else _own(values)[key]
-    except (LookupError, TypeError):
-        raise ColumnError(f"{name} has no part {key!r}") from None
-
-
-def _own(values: Any) -> Any:
-    if not isinstance(values, dict | tuple):
-        raise TypeError
-    return values
+def _child(name: str, values: Any, key: Any) -> Any:
+    """One part of a column that is a dict or tuple of columns, or a list of dicts or tuples."""
+    with contextlib.suppress(LookupError, TypeError):
+        if isinstance(values, list):
+            return [row[key] for row in values]
+        if isinstance(values, dict | tuple):
+            return values[key]
+    raise ColumnError(f"{name} has no part {key!r}")
 
 
 def _checked(name: str, array: Array, leaf: Space) -> Array:
@@ -136,7 +132,7 @@ def _flat_size(space: Space) -> int:
 
 
 def _as_flattened(values: Any, space: Space, count: int) -> Array | None:
-    """RLlib often stores observations as it fed them: one vector, with categories one-hot."""
+    """[count, flat size] if RLlib has stored them flattened, with categories one-hot. Else None."""
     try:
         array = numeric("", values) if isinstance(values, list | np.ndarray) else None
     except ColumnError:
@@ -148,9 +144,9 @@ def _as_flattened(values: Any, space: Space, count: int) -> Array | None:
 def _unflattened(flat: Array, space: Space) -> Any:
     arrays, rest = [], flat
     for _, leaf in space.leaves():
-        own, rest = np.split(rest, [_flat_size(leaf)], axis=1)
+        part, rest = np.split(rest, [_flat_size(leaf)], axis=1)
         if leaf.is_categorical:
-            parts = np.split(own, np.cumsum(leaf.choices)[:-1], axis=1)
-            own = np.stack([part.argmax(axis=1) for part in parts], axis=1) + leaf.low
-        arrays.append(own.reshape(len(flat), *leaf.shape))
+            one_hots = np.split(part, np.cumsum(leaf.choices)[:-1], axis=1)
+            part = np.stack([x.argmax(axis=1) for x in one_hots], axis=1) + leaf.low
+        arrays.append(part.reshape(len(flat), *leaf.shape))
     return space.assemble(iter(arrays))

@@ -1,4 +1,4 @@
-"""What the caller tells every reader of episode files."""
+"""The options that every reader of episode files takes."""
 
 from collections.abc import Callable
 from typing import NamedTuple

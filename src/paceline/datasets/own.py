@@ -1,4 +1,4 @@
-"""Paceline's own episode file, which docs/files.md describes: one archive, a column to an array."""
+"""Paceline's own episode file (see docs/files.md): an archive with one array for each column."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from paceline.core.archive import Archive, DamagedError
 from paceline.core.rows import Array, Records, Status
 from paceline.core.specs import Spec
 from paceline.datasets.options import ReadOptions
-from paceline.errors import InputError
+from paceline.errors import InputError, refusing_os_errors
 from paceline.replay import recording
 from paceline.replay.recording import Recording
 
@@ -17,11 +17,9 @@ FORMAT_VERSION = 1
 def write(path: Path, episodes: Recording) -> None:
     header = {"episodes": {"version": FORMAT_VERSION, "spec": episodes.spec.to_json()}}
     columns = _columns(episodes.spec, episodes.rows, episodes.actions)
-    try:
+    with refusing_os_errors(f"write {path}", "Choose another path."):
         path.parent.mkdir(parents=True, exist_ok=True)
         archive.write(path, Archive(header, columns))
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
 
 
 def require_unused(path: Path, force: bool) -> None:
@@ -31,8 +29,8 @@ def require_unused(path: Path, force: bool) -> None:
         raise InputError(f"{path} exists. Choose another name, or replace it with --force.")
 
 
-def begins_like_one(start: bytes) -> bool:
-    """The length of an archive's index, and then that index."""
+def has_header(start: bytes) -> bool:
+    """An archive starts with the length of its index in 8 bytes, and then that index as JSON."""
     return start[8:].startswith(b'{"') and not any(start[4:8])
 
 
@@ -40,7 +38,7 @@ def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording:
     try:
         header, arrays = archive.read(path)
     except DamagedError as error:
-        raise InputError(f"{error} {_how_it_ends(path)} Copy or record it again.") from None
+        raise InputError(f"{error} {_describe_length(path)} Copy or record it again.") from None
     if "episodes" not in header:
         raise InputError(f"{path} holds an agent or a replay, not episodes. See 'paceline record'.")
     try:
@@ -57,23 +55,19 @@ def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording:
     except InputError:
         raise
     except (LookupError, TypeError, ValueError) as error:
-        raise InputError(
-            f"{path} does not follow its format: {error!r}. Record it again."
-        ) from None
+        raise InputError(f"{path} is malformed: {error!r}. Record it again.") from None
     return Recording.of(spec, rows, actions, str(path))
 
 
 def _columns(spec: Spec, rows: Records, actions: Records) -> dict[str, Array]:
-    """Views, by their names in the file."""
-    own = {name: rows[name] for name in ("status", "mask", *spec.inputs)}
-    return (
-        own | {"reward": rows["reward"][:, 0]} | {k: actions[k] for k in ("continuous", "discrete")}
-    )
+    """Views into `rows` and `actions`, by their names in the file."""
+    columns = {name: rows[name] for name in ("status", "mask", *spec.inputs)}
+    columns["reward"] = rows["reward"][:, 0]
+    return columns | {name: actions[name] for name in ("continuous", "discrete")}
 
 
-def _how_it_ends(path: Path) -> str:
-    size = path.stat().st_size
-    stated = archive.stated_size(path)
+def _describe_length(path: Path) -> str:
+    size, stated = path.stat().st_size, archive.stated_size(path)
     if stated is None:
         return f"Its index, at the start of its {size:,} bytes, cannot be read."
     return f"It ends at byte {size:,} of {stated:,}." if size != stated else "Its length is right."

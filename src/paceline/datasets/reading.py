@@ -1,22 +1,22 @@
-"""One reader for every kind of episode file. A file's contents tell its kind, and not its name."""
+"""Reads any kind of episode file. The kind is detected from the file's first bytes."""
 
 import os
 import stat
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from paceline.core.specs import Spec
 from paceline.datasets import own, rllib
 from paceline.datasets.options import ReadOptions
-from paceline.errors import InputError, require_extra
+from paceline.errors import InputError, refusing_os_errors, require_extra
 from paceline.replay import recording
 from paceline.replay.recording import Recording
 
 PathLike = str | os.PathLike[str]
 _SUFFIXES = ".episodes", ".demo", ".json", ".jsonl"
-_FOREIGN = {b"PK\x03\x04": "a zip archive", b"\x1f\x8b": "compressed by gzip", b"PAR1": "Parquet"}
+_UNSUPPORTED = {b"PK\3\4": "a zip archive", b"\x1f\x8b": "compressed by gzip", b"PAR1": "Parquet"}
 _KINDS = "Give a file from 'paceline record', a Unity .demo file or RLlib's JSON."
 
 
@@ -32,7 +32,7 @@ def read_episodes(
 
     Args:
         observation_space, action_space: The env's. A file that does not fit them is refused.
-            RLlib's files state none, so without these theirs are guessed from the values.
+            RLlib's files state no spaces, so without these they are guessed from the values.
         policy: Whose steps to take from an RLlib file that has several.
         actions_in_input_normalized: Whether an RLlib file's continuous actions are scaled to
             [-1, 1]. By default they are in the env's units, with a warning if that is in doubt.
@@ -81,32 +81,29 @@ def read(
     return Recording.join(parts, name)
 
 
-def _files(path: Path) -> Iterator[Path]:
-    """Whatever else a folder holds, such as Unity's .meta files, is passed over."""
-    try:
+def _reading(path: Path) -> Any:
+    return refusing_os_errors(f"read {path}", "Check the path.")
+
+
+def _files(path: Path) -> list[Path]:
+    """Other files in a folder, such as Unity's .meta files, are skipped."""
+    with _reading(path):
         if not path.is_dir():
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(f"{path} is not a plain file. {_KINDS}")
-            yield path
-            return
+            return [path]
         if (path / "run.json").exists():
             raise InputError(f"{path} is a run. Make episodes of its agent with 'paceline record'.")
         found = [x for x in sorted(path.iterdir()) if x.is_file() and not x.name.startswith(".")]
-        found = [
-            x for x in found if x.suffix.lower() in _SUFFIXES or own.begins_like_one(_start(x))
-        ]
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    found = [x for x in found if x.suffix.lower() in _SUFFIXES or own.has_header(_first_bytes(x))]
     if not found:
         raise InputError(f"{path} holds no episode file, and its subfolders are not read.")
-    yield from found
+    return found
 
 
 def _read_file(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | None:
-    try:
+    with _reading(path):
         found: Recording | None = _reader(path)(path, spec, options)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
     if found is None:
         return None
     if spec is not None:
@@ -117,31 +114,26 @@ def _read_file(path: Path, spec: Spec | None, options: ReadOptions) -> Recording
     return found
 
 
-def _start(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            return file.read(64)
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+def _first_bytes(path: Path) -> bytes:
+    with _reading(path), path.open("rb") as file:
+        return file.read(64)
 
 
 def _reader(path: Path) -> Callable[..., Any]:
-    start = _start(path)
+    start, suffix = _first_bytes(path), path.suffix.lower()
     if path.stat().st_size > recording.MAX_BYTES:
         raise recording.too_large(str(path))
-    for mark, kind in _FOREIGN.items():
-        if start.startswith(mark) and path.suffix.lower() != ".demo":
+    for magic, kind in _UNSUPPORTED.items():
+        if start.startswith(magic) and suffix != ".demo":
             raise InputError(f"{path} is {kind}, which is not read. {_KINDS}")
-    if own.begins_like_one(start):
+    if own.has_header(start):
         return own.read
-    # The length of its first message, and that message's version or name.
-    if path.suffix.lower() == ".demo" or (start[1:2] in (b"\x08", b"\x12") and start[0] <= 32):
+    # A .demo file starts with its header's length, and the protobuf tag of its version or name.
+    if suffix == ".demo" or (start[1:2] in (b"\x08", b"\x12") and start[0] <= 32):
         require_extra("unity", "google.protobuf")
         from paceline.datasets import unity
 
         return unity.read
-    if rllib.looks_like_json(start) or (
-        path.suffix.lower() in (".json", ".jsonl") and start.isascii()
-    ):
+    if rllib.looks_like_json(start) or (suffix in (".json", ".jsonl") and start.isascii()):
         return rllib.read
     raise InputError(f"{path} is not an episode file, to judge by its first bytes. {_KINDS}")

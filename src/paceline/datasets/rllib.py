@@ -1,4 +1,4 @@
-"""RLlib's JSON: on each line a batch of equally long columns, plain or packed, or one step."""
+"""Reads RLlib's JSON. A line is one step, or a batch of columns that may be packed as pickles."""
 
 import contextlib
 import json
@@ -22,25 +22,26 @@ from paceline.settings import text
 
 MAX_FILE_BYTES = 256 * 2**20
 """RLlib itself starts a new file at 64 MiB."""
-_BETWEEN = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches is read as well.
-_NEEDED = "obs", "new_obs", "actions", "rewards"
+_SEPARATORS = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches is read as well.
+_REQUIRED = "obs", "new_obs", "actions", "rewards"
 _POLICY_OUTPUTS = {"action_dist_inputs", "action_logp", "action_prob"}
-_ADVICE = "Use a sound recording of the same env."
+_ADVICE = "Use a valid recording of the same env."
 
 
-class Batch(NamedTuple):
+class JsonBatch(NamedTuple):
     place: str
+    """Its "file:line", for messages."""
     columns: Mapping[str, Any]
 
     @property
-    def ends(self) -> str:
-        """The name of the column of terminations."""
+    def done_column(self) -> str:
         return "terminateds" if "terminateds" in self.columns else "dones"
 
     @property
     def is_one_step(self) -> bool:
         """Whether the values lack the batch axis, as Ray Data writes them."""
-        return all(isinstance(self.columns[name], int | float) for name in ("rewards", self.ends))
+        names = "rewards", self.done_column
+        return all(isinstance(self.columns[name], int | float) for name in names)
 
     def plain(self, name: str) -> Any:
         """[count], not unpacked, for a column that may hold text."""
@@ -83,26 +84,24 @@ def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | Non
     rows, *chosen = (np.concatenate(x) for x in zip(*parts, strict=True))
     with _at(first_place):  # The units are judged from the whole file, as a line may be one step.
         actions = _actions(chosen, spec, options.actions_normalized)
-    if options.actions_normalized is None and (
-        warning := units.ambiguity(chosen, spec.actions, is_from_policy)
-    ):
+    warning = units.ambiguity(chosen, spec.actions, is_from_policy)
+    if warning and options.actions_normalized is None:
         options.warn(str(path), warning)
     order = np.argsort(rows["env"][:, 0], kind="stable")
     rows, actions = rows[order], actions[order]
-    # A step's first row is dropped where the step before it ended at the same observation.
-    is_held = (rows["env"][1:, 0] == rows["env"][:-1, 1]) & (
-        rows["status"][:-1, 1] == Status.MIDDLE
-    )
+    # Drop a step's obs row if it repeats the new_obs row of the step before, in the same episode.
+    is_repeat = rows["env"][1:, 0] == rows["env"][:-1, 1]
+    is_repeat &= rows["status"][:-1, 1] == Status.MIDDLE
     for name in spec.inputs:
         are_equal = rows[name][1:, 0] == rows[name][:-1, 1]
-        is_held &= are_equal.all(axis=tuple(range(1, are_equal.ndim)))
+        is_repeat &= are_equal.all(axis=tuple(range(1, are_equal.ndim)))
     kept = np.ones(rows.shape, np.bool_)
-    kept[1:, 0] = ~is_held
+    kept[1:, 0] = ~is_repeat
     return Recording.of(spec, rows[kept], actions[kept], str(path))
 
 
 def guess_spec(paths: Sequence[Path], options: ReadOptions) -> Spec | None:
-    """The observations are taken for boxes, and the actions' bounds are the widest seen."""
+    """Observations are assumed to be Boxes. The actions' bounds cover all the actions seen."""
     observations, actions, are_whole = None, None, True
     for batch in (batch for path in paths for batch in _batches(path, options.policy)):
         with _at(batch.place):
@@ -124,6 +123,7 @@ def guess_spec(paths: Sequence[Path], options: ReadOptions) -> Spec | None:
 
 @contextlib.contextmanager
 def _at(place: str) -> Iterator[None]:
+    """Raise a ColumnError as an InputError that starts with `place`."""
     try:
         yield
     except ColumnError as error:
@@ -131,7 +131,7 @@ def _at(place: str) -> Iterator[None]:
 
 
 def _actions(chosen: list[Array], spec: Spec, are_normalized: bool | None) -> Records:
-    """[steps, 2], to match `_steps`: the action belongs to the row that it leads to."""
+    """[steps, 2], to match `_steps`. Each action is stored with the row that it leads to."""
     leaves = zip(chosen, spec.actions.leaves(), strict=True)
     arrays = [units.in_env_units(x, leaf, are_normalized) for x, (_, leaf) in leaves]
     actions = np.zeros((len(arrays[0]), 2), spec.action_dtype)
@@ -140,26 +140,26 @@ def _actions(chosen: list[Array], spec: Spec, are_normalized: bool | None) -> Re
     return actions
 
 
-def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Array, ...]:
-    """The rows, and then each array of the action as the file has it: [steps, *shape].
+def _steps(batch: JsonBatch, spec: Spec, episodes: dict[Any, int]) -> tuple[Array, ...]:
+    """Returns the rows, and then each array of the action as in the file, [steps, *shape].
 
-    The rows are [steps, 2]: the one that a step begins from, and the one that it leads to.
+    The rows are [steps, 2]: for obs, and for new_obs. Their "env" is a number for the episode.
     """
     rewards = columns.numeric("rewards", batch.column("rewards")).ravel()
     if not (count := len(rewards)):
         raise ColumnError("rewards is empty")
     rows = recording.blank(spec, 2 * count, batch.place)[0].reshape(count, 2)
-    for side, name in enumerate(("obs", "new_obs")):
+    for at, name in enumerate(("obs", "new_obs")):
         arrays = columns.leaves(name, batch.column(name), spec.observations, count)
         for key, x in zip(spec.inputs, arrays, strict=True):
-            rows[key][:, side] = x
-        if "obs.action_mask" in spec.inputs and rows["obs.action_mask"][0, 0].size == sum(
-            spec.branches
-        ):
-            rows["mask"][:, side] = rows["obs.action_mask"][:, side].reshape(count, -1) > 0
+            rows[key][:, at] = x
+    if "obs.action_mask" in spec.inputs and rows["obs.action_mask"][0, 0].size == sum(
+        spec.branches
+    ):
+        rows["mask"] = rows["obs.action_mask"].reshape(count, 2, -1) > 0
     chosen = columns.leaves("actions", batch.column("actions"), spec.actions, count)
     timed_out = _timed_out(batch.plain("infos"), count)
-    terminated = (batch.numbers(batch.ends, count) != 0) & ~timed_out
+    terminated = (batch.numbers(batch.done_column, count) != 0) & ~timed_out
     truncated = (batch.numbers("truncateds", count) != 0) | timed_out
     rows["status"][:, 1] = np.select(
         [terminated, truncated], [Status.TERMINATED, Status.TRUNCATED], Status.MIDDLE
@@ -170,7 +170,7 @@ def _steps(batch: Batch, spec: Spec, episodes: dict[Any, int]) -> tuple[Array, .
     return rows, *chosen
 
 
-def _labels(batch: Batch, name: str, count: int) -> list[Any]:
+def _labels(batch: JsonBatch, name: str, count: int) -> list[Any]:
     values = batch.plain(name)
     if isinstance(values, list) and len(values) == count and all(type(x) is str for x in values):
         return values
@@ -178,7 +178,7 @@ def _labels(batch: Batch, name: str, count: int) -> list[Any]:
 
 
 def _timed_out(infos: Any, count: int) -> Array:
-    """Old files have only `dones`, and tell a time limit in this way."""
+    """[count]. Old files have only `dones`, and mark truncation in `infos`."""
     if not isinstance(infos, list) or len(infos) != count:
         return np.zeros(count, np.bool_)
     return np.array([isinstance(x, dict) and x.get("TimeLimit.truncated") is True for x in infos])
@@ -199,8 +199,8 @@ def _unpacked(value: Any, depth: int) -> Any:
     return cells
 
 
-def _batches(path: Path, policy: str | None) -> Iterator[Batch]:
-    """Of `policy`, or of the file's only one."""
+def _batches(path: Path, policy: str | None) -> Iterator[JsonBatch]:
+    """The batches of `policy`, or of the file's only policy."""
     whole = _text(path)
     found = (_by_policy(x) for _, x in _documents(path, whole)) if "policy_batches" in whole else ()
     names = list(dict.fromkeys(name for group in found for name in group or ()))
@@ -214,13 +214,12 @@ def _batches(path: Path, policy: str | None) -> Iterator[Batch]:
             raise InputError(f"{place} is JSON, but not one of RLlib's batches. {_ADVICE}")
         if batch.get("rewards") == []:
             continue
-        missing = [name for name in _NEEDED if name not in batch]
-        missing += [] if batch.keys() & {"terminateds", "dones"} else ["terminateds (or dones)"]
-        if missing:
-            raise InputError(
-                f"{place} is not one of RLlib's batches: it has no {', '.join(missing)}."
-            )
-        yield Batch(place, batch)
+        missing = [name for name in _REQUIRED if name not in batch]
+        if not batch.keys() & {"terminateds", "dones"}:
+            missing.append("terminateds (or dones)")
+        if listed := ", ".join(missing):
+            raise InputError(f"{place} is not one of RLlib's batches: it has no {listed}.")
+        yield JsonBatch(place, batch)
 
 
 def _by_policy(batch: Any) -> dict[str, Any] | None:
@@ -237,16 +236,15 @@ def _text(path: Path) -> str:
 def _documents(path: Path, whole: str) -> Iterator[tuple[str, Any]]:
     """Each JSON object with its "file:line", however the file has been laid out."""
     decoder, line, at, counted = json.JSONDecoder(), 1, 0, 0
-    while (at := _BETWEEN.match(whole, at).end()) < len(whole):  # type: ignore[union-attr]
+    while (at := _SEPARATORS.match(whole, at).end()) < len(whole):  # type: ignore[union-attr]
         line, counted = line + whole.count("\n", counted, at), at
         try:
             document, at = decoder.raw_decode(whole, at)
         except json.JSONDecodeError as error:
             is_cut = not whole[error.pos :].strip().count("\n") and not whole.rstrip().endswith("}")
             cause = "the file is cut short" if is_cut else f"this is not JSON ({error.msg})"
-            raise InputError(
-                f"{path}:{error.lineno}, column {error.colno:,}: {cause}. Remove that line."
-            ) from None
+            place = f"{path}:{error.lineno}, column {error.colno:,}"
+            raise InputError(f"{place}: {cause}. Remove that line.") from None
         except (RecursionError, ValueError):
             raise InputError(f"{path}:{line} is not one of RLlib's batches. {_ADVICE}") from None
         yield f"{path}:{line}", document

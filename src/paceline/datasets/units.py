@@ -10,7 +10,7 @@ from paceline.core.rows import Array
 from paceline.core.spaces import Space
 from paceline.datasets.columns import ColumnError
 
-_ENOUGH_ROWS = 10
+_MIN_ROWS_TO_JUDGE = 10
 _OPTION = "actions_in_input_normalized"
 
 
@@ -20,29 +20,28 @@ def in_env_units(actions: Array, leaf: Space, are_normalized: bool | None) -> Ar
         return actions
     flat = actions.reshape(len(actions), -1)
     low, high = np.array(leaf.low), np.array(leaf.high)
-    if are_normalized:  # A Gaussian policy's samples may lie far beyond [-1, 1], so any will do.
+    if are_normalized:  # No range check: a Gaussian policy's samples may lie far beyond [-1, 1].
         if _is_scaled(leaf):
             flat = low + (flat.astype(np.float64) + 1) * (high - low) / 2
         return flat.reshape(actions.shape)
     slack = (high - low) / 2  # RLlib stores actions before it clips them.
-    if len(flat) >= _ENOUGH_ROWS and ((flat < low - slack) | (flat > high + slack)).mean() > 0.5:
+    if (
+        len(flat) >= _MIN_ROWS_TO_JUDGE
+        and ((flat < low - slack) | (flat > high + slack)).mean() > 0.5
+    ):
         hint = f" (set {_OPTION} if they are normalised to [-1, 1])" if _is_scaled(leaf) else ""
         raise ColumnError(f"most actions are far outside {leaf}{hint}")
     return actions
 
 
 def ambiguity(arrays: list[Array], space: Space, is_from_policy: bool) -> str | None:
-    """A warning, unless both readings agree or the actions can only be in the env's units.
+    """A warning that the units are in doubt, or None if they are certain or make no difference.
 
-    Only a policy's unclipped samples are normalised and yet beyond [-1, 1]. So values beyond that,
-    all within the env's bounds, are conclusive in a file that holds no policy's outputs.
+    Normalised actions exceed [-1, 1] only as a policy's unclipped samples. So if a file holds no
+    policy outputs, actions beyond [-1, 1] and within the env's bounds must be in the env's units.
     """
-    leaves = (leaf for _, leaf in space.leaves())
-    scaled = [
-        (x.reshape(len(x), -1), leaf)
-        for x, leaf in zip(arrays, leaves, strict=True)
-        if _is_scaled(leaf)
-    ]
+    leaves = zip(arrays, space.leaves(), strict=True)
+    scaled = [(x.reshape(len(x), -1), leaf) for x, (_, leaf) in leaves if _is_scaled(leaf)]
     exceeds_one = any((np.abs(x) > 1).any() for x, _ in scaled)
     fits = all((x == x.clip(*np.array([s.low, s.high], np.float32))).all() for x, s in scaled)
     if not scaled or (exceeds_one and fits and not is_from_policy):

@@ -32,7 +32,7 @@ from paceline.replay.recording import Recording
 
 _HEADER_BYTES = 33
 _SMALLEST_RECORD = 8
-# Recordings whose sensors do not state their layout are older than pictures with channels first.
+# Sensors that state no layout are from before ML-Agents stored images channels-first.
 _PACKAGE_IF_UNSTATED = "2.0"
 _ADVICE = "Copy or record it again."
 _UNKNOWN_LAYOUT = (
@@ -58,7 +58,7 @@ def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | Non
         return None
     spec, rows, actions, has_action, ids = contents
     is_done = rows["status"] != Status.MIDDLE
-    # Conversion moved each action back by one record, which left none for the last.
+    # Conversion moved each action back by one record, which left the last record without one.
     is_converted = has_action[:-1].all() and not has_action[-1]
     if is_converted:
         actions, has_action = np.roll(actions, 1), np.roll(has_action, 1)
@@ -79,9 +79,9 @@ def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | Non
 
 def _episodes_begin_with_no_action(actions: Records, is_done: Array, ids: Array) -> bool:
     is_zero = actions == np.zeros((), actions.dtype)
-    if not is_done[:-1].any():  # Only then the first record, which may lie within an episode.
+    if not is_done[:-1].any():  # The first record is a last resort: it may be mid-episode.
         return bool(is_zero[0])
-    # The recorder of early 2020 leaves the last action in place if it decides as it resets.
+    # The recorder of early 2020 repeats the last action if a decision coincides with a reset.
     is_stale = (actions[1:] == actions[:-1]) & (ids[1:] != ids[:-1])
     return bool((is_zero[1:] | is_stale)[is_done[:-1]].all())
 
@@ -91,8 +91,8 @@ def _with_final_rows(
 ) -> tuple[Records, Records]:
     """Split each `done` row into the end of one episode and the start of the next.
 
-    The final observation was never recorded. The one before it stands in, as it does in files of
-    early 2020, so that a time limit does not bootstrap from another episode.
+    The final observation was never recorded. The previous one is used, as in files of early 2020,
+    so that a truncated episode does not bootstrap from the next episode.
     """
     source = np.repeat(np.arange(len(rows)), 1 + is_done)
     rows, actions = rows[source], actions[source]
@@ -104,7 +104,7 @@ def _with_final_rows(
 
 
 class _Stream:
-    """Messages that each follow their length."""
+    """Reads protobuf messages, each prefixed by its length as a varint."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.data, self.at, self._place = path, path.read_bytes(), 0, ""
@@ -155,11 +155,12 @@ def _decode(stream: _Stream) -> _Contents | None:
 
 def _records(stream: _Stream, count: int, behaviour: Behaviour, sample: Any) -> _Contents:
     spec = Spec(behaviour.observations, behaviour.actions)
-    # The count decides, since a stray copy of the header may follow the last record.
+    # Read `count` records and no more, since a stray copy of the header may follow the last one.
     room = min(count, len(stream.data) // _SMALLEST_RECORD)
+    # Before allocating for all records, check that the stated shapes are sane and match the data.
     recording.blank(spec, 1, "An observation")
     codec = ObservationCodec(spec)
-    codec.encode(behaviour.observation(sample))  # Before its shape is trusted with memory.
+    codec.encode(behaviour.observation(sample))
     rows, actions = recording.blank(spec, room, "The file")
     has_action, ids = np.zeros(room, np.bool_), np.zeros(room, np.int64)
     for at in range(count):

@@ -1,11 +1,10 @@
-"""Arrays out of RLlib's packed columns: base64, of an LZ4 frame, of a pickle.
+"""Decodes RLlib's packed columns, which are pickles compressed with LZ4 and written as base64.
 
-The pickle is never given to Python's unpickler. Its instructions are followed here on inert
-stand-ins, so nothing that it names is imported or called, and only plain numbers come out.
+Python's unpickler is never used. The opcodes are interpreted here, with calls only recorded, so
+nothing that the pickle names is imported or run, and only numeric arrays come out.
 """
 
 import base64
-import binascii
 import math
 import pickletools
 from dataclasses import dataclass
@@ -17,9 +16,9 @@ import numpy as np
 from paceline.core.rows import Array
 
 MAX_BYTES = 2**30
-"""Of one column, unpacked."""
+"""The limit for one column, unpacked."""
 _MAX_INSTRUCTIONS = 5_000_000
-_DEEPEST = 8
+_MAX_DEPTH = 8
 _TYPES = {f"{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)} | {"b1", "f2", "f4", "f8"}
 _KNOWN = {"dtype", "ndarray", "_frombuffer", "_reconstruct", "scalar"}
 _VALUES = {
@@ -27,7 +26,7 @@ _VALUES = {
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_IDLE = {"PROTO", "FRAME", "READONLY_BUFFER"}
+_NO_OPS = {"PROTO", "FRAME", "READONLY_BUFFER"}
 
 
 class PackingError(ValueError):
@@ -36,7 +35,7 @@ class PackingError(ValueError):
 
 @dataclass(eq=False)
 class _Call:
-    """What the pickle asks NumPy for."""
+    """A call that the pickle asks for, recorded instead of made."""
 
     name: str
     arguments: Any = None
@@ -44,31 +43,33 @@ class _Call:
 
 
 def unpack(text: str) -> Any:
-    """An array, or dicts and lists of them."""
+    """Returns an array, or dicts and lists of arrays."""
     try:
-        unpacker = lz4.frame.LZ4FrameDecompressor()
-        rest, parts = base64.b64decode(text, validate=True), list[bytes]()
-        while not unpacker.eof and (not parts or parts[-1]):
-            parts.append(unpacker.decompress(rest, max_length=2**20))
-            rest = b""
-            if len(parts) * 2**20 > MAX_BYTES:
-                raise PackingError("unpacks to over the limit of 1 GiB")
-    except (binascii.Error, RuntimeError, ValueError) as error:
-        if isinstance(error, PackingError):
-            raise
-        raise PackingError("is text, but not a sound packed array") from None
-    if not unpacker.eof:
-        raise PackingError("is cut short")
-    data = b"".join(parts)
-    try:
-        return _Builder(len(data)).build(_follow(data), _DEEPEST)
+        data = _decompress(text)
+        return _Builder(len(data)).build(_interpret(data), _MAX_DEPTH)
     except PackingError:
         raise
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError):
         raise PackingError("is a pickle that does not hold plain arrays") from None
 
 
-def _follow(data: bytes) -> Any:
+def _decompress(text: str) -> bytes:
+    """In pieces of 1 MiB, so that the limit is checked before the memory is used."""
+    unpacker, parts = lz4.frame.LZ4FrameDecompressor(), list[bytes]()
+    try:
+        data = base64.b64decode(text, validate=True)
+        while not unpacker.eof and (not parts or parts[-1]) and len(parts) * 2**20 <= MAX_BYTES:
+            parts.append(unpacker.decompress(b"" if parts else data, max_length=2**20))
+    except (RuntimeError, ValueError):
+        raise PackingError("is text, but not a valid packed array") from None
+    if len(parts) * 2**20 > MAX_BYTES:
+        raise PackingError("unpacks to over the limit of 1 GiB")
+    if not unpacker.eof:
+        raise PackingError("is cut short")
+    return b"".join(parts)
+
+
+def _interpret(data: bytes) -> Any:
     # Not a restricted pickle.Unpickler, as find_class cannot limit what its instructions cost. On
     # CPython 3.11 it takes 500 MiB for 9 bytes with a large memo index, runs for over 15 s on a
     # 207-byte dict key of shared tuples, and segfaults on a key nested a million deep.
@@ -113,7 +114,7 @@ def _follow(data: bytes) -> Any:
         elif name == "BUILD":
             stack[-2].state = stack[-1]
             stack.pop()
-        elif name not in (*_IDLE, "STOP"):
+        elif name not in (*_NO_OPS, "STOP"):
             raise PackingError(f"is a pickle with the instruction {name}, which no array needs")
     return stack.pop()
 
@@ -127,14 +128,13 @@ def _key(value: Any) -> Any:
 def _named(module: str, name: str) -> _Call:
     is_numpy = module.partition(".")[0] == "numpy" and name in _KNOWN
     if not is_numpy and (module, name) != ("collections", "OrderedDict"):
-        raise PackingError(
-            f"is a pickle that asks for {f'{module}.{name}'[:80]!r}, which is not run"
-        )
+        asked = f"{module}.{name}"[:80]
+        raise PackingError(f"is a pickle that asks for {asked!r}, which is not run")
     return _Call(name)
 
 
 class _Builder:
-    """A pickle can use one piece many times over, so what comes out is held to what went in."""
+    """Builds the arrays. A pickle can repeat one value many times, so the output size is capped."""
 
     def __init__(self, size: int) -> None:
         self._allowance: float = 4 * size + 2**16

@@ -19,13 +19,13 @@ from paceline.replay.recording import Recording
 from paceline.replay.staging import Staging
 
 _SAVE_SECONDS = 5.0
-_SAVING_SHARE = 0.05
+_MAX_SAVING_SHARE = 0.05  # Of wall time. Each save rewrites the file, so large ones are saved less.
 
 
 class EpisodeWriter(Adder):
-    """It takes steps as a `Buffer` does, by `add` and `add_batch`.
+    """Takes steps as a `Buffer` does, by `add` and `add_batch`.
 
-    The file is saved every few seconds and on closing, and is whole at every moment.
+    The file is saved atomically, every few seconds and on closing.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class EpisodeWriter(Adder):
         self._finalizer = weakref.finalize(self, self._file.save)
 
     def close(self) -> None:
-        """An episode that is still going is kept, as a truncated one."""
+        """An unfinished episode is kept, marked as truncated."""
         self._finalizer()
 
     def __enter__(self) -> Self:
@@ -64,19 +64,19 @@ class _File:
     def __init__(self, path: Path, spec: Spec) -> None:
         self._path, self.spec = path, spec
         self._rows, self._actions = bytearray(), bytearray()
-        self._latest: dict[tuple[int, int], int] = {}  # Each seat's last row.
+        self._latest: dict[tuple[int, int], int] = {}  # The index of each (env, agent)'s last row.
         self._save_at = 0.0
 
     def add(self, rows: Records, actions: Records, mask: Any) -> None:
-        """One step: its last row, after its first if that is new. `mask` is for the first."""
+        """One step: the row it leads to, after the row it starts from (with `mask`) if new."""
         if len(self._rows) + len(self._actions) + 2 * rows.nbytes > recording.MAX_BYTES - 2**26:
             raise InputError(f"{self._path} is full. Go on in another file of the same folder.")
-        seat = int(rows["env"][0]), int(rows["agent"][0])
+        slot = int(rows["env"][0]), int(rows["agent"][0])
         if mask is not None and rows["status"][0] != Status.FIRST:
-            np.frombuffer(self._rows, rows.dtype)["mask"][self._latest[seat]] = mask
+            np.frombuffer(self._rows, rows.dtype)["mask"][self._latest[slot]] = mask
         self._rows += rows.tobytes()
         self._actions += actions.tobytes()
-        self._latest[seat] = len(self._rows) // rows.itemsize - 1
+        self._latest[slot] = len(self._rows) // rows.itemsize - 1
         if time.monotonic() >= self._save_at:
             self.save()
 
@@ -85,7 +85,7 @@ class _File:
         rows = np.frombuffer(self._rows, spec.row_dtype)
         actions = np.frombuffer(self._actions, spec.action_dtype)
         episodes = Recording.of(spec, rows, actions, str(self._path))
-        del rows, actions  # A view would keep the bytes from growing, even in a traceback.
+        del rows, actions  # A bytearray cannot grow while a view exists, even one in a traceback.
         self._save_at = began + _SAVE_SECONDS
         own.write(self._path, episodes)
-        self._save_at = max(self._save_at, began + (time.monotonic() - began) / _SAVING_SHARE)
+        self._save_at = max(self._save_at, began + (time.monotonic() - began) / _MAX_SAVING_SHARE)

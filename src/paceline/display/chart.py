@@ -16,7 +16,7 @@ COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#84
 GREY = "#a8adb3"
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 8, 38
-_LOG_SPAN = 1000  # Else one run that diverged would flatten the others.
+_LOG_SPAN = 1000  # Above this max/min ratio, use a log axis, so a diverged run flattens no other.
 _LARGEST = 1e250  # So that the difference of any two values is finite.
 
 
@@ -33,10 +33,12 @@ class Series(NamedTuple):
     name: str
     line: Line
     rank: int = 0
-    """Chooses its colour. Past the last of those, it is grey and has no band."""
+    """The index of its colour. Beyond `COLOURS`, it is grey and has no min-max band."""
 
 
 class Mark(NamedTuple):
+    """An event, marked on the x axis."""
+
     x: float
     kind: str
     """"fault", "edit" or "resume"."""
@@ -50,22 +52,23 @@ class Axis(NamedTuple):
     stop: float
     """The pixels at which `low` and `high` lie."""
     is_log: bool = False
-    """Then those two are exponents of ten."""
+    """If so, `low` and `high` are exponents of ten."""
 
     @classmethod
     def around(cls, values: Array, start: float, stop: float, margin: float = 0.0) -> "Axis":
         low, high = float(values.min()), float(values.max())
         is_flat = high - low <= 1e-6 * abs(high) + 1e-30
-        spare = 0.1 * (abs(high) + (abs(high) < 1e-30)) if is_flat else margin * (high - low)
+        scale = abs(high) if abs(high) >= 1e-30 else 1.0
+        spare = 0.1 * scale if is_flat else margin * (high - low)
         return cls(low - spare, high + spare, start, stop)
 
     def pixel(self, value: Any) -> Any:
         share = ((np.log10(value) if self.is_log else value) - self.low) / (self.high - self.low)
         return np.round(self.start + share * (self.stop - self.start), 1)
 
-    def ticks(self, most: int) -> list[tuple[float, str]]:
-        """Round values, as their pixels and labels."""
-        least = (self.high - self.low) / most
+    def ticks(self, max_count: int) -> list[tuple[float, str]]:
+        """(pixel, label) for each tick. Ticks are 1, 2 or 5 times a power of ten apart."""
+        least = (self.high - self.low) / max_count
         power = 10.0 ** math.floor(math.log10(least))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= least)
         step = math.ceil(step) if self.is_log else step
@@ -82,18 +85,20 @@ def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and abs(value) < _LARGEST
 
 
-def line_of(runs: Iterable[Sequence[Mapping[str, Any]]], key: str, most: int = 200) -> Line | None:
-    """Against steps, from each run's records. Where some runs have ended, it is of the others."""
+def line_of(
+    runs: Iterable[Sequence[Mapping[str, Any]]], key: str, max_points: int = 200
+) -> Line | None:
+    """`key` against steps. Each point is over the runs that got that far."""
     curves = []
     for records in runs:
         pairs = ((record.get("steps"), record.get(key)) for record in records)
         if points := sorted(pair for pair in pairs if all(map(is_number, pair))):
-            curves.append(_thinned(np.array(points, np.float64), most).T)
+            curves.append(_downsampled(np.array(points, np.float64), max_points).T)
     if not curves:
         return None
-    x = np.unique(np.concatenate([own for own, _ in curves]))
-    x = x[np.linspace(0, len(x) - 1, min(len(x), most)).round().astype(int)]
-    values = np.array([np.interp(x, own, y, np.nan, np.nan) for own, y in curves])
+    x = np.unique(np.concatenate([steps for steps, _ in curves]))
+    x = x[np.linspace(0, len(x) - 1, min(len(x), max_points)).round().astype(int)]
+    values = np.array([np.interp(x, steps, y, np.nan, np.nan) for steps, y in curves])
     return Line(x, *(reduce(values, axis=0) for reduce in (np.nanmean, np.nanmin, np.nanmax)))
 
 
@@ -106,8 +111,8 @@ def draw(
     may_be_log: bool = False,
 ) -> Markup:
     (width, height), marks = size, list(marks)
-    xs = np.concatenate([[0.0, *(mark.x for mark in marks)], *(own.line.x for own in series)])
-    ys = np.concatenate([part for own in series for part in own.line[1:]])
+    xs = np.concatenate([[0.0, *(mark.x for mark in marks)], *(s.line.x for s in series)])
+    ys = np.concatenate([part for s in series for part in s.line[1:]])
     x = Axis.around(xs, _LEFT, width - _RIGHT)
     is_log = may_be_log and 0 < _LOG_SPAN * ys.min() < ys.max()
     y = Axis.around(np.log10(ys) if is_log else ys, height - _BOTTOM, _TOP, margin=0.05)
@@ -116,25 +121,20 @@ def draw(
     def points(across: Array, up: Array) -> str:
         return " ".join(f"{a:g},{b:g}" for a, b in zip(x.pixel(across), y.pixel(up), strict=True))
 
-    lines = [
-        {
-            "name": name,
-            "rank": rank,
-            "colour": colour(rank),
-            "points": points(*(np.resize(part, max(2, len(part))) for part in line[:2])),
-            "is_point": len(line.x) == 1,
-            "values": " ".join(f"{a:.10g},{b:.5g}" for a, b in zip(*line[:2], strict=True)),
-            "band": rank < len(COLOURS)
-            and (line.low < line.high).any()
-            and points(np.r_[line.x, line.x[::-1]], np.r_[line.low, line.high[::-1]]),
-        }
-        for name, line, rank in reversed(series)  # The best is drawn last, on top.
-    ]
-    crowds: dict[tuple[int, str], list[str]] = {}
+    lines = []
+    for name, line, rank in reversed(series):  # The best is drawn last, on top.
+        count, band = max(2, len(line.x)), ""  # A single point is drawn as a line of length 0.
+        if rank < len(COLOURS) and (line.low < line.high).any():
+            band = points(np.r_[line.x, line.x[::-1]], np.r_[line.low, line.high[::-1]])
+        drawn = {"name": name, "rank": rank, "colour": colour(rank), "is_point": len(line.x) == 1}
+        path = points(np.resize(line.x, count), np.resize(line.mean, count))
+        values = " ".join(f"{a:.10g},{b:.5g}" for a, b in zip(line.x, line.mean, strict=True))
+        lines.append(drawn | {"points": path, "values": values, "band": band})
+    by_pixel: dict[tuple[int, str], list[str]] = {}  # Marks that overlap share one tooltip.
     for mark in marks:
-        crowds.setdefault((round(x.pixel(mark.x)), mark.kind), []).append(mark.text)
+        by_pixel.setdefault((round(x.pixel(mark.x)), mark.kind), []).append(mark.text)
     frame = {"title": title, "against": against, "width": width, "height": height, "x": x, "y": y}
-    return render("display", "chart.svg", lines=lines, marks=crowds, **frame)
+    return render("display", "chart.svg", lines=lines, marks=by_pixel, **frame)
 
 
 def render(package: str, template: str, **values: Any) -> Markup:
@@ -155,8 +155,8 @@ def _templates(package: str) -> jinja2.Environment:
     return templates
 
 
-def _thinned(points: Array, most: int) -> Array:
-    """[N, 2] -> [up to most, 2], as the means of neighbours."""
-    if len(points) <= most:
+def _downsampled(points: Array, max_points: int) -> Array:
+    """[N, 2] -> [at most `max_points`, 2], by averaging neighbours."""
+    if len(points) <= max_points:
         return points
-    return np.array([part.mean(axis=0) for part in np.array_split(points, most)])
+    return np.array([part.mean(axis=0) for part in np.array_split(points, max_points)])

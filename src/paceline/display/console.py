@@ -1,4 +1,4 @@
-"""Printing that never waits for a reader: a full pipe or a paused terminal costs only text."""
+"""Non-blocking printing. If a pipe is full or a terminal is paused, text is queued or dropped."""
 
 import collections
 import contextlib
@@ -9,8 +9,8 @@ import threading
 import time
 from typing import Literal, TextIO
 
-_MOST_QUEUED = 2**20
-_MOST_QUEUED_FROM_ENVS = 2**18  # Less, so that a flood from an env leaves room for warnings.
+_MAX_QUEUED = 2**20  # Characters.
+_MAX_QUEUED_FROM_ENVS = 2**18  # Lower, so that an env that prints a lot leaves room for warnings.
 
 
 class Printer:
@@ -32,9 +32,9 @@ class Printer:
         return False
 
     def line(self, text: str) -> None:
-        self.write("\n" * self._is_mid_line + text + "\n", _MOST_QUEUED)
+        self.write(f"\n{text}\n" if self._is_mid_line else f"{text}\n", _MAX_QUEUED)
 
-    def write(self, text: str, limit: int = _MOST_QUEUED_FROM_ENVS) -> None:
+    def write(self, text: str, limit: int = _MAX_QUEUED_FROM_ENVS) -> None:
         with self._lock:
             if text and self._queued < limit:
                 self.bar("")
@@ -42,7 +42,7 @@ class Printer:
                 self._is_mid_line = not text.endswith("\n")
 
     def bar(self, text: str) -> None:
-        """Replace the terminal's last line. Other text erases it, until it is drawn again."""
+        """Draw a progress bar on the last line. Other text erases it, until it is drawn again."""
         with self._lock:
             text = text and text[: shutil.get_terminal_size().columns - 1]
             if text != self._bar and not (text and self._queue):
@@ -82,7 +82,7 @@ def _write(stream: TextIO, text: str) -> None:
         stream.write(text)
         stream.flush()
         return
-    # Past the stream's buffer, whose lock would block the interpreter's exit if nobody reads.
+    # Bypass the stream's buffer, whose lock would block the interpreter's exit if nobody reads.
     data = text.encode(stream.encoding or "utf-8", errors="replace")
     while data:
         data = data[os.write(stream.fileno(), data) :]
@@ -93,7 +93,7 @@ out, err = Printer("stdout"), Printer("stderr")
 
 def warn(text: str) -> None:
     if err.is_terminal and out.is_terminal:
-        out.line(text)  # The same screen, so one queue keeps it clear of the bar.
+        out.line(text)  # Both are on one screen, so use the queue that erases the progress bar.
     else:
         err.line(text)
 

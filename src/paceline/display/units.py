@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats durations, sizes and numbers for display."""
 
 import math
 

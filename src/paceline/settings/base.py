@@ -1,4 +1,4 @@
-"""The base of every settings class: frozen, strict about keys, and plain-spoken about errors."""
+"""The base of every settings class. It is frozen, refuses unknown keys, and has short errors."""
 
 import reprlib
 from collections.abc import Collection, Mapping
@@ -42,6 +42,14 @@ class SettingError(InputError):
         self.key = key
 
 
+class UnknownSettingError(SettingError):
+    """There is no setting `key`. `suggested` is the one that the message offers in its place."""
+
+    def __init__(self, message: str, key: str = "", suggested: str | None = None) -> None:
+        super().__init__(message, key)
+        self.suggested = suggested
+
+
 class Settings(BaseModel):
     """A set of validated values. `model_fields_set` tells which of them the user chose."""
 
@@ -81,11 +89,10 @@ def setting_meant(key: str, known: Collection[str]) -> str | None:
 
 def unknown_key(owner: str, key: str, known: Collection[str]) -> SettingError:
     match = setting_meant(key, known)
-    if match is None or (key in _RUN_WIDE and key not in known):
-        hint = "Pass it to train." if key in _RUN_WIDE else suggestion("", known)
-    else:
-        hint = f"Did you mean {match!r}?"
-    return SettingError(f"{owner} has no setting {key!r}. {hint}", key)
+    hint = f"Did you mean {match!r}?" if match else suggestion("", known)
+    if key in _RUN_WIDE and key not in known:
+        match, hint = None, "Pass it to train."
+    return UnknownSettingError(f"{owner} has no setting {key!r}. {hint}", key, match)
 
 
 def refuse_search_range(key: str, value: Any) -> None:

@@ -32,9 +32,9 @@ from paceline.training.reports import ReportQueue
 from paceline.workers import system
 
 _SAMPLE_SECONDS = 1.5
-_FEWEST_SEGMENTS = 8
-_LARGE_UPDATE = 0.002
-# A new process would have to import all this too. The bound is for programs that did other things.
+_MIN_SEGMENTS = 8  # The real loop is timed only if this many segments fit in the time allowed.
+_LARGE_UPDATE_SECONDS = 0.002
+# The imports count as start-up time. The cap is for a process that has done other work before.
 _IMPORT_SECONDS = min(time.process_time(), 3.0)
 
 
@@ -46,7 +46,7 @@ class Plan:
     steps_per_second: float
     """Once learning has begun."""
     seconds: float
-    """For the whole run, start-up included, and evaluation not."""
+    """For the whole run, including start-up but not evaluation."""
     memory_bytes: int
     bottleneck: str
     """"env" or "learner"."""
@@ -59,10 +59,10 @@ class Plan:
         if self.warmup_steps:
             warming = units.number(self.steps_per_second_in_warmup)
             rate = f"{warming} steps/s during warm-up ({self.warmup_steps:,} steps), then {rate}"
+        length = f" for {self.steps:,} steps" if self.steps else ""
         lines = {
             "Speed": rate,
-            "Time": units.duration(self.seconds)
-            + (f" for {self.steps:,} steps" if self.steps else ""),
+            "Time": units.duration(self.seconds) + length,
             "Memory": units.size(self.memory_bytes),
             "Bottleneck": f"the {self.bottleneck}",
             "Workers": f"{self.workers} suggested",
@@ -82,8 +82,8 @@ def plan(
     resolved = resolve(env, algo, settings, config)
     if resolved.settings.offline:
         raise InputError(
-            "plan weighs the env against the learner, and an offline run has only the learner. "
-            "Start it: its progress line soon has the time left."
+            "plan compares the env with the learner, and an offline run has only the learner. "
+            "Start the run: its progress line soon shows the time left."
         )
     if resolved.settings.cluster:
         raise InputError("plan times this machine alone. Leave out cluster.")
@@ -102,11 +102,11 @@ class Planner:
         self._policy_map, scheduler, self._learners, collector = self._parts
         assert isinstance(collector, LocalCollector)
         self._collector, self._startup = collector, time.monotonic() - began
-        self._snapshot = scheduler.snapshot(
-            {k: x.policy() for k, x in self._policy_map.agents.items()}
-        )
+        policies = {name: agent.policy() for name, agent in self._policy_map.agents.items()}
+        self._snapshot = scheduler.snapshot(policies)
 
     def predict(self) -> Plan:
+        """`collecting`, `learning` and `per_step` are in seconds per env step."""
         resolved, settings, cadence = self._config, self._config.settings, self._policy_map.cadence
         cpu_before, began = self._workers_cpu(), time.monotonic()
         collecting = self._time(self._collect())
@@ -114,12 +114,9 @@ class Planner:
         env_share = self._collector.seconds["env"] / sum(self._collector.seconds.values())
         sample = self._collector.cut().segments
         learning = self._time_learning(sample)
-        longest = [
-            x.cadence.segment_steps * len(self._learners)
-            for x in self._policy_map.learning.values()
-        ]
+        longest = max(x.cadence.segment_steps for x in self._policy_map.learning.values())
         affordable = int(2 * _SAMPLE_SECONDS / max(collecting, learning))
-        if affordable >= _FEWEST_SEGMENTS * max(*longest, resolved.envs):
+        if affordable >= _MIN_SEGMENTS * max(longest * len(self._learners), resolved.envs):
             per_step = self._time_loop(affordable)
         else:
             costs = forecast.Costs(collecting, learning, *self._time_both(sample))
@@ -131,22 +128,16 @@ class Planner:
             seconds = min(seconds, self._startup + training)
         round_seconds = collecting * env_share * resolved.envs
         workers = self._suggest_workers(round_seconds, busy_cores / env_share)
-        is_learner = learning > collecting
-        advice = [
-            forecast.learner_advice(resolved)
-            if is_learner
-            else forecast.env_advice(resolved, round_seconds)
-        ]
-        cores = system.usable_cores()
-        if (
-            is_learner
-            and learning / cadence.updates_per_step > _LARGE_UPDATE
-            and cores > settings.threads
-        ):
-            advice.append(
-                f"threads={cores} would let the learner use every core. It changes the last bits "
-                "of the result."
-            )
+        if is_learner := learning > collecting:
+            advice, cores = [forecast.learner_advice(resolved)], system.usable_cores()
+            update_seconds = learning / cadence.updates_per_step
+            if update_seconds > _LARGE_UPDATE_SECONDS and cores > settings.threads:
+                advice.append(
+                    f"threads={cores} would let the learner use every core. It changes the last "
+                    "bits of the result."
+                )
+        else:
+            advice = [forecast.env_advice(resolved, round_seconds)]
         return Plan(
             steps=length if seconds != settings.max_time else int(seconds / per_step),
             warmup_steps=cadence.warmup_steps,
@@ -160,28 +151,26 @@ class Planner:
         )
 
     def _collect(self) -> Iterator[float]:
-        """Yields the steps that each piece of work was worth, as `_learn` does."""
+        """Collects for ever, and yields the number of steps after each call."""
         longest = math.ceil(self._policy_map.cadence.segment_steps / self._config.envs)
         while True:
             before = self._collector.steps
-            self._collector.play(
-                self._snapshot, min(longest, self._collector.most_rounds(self._snapshot))
-            )
+            rounds = min(longest, self._collector.most_rounds(self._snapshot))
+            self._collector.play(self._snapshot, rounds)
             yield self._collector.steps - before
 
     def _learn(self, learner: PolicyLearner, sample: Segment) -> Iterator[float]:
-        """Updates of the real size, on `sample` repeated as often as that takes."""
+        """Full-size updates on `sample`, repeated. Yields the env steps that they stand for."""
         agent, cadence = learner.agent, learner.agent.cadence
         length = max(cadence.segment_steps, self._config.envs)
         segment = blank_segment(agent.spec, agent.memory, length)
         for name in agent.spec.inputs if len(sample.rows) else ():
             segment.rows[name] = sample.rows[name][np.arange(length + 1) % len(sample.rows)]
+        updates = max(1, round(length * cadence.updates_per_step))
         while True:
             learner.buffer.extend(segment)
             agent.policy()
-            for progress in agent.advance(
-                learner.buffer, max(1, round(length * cadence.updates_per_step))
-            ):
+            for progress in agent.advance(learner.buffer, updates):
                 if progress.updates:
                     yield progress.updates / cadence.updates_per_step
 
@@ -207,13 +196,9 @@ class Planner:
             learner.buffer.steps += learner.agent.cadence.warmup_steps
             learner.buffer.skip_new()
         settings = self._config.settings.model_copy(update={"report_every": None})
-        run, reports = (
-            self._run._replace(config=replace(self._config, settings=settings)),
-            ReportQueue(),
-        )
-        loop = Loop(
-            run, self._parts, Learner(run, self._parts), reports, lambda x: steps - sum(x.values())
-        )
+        run = self._run._replace(config=replace(self._config, settings=settings))
+        learning, reports = Learner(run, self._parts), ReportQueue()
+        loop = Loop(run, self._parts, learning, reports, lambda done: steps - sum(done.values()))
         reports.acknowledge()
         began = time.perf_counter()
         loop.run()
@@ -240,10 +225,8 @@ class Planner:
         return [psutil.Process(worker["pid"]) for worker in workers if "pid" in worker]
 
     def _workers_cpu(self) -> float:
-        tree = [
-            p for worker in self._processes() for p in (worker, *worker.children(recursive=True))
-        ]
-        return sum(sum(process.cpu_times()[:2]) for process in tree)
+        trees = ((worker, *worker.children(recursive=True)) for worker in self._processes())
+        return sum(sum(process.cpu_times()[:2]) for tree in trees for process in tree)
 
     def _memory(self) -> int:
         processes = {psutil.Process(), *self._processes()}

@@ -1,4 +1,4 @@
-"""Pictures to a video file, one at a time, so that a long video takes no memory."""
+"""Writes a video one frame at a time, so that memory does not grow with its length."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from paceline.errors import InputError, RunError, require_extra
 from paceline.runs.folder import StrPath
 
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
-_LEAST_SIDE = 192  # Smaller pictures are enlarged, with their pixels kept sharp.
+_MIN_SIDE = 192  # Smaller frames are enlarged, by nearest neighbour.
 _SHORTEST_GIF_DELAY = 2  # In hundredths of a second. Browsers slow down anything quicker.
 
 
@@ -27,11 +27,13 @@ class Video:
     def add(self, frame: Frame) -> None:
         image = Image.fromarray(frame.pixels)
         if self._writer is None:
-            scale = max(1, _LEAST_SIDE // max(image.size))
-            width, height = (scale * side + scale * side % 2 for side in image.size)  # For codecs.
+            scale = max(1, _MIN_SIDE // max(image.size))
+            width, height = (scale * n + scale * n % 2 for n in image.size)  # Codecs need even.
             self._size = width, height
-            kind = _Gif if self._suffix == ".gif" else _Movie
-            self._writer = kind(self._file, self._suffix, self._size, frame.rate)
+            if self._suffix == ".gif":
+                self._writer = _Gif(self._file, self._size, frame.rate)
+            else:
+                self._writer = _Movie(self._file, self._suffix, self._size, frame.rate)
         self._writer.add(image.resize(self._size, Image.Resampling.NEAREST))
 
     def close(self) -> None:
@@ -41,7 +43,7 @@ class Video:
 
 @contextlib.contextmanager
 def writing(file: StrPath) -> Iterator[Video]:
-    """The file appears only once it is whole."""
+    """The file appears only once it is complete."""
     path = Path(file).expanduser()
     if (suffix := path.suffix.lower()) not in (".gif", *_CODECS) or path.is_dir():
         raise InputError(f"--video is {path}. Give the name of a .gif, .mp4 or .webm file.")
@@ -65,22 +67,24 @@ def writing(file: StrPath) -> Iterator[Video]:
 
 
 class _Gif:
-    def __init__(self, file: IO[bytes], suffix: str, size: tuple[int, int], rate: float) -> None:
-        self._file, self._delay = file, 100 / rate
-        self._frames = self._shown_until = 0
+    # Pillow's save_all and imageio keep every frame until the end: for 1,000 frames of 600x400,
+    # 230 MB and 1,140 MB, against 5 MB here. So Pillow encodes the frames, one at a time.
+    def __init__(self, file: IO[bytes], size: tuple[int, int], rate: float) -> None:
+        self._file, self._delay = file, 100 / rate  # In hundredths of a second.
+        self._frames = self._total_delay = 0
         file.writelines(GifImagePlugin.getheader(Image.new("P", size), info={"loop": 0})[0])
 
     def add(self, image: Image.Image) -> None:
         self._frames += 1
-        delay = round(self._frames * self._delay) - self._shown_until
-        if delay >= _SHORTEST_GIF_DELAY:
-            self._shown_until += delay
+        delay = round(self._frames * self._delay) - self._total_delay
+        if delay >= _SHORTEST_GIF_DELAY:  # Otherwise the frame is skipped, to keep the speed.
+            self._total_delay += delay
             paletted = image.quantize(method=Image.Quantize.FASTOCTREE)
             options: dict[str, Any] = {"duration": 10 * delay, "include_color_table": True}
             self._file.writelines(GifImagePlugin.getdata(paletted, **options))
 
     def close(self) -> None:
-        self._file.write(b";")
+        self._file.write(b";")  # The GIF trailer.
 
 
 class _Movie:

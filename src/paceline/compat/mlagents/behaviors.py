@@ -1,4 +1,4 @@
-"""One behaviour's block, as a policy's settings."""
+"""Translates one behaviour's block of a trainer file to a policy's settings."""
 
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ _CNNS = {"nature_cnn": "nature", "fully_connected": "none"}
 _NO_CLIPPING = 1e9
 
 
-class Translated(NamedTuple):
+class BehaviorConfig(NamedTuple):
     algorithm: dict[str, Any]
     block: schema.Behavior
     self_play: dict[str, Any] | None
@@ -23,30 +23,34 @@ class Translated(NamedTuple):
         return evenly if block.even_checkpoints else block.checkpoint_interval
 
 
-def translate(reader: Reader, values: Any, path: str) -> Translated:
+def translate(reader: Reader, values: Any, path: str) -> BehaviorConfig:
     block = reader.read(schema.Behavior, values, path)
-    reader.idle(block, "learning always runs beside the game", "threaded")
-    reader.idle(block, "steps reach the learner as they come, not in trajectories", "time_horizon")
-    reader.idle(block, "results go to results_dir", "output_path")
-    reader.idle(block, "Paceline learns with JAX", "framework")
+    reader.note_ignored(block, "learning always runs in parallel with the game", "threaded")
+    reader.note_ignored(
+        block, "steps reach the learner one by one, not in trajectories", "time_horizon"
+    )
+    reader.note_ignored(block, "results go to results_dir", "output_path")
+    reader.note_ignored(block, "Paceline learns with JAX", "framework")
     if block.init_path and block.init_path.endswith(".pt"):
         problem = "init_path is a PyTorch checkpoint. Give the folder of a run that Paceline made."
-        raise reader.refusal(f"{path}.init_path", problem)
+        raise reader.error_at(f"{path}.init_path", problem)
 
-    guided = reward_signals.translate(reader, block, path)
+    rewards = reward_signals.translate(reader, block, path)
     network = reader.read(schema.Network, block.network_settings, f"{path}.network_settings")
     if network.goal_conditioning_type != "none":
-        reader.idle(network, "goals are read like any other observation", "goal_conditioning_type")
-    place = f"{path}.hyperparameters"
+        reader.note_ignored(
+            network, "goals are read like any other observation", "goal_conditioning_type"
+        )
+    subpath = f"{path}.hyperparameters"
     if is_sac := block.trainer_type == "sac":
-        off_policy = reader.read(schema.OffPolicy, block.hyperparameters, place)
-        algorithm = _sac(reader, off_policy, guided, block.max_steps)
+        off_policy = reader.read(schema.OffPolicy, block.hyperparameters, subpath)
+        algorithm = _sac(reader, off_policy, rewards.has_models, block.max_steps)
     else:
-        on_policy = reader.read(schema.OnPolicy, block.hyperparameters, place)
-        algorithm = _ppo(reader, on_policy, guided, block.max_steps)
+        on_policy = reader.read(schema.OnPolicy, block.hyperparameters, subpath)
+        algorithm = _ppo(reader, on_policy, rewards.has_models, block.max_steps)
     if algorithm["batch_size"] > algorithm["replay_size" if is_sac else "rollout_steps"]:
-        raise reader.refusal(f"{place}.batch_size", "batch_size is over buffer_size. Lower it.")
-    algorithm |= guided.settings | {
+        raise reader.error_at(f"{subpath}.batch_size", "batch_size is over buffer_size. Lower it.")
+    algorithm |= rewards.settings | {
         "algo": block.trainer_type,
         "hidden": [network.hidden_units] * network.num_layers,
         "activation": "silu",
@@ -57,14 +61,12 @@ def translate(reader: Reader, values: Any, path: str) -> Translated:
         algorithm |= _memory(reader, network.memory, algorithm["batch_size"], path)
     self_play = _self_play(reader, block.self_play, f"{path}.self_play")
     saves_replay = off_policy.save_replay_buffer if is_sac else True
-    return Translated(algorithm, block, self_play, saves_replay, network.deterministic)
+    return BehaviorConfig(algorithm, block, self_play, saves_replay, network.deterministic)
 
 
-def _ppo(
-    reader: Reader, given: schema.OnPolicy, guided: reward_signals.Guides, steps: int
-) -> dict[str, Any]:
+def _ppo(reader: Reader, given: schema.OnPolicy, has_models: bool, steps: int) -> dict[str, Any]:
     if given.shared_critic:
-        reader.note("shared_critic", "the critic shares the encoder and the memory, and no more")
+        reader.note("shared_critic", "the critic shares only the encoder and the recurrent layer")
     decay = given.learning_rate_schedule
     return {
         "batch_size": given.batch_size,
@@ -75,21 +77,19 @@ def _ppo(
         "entropy_coef": _scheduled(given.beta, 1e-5, given.beta_schedule or decay, steps),
         "clip": _scheduled(given.epsilon, 0.1, given.epsilon_schedule or decay, steps),
         "mean_entropy": True,
-        # A file's strengths weigh the signals as they come, and scaling each would undo that.
-        "normalize_rewards": "together" if guided.has_signals else True,
+        # The file's strengths weight the raw rewards, and normalising each alone would undo that.
+        "normalize_rewards": "together" if has_models else True,
         "max_grad_norm": _NO_CLIPPING,
         "initial_std": 1 / 3,  # ML-Agents starts at 1, and gives the game a third of each action.
     }
 
 
-def _sac(
-    reader: Reader, given: schema.OffPolicy, guided: reward_signals.Guides, steps: int
-) -> dict[str, Any]:
-    if not guided.has_signals:
-        reader.idle(given, "no reward signal is learned", "reward_signal_steps_per_update")
-    signal_steps = guided.has_signals and given.reward_signal_steps_per_update
+def _sac(reader: Reader, given: schema.OffPolicy, has_models: bool, steps: int) -> dict[str, Any]:
+    if not has_models:
+        reader.note_ignored(given, "no reward signal is learned", "reward_signal_steps_per_update")
+    model_steps = given.reward_signal_steps_per_update if has_models else None
     return {
-        "signal_updates": given.steps_per_update / signal_steps if signal_steps else 1.0,
+        "signal_updates": given.steps_per_update / model_steps if model_steps else 1.0,
         "batch_size": given.batch_size,
         "replay_size": given.buffer_size,
         "warmup_steps": given.buffer_init_steps,
@@ -106,11 +106,11 @@ def _scheduled(start: float, end: float, decay: str, steps: int) -> Any:
 
 
 def _memory(reader: Reader, values: Any, batch_size: int, path: str) -> dict[str, Any]:
-    place = f"{path}.network_settings.memory"
-    memory = reader.read(schema.Memory, values, place)
+    subpath = f"{path}.network_settings.memory"
+    memory = reader.read(schema.Memory, values, subpath)
     if (length := memory.sequence_length) > batch_size:
-        raise reader.refusal(f"{place}.sequence_length", "sequence_length is over batch_size.")
-    # ML-Agents' size counts both halves of an LSTM's state.
+        raise reader.error_at(f"{subpath}.sequence_length", "sequence_length is over batch_size.")
+    # ML-Agents' memory_size counts both the hidden and the cell state of its LSTM.
     width = max(1, memory.memory_size // 2)
     return {"memory": width, "sequence_length": length, "batch_size": batch_size // length * length}
 
@@ -118,6 +118,6 @@ def _memory(reader: Reader, values: Any, batch_size: int, path: str) -> dict[str
 def _self_play(reader: Reader, values: Any, path: str) -> dict[str, Any] | None:
     if values is None:
         return None
-    settings = dict(reader.read(schema.SelfPlay, values, path))
+    settings = dict(reader.read(schema.SelfPlayBlock, values, path))
     settings["latest_share"] = settings.pop("play_against_latest_model_ratio")
     return settings | {"team_change": settings["team_change"] or 5 * settings["save_steps"]}

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from paceline.actors.episodes import Episode
 from paceline.algos.shared.settings import SIGNALS
-from paceline.compat.mlagents.request import Request
+from paceline.compat.mlagents.request import LearnRequest
 from paceline.core.metrics import SUM_SUFFIX, MetricAccumulator
 from paceline.display import console
 from paceline.runs import tensorboard
@@ -39,33 +39,32 @@ _TAGS = {
 }
 
 
-class Summary:
-    """One behaviour's figures since its last line."""
+class BehaviorSummary:
+    """Accumulates one behaviour's metrics and episodes between two console lines."""
 
     def __init__(self, name: str, every: int, trainer_type: str, steps: int) -> None:
         self._name, self._every, self._trainer_type = name, every, trainer_type
-        self._shown, self._began = steps // every * every, time.monotonic()
+        self.step = steps // every * every
+        """The step of the last line."""
+        self._began = time.monotonic()
         self.episodes: list[Episode] = []
-        self.figures = MetricAccumulator()
+        self.metrics = MetricAccumulator()
 
-    def take(
-        self, steps: int, elo: float | None, state: str
-    ) -> tuple[int, dict[str, float]] | None:
-        """Print the line, if one is due. Returns its step and its values by tag."""
-        if steps < self._shown + self._every:
+    def print_if_due(self, steps: int, elo: float | None, state: str) -> dict[str, float] | None:
+        """If a line is printed, returns the values for TensorBoard, by tag."""
+        if steps < self.step + self._every:
             return None
-        self._shown, tags = steps // self._every * self._every, self.figures.take_means()
+        self.step, tags = steps // self._every * self._every, self.metrics.take_means()
         episodes, self.episodes = self.episodes, []
-        parts = [self._name, f"Step: {self._shown}"]
-        parts.append(f"Time Elapsed: {time.monotonic() - self._began:.3f} s")
-        for name in (name for name in SIGNALS if f"{name}_reward" in tags):
-            each_step = tags.pop(f"{name}_reward")
-            if episodes:
+        elapsed = time.monotonic() - self._began
+        parts = [self._name, f"Step: {self.step}", f"Time Elapsed: {elapsed:.3f} s"]
+        for name in SIGNALS:
+            if (per_step := tags.pop(f"{name}_reward", None)) is not None and episodes:
                 length = statistics.fmean(episode.length for episode in episodes)
-                tags[f"Policy/{name.capitalize()} Reward"] = each_step * length
+                tags[f"Policy/{name.capitalize()} Reward"] = per_step * length
         if episodes:
-            own = [episode.total_reward - episode.group_reward for episode in episodes]
-            tags["Environment/Cumulative Reward"] = mean = statistics.fmean(own)
+            returns = [episode.total_reward - episode.group_reward for episode in episodes]
+            tags["Environment/Cumulative Reward"] = mean = statistics.fmean(returns)
             tags["Environment/Episode Length"] = statistics.fmean(x.length - 1 for x in episodes)
             tags["Policy/Extrinsic Reward"] = statistics.fmean(x.total_reward for x in episodes)
             parts.append(f"Mean Reward: {mean:.3f}")
@@ -74,31 +73,31 @@ class Summary:
                 tags["Environment/Group Cumulative Reward"] = shared
                 parts.append(f"Mean Group Reward: {shared:.3f}")
             else:
-                parts.append(f"Std of Reward: {statistics.pstdev(own):.3f}")
+                parts.append(f"Std of Reward: {statistics.pstdev(returns):.3f}")
         else:
             parts.append("No episode was completed since last summary")
+        parts.append(state)
         if elo is not None:
             tags["Self-play/ELO"] = elo
-        parts += [state] + ([] if elo is None else [f"ELO: {elo:.3f}"])
+            parts.append(f"ELO: {elo:.3f}")
         console.out.line(f"[INFO] {'. '.join(parts)}.")
-        return self._shown, {tag.removesuffix(SUM_SUFFIX): x for tag, x in tags.items()}
+        return {tag.removesuffix(SUM_SUFFIX): x for tag, x in tags.items()}
 
 
-class Display:
-    """A callback."""
+class SummaryCallback:
+    """Prints each behaviour's summaries, and writes them to its own TensorBoard folder."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: LearnRequest) -> None:
         self._request = request
-        self._summaries: dict[str, Summary] = {}
+        self._summaries: dict[str, BehaviorSummary] = {}
         self._files: dict[str, tensorboard.EventFile] = {}
 
     def on_start(self, run: RunHandle) -> None:
         self._folder = Path(run.out or "").absolute()
         for name, agent in run.agents.items():
             block = self._request.behavior(name).block
-            self._summaries[name] = Summary(
-                name, block.summary_freq, block.trainer_type, agent.steps
-            )
+            summary = BehaviorSummary(name, block.summary_freq, block.trainer_type, agent.steps)
+            self._summaries[name] = summary
             self._files[name] = tensorboard.EventFile(agent.steps)
 
     def on_episode(self, episode: Episode) -> None:
@@ -106,22 +105,18 @@ class Display:
 
     def on_report(self, report: Report) -> None:
         for name, summary in self._summaries.items():
-            prefix = f"{name}/" * (len(self._summaries) > 1)
-            own = {
-                k.removeprefix(prefix): x for k, x in report.metrics.items() if k.startswith(prefix)
-            }
+            prefix = f"{name}/" if len(self._summaries) > 1 else ""
+            metrics = _under(prefix, report.metrics)
             block = self._request.behavior(name).block
-            for tag, value in _tagged(own, report.metrics, block.trainer_type).items():
-                summary.figures.add(tag, value)
-            steps = int(own.get("steps", report.steps))
+            tagged = _tagged(metrics, block.trainer_type) | _under("info/", report.metrics)
+            for tag, value in tagged.items():
+                summary.metrics.add(tag, value)
+            steps = int(metrics.get("steps", report.steps))
             state = "Training" if steps <= block.max_steps + block.summary_freq else "Not Training"
-            if due := summary.take(steps, own.get("elo"), state):
-                lessons = {k: x - 1 for k, x in report.metrics.items() if k.startswith("lesson/")}
-                tags = due[1] | {
-                    f"Environment/Lesson Number/{k.removeprefix('lesson/')}": x
-                    for k, x in lessons.items()
-                }
-                self._write(name, due[0], tags)
+            if (tags := summary.print_if_due(steps, metrics.get("elo"), state)) is not None:
+                for key, lesson in _under("lesson/", report.metrics).items():
+                    tags[f"Environment/Lesson Number/{key}"] = lesson - 1
+                self._write(name, summary.step, tags)
 
     def _write(self, behaviour: str, step: int, tags: Mapping[str, float]) -> None:
         file = self._files[behaviour]
@@ -133,16 +128,17 @@ class Display:
             console.warn(f"Warning: Cannot write {path}: {error.strerror}. Going on.")
 
 
-def _tagged(
-    own: Mapping[str, float], run: Mapping[str, float], trainer_type: str
-) -> dict[str, float]:
-    tags = {tag: own[key] for key, tag in _TAGS.items() if key in own}
-    for name in (name for name in SIGNALS if f"{name}_reward" in own):
-        tags[f"{name}_reward"] = own[f"{name}_reward"] * own[name]  # Per step, until it is shown.
-    if trainer_type == "sac" and "value_mean" in own:
+def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
+    return {key.removeprefix(prefix): x for key, x in metrics.items() if key.startswith(prefix)}
+
+
+def _tagged(metrics: Mapping[str, float], trainer_type: str) -> dict[str, float]:
+    tags = {tag: metrics[key] for key, tag in _TAGS.items() if key in metrics}
+    for name in SIGNALS:
+        if (key := f"{name}_reward") in metrics:  # Per step here, and per episode in the summary.
+            tags[key] = metrics[key] * metrics[name]
+    if trainer_type == "sac" and "value_mean" in metrics:
         tags["Policy/Extrinsic Value"] = tags.pop(_TAGS["value_mean"])
-    elif "policy_loss" in own:
-        tags[_TAGS["policy_loss"]] = abs(own["policy_loss"])
-    return tags | {
-        key.removeprefix("info/"): x for key, x in run.items() if key.startswith("info/")
-    }
+    elif "policy_loss" in metrics:
+        tags[_TAGS["policy_loss"]] = abs(metrics["policy_loss"])
+    return tags

@@ -1,4 +1,4 @@
-"""Reads a trainer file's blocks, so that each mistake and each idle key is named with its line."""
+"""Validates a trainer file's blocks. Errors give their line, and ignored keys get a note."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -22,18 +22,14 @@ _OUTDATED = {
 
 class Reader:
     def __init__(self, file: str | None) -> None:
-        document = (
-            text.Document({}, {}) if file is None else text.read_file(Path(file).expanduser())
-        )
-        self.values, self._places = document
-        self._idle: dict[str, str] = {}
+        self.values, self._lines = text.Document({}, {})
+        if file is not None:
+            self.values, self._lines = text.read_file(Path(file).expanduser())
+        self._ignored: dict[str, str] = {}
         for name, block in self.values.items():
-            if (
-                name not in ("default_settings", "behaviors")
-                and isinstance(block, Mapping)
-                and _FLAT_KEYS & block.keys()
-            ):
-                raise self.refusal(
+            is_flat = isinstance(block, Mapping) and _FLAT_KEYS & block.keys()
+            if is_flat and name not in ("default_settings", "behaviors"):
+                raise self.error_at(
                     name,
                     "this is the flat layout of early ML-Agents. Today's is behaviors: "
                     f"{{{name}: {{trainer_type: ..., hyperparameters: ..., ...}}}}.",
@@ -42,54 +38,44 @@ class Reader:
     @property
     def notes(self) -> list[str]:
         """One for each key that has no effect, however often it appears."""
-        return [f"{key} has no effect here: {reason}." for key, reason in self._idle.items()]
+        return [f"{key} has no effect here: {reason}." for key, reason in self._ignored.items()]
 
     def read(self, kind: type[Block], values: Any, path: str) -> Block:
-        """`path` is where the block stands, such as "behaviors.Car.hyperparameters"."""
+        """`path` is the block's dotted path, such as "behaviors.Car.hyperparameters"."""
         given = {str(key): value for key, value in self.mapping(values, path).items()}
         try:
-            for key in given:
-                if key in _OUTDATED and key not in kind.model_fields:
-                    raise SettingError(
-                        f"{key} is outdated. In its place, write {_OUTDATED[key]}.", key
-                    )
-                if key not in kind.model_fields:
-                    raise unknown_key(
-                        path.rpartition(".")[2] or "A trainer file", key, kind.model_fields
-                    )
+            for key in (key for key in given if key not in kind.model_fields):
+                if key in _OUTDATED:
+                    raise SettingError(f"{key} is outdated. Instead, write {_OUTDATED[key]}.", key)
+                block_name = path.rpartition(".")[2] or "A trainer file"
+                raise unknown_key(block_name, key, kind.model_fields)
             return kind(**given)
         except SettingError as error:
-            raise self.refusal(f"{path}.{error.key}".strip("."), str(error)) from None
+            raise self.error_at(f"{path}.{error.key}".strip("."), str(error)) from None
 
     def mapping(self, values: Any, path: str) -> Mapping[Any, Any]:
         if not isinstance(values, Mapping | None):
-            raise self.refusal(
-                path, f"{path.rpartition('.')[2]} should hold indented 'key: value' lines."
-            )
+            block_name = path.rpartition(".")[2]
+            raise self.error_at(path, f"{block_name} should hold indented 'key: value' lines.")
         return values or {}
 
-    def idle(self, block: Settings, reason: str, *keys: str) -> None:
-        """Note those of `keys` that `block` was given."""
+    def note_ignored(self, block: Settings, reason: str, *keys: str) -> None:
+        """Note that each of `keys` that `block` was given has no effect."""
         for key in keys:
             if key in block.model_fields_set and getattr(block, key) is not None:
                 self.note(key, reason)
 
     def note(self, key: str, reason: str) -> None:
-        self._idle.setdefault(key, reason)
+        self._ignored.setdefault(key, reason)
 
-    def refusal(self, path: str, message: str) -> InputError:
-        """With the line of `path`, of its default, or else of the nearest block around it."""
-        parts = path.split(".")
-        inherited = (
-            ".".join(["default_settings", *parts[2:]])
-            if parts[0] == "behaviors" and parts[2:]
-            else ""
-        )
-        around = (".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1))
-        place = next(
-            (self._places[x] for x in (path, inherited, *around) if x in self._places), None
-        )
-        return InputError(f"{place}: {message}" if place else message)
+    def error_at(self, path: str, message: str) -> InputError:
+        """An error at the line of `path`, of its default, or else of the enclosing block."""
+        parts, candidates = path.split("."), [path]
+        if parts[0] == "behaviors" and parts[2:]:
+            candidates.append(".".join(["default_settings", *parts[2:]]))
+        candidates += [".".join(parts[:length]) for length in range(len(parts) - 1, 0, -1)]
+        line = next((self._lines[x] for x in candidates if x in self._lines), None)
+        return InputError(f"{line}: {message}" if line else message)
 
 
 def merged(base: Any, over: Any) -> Any:

@@ -1,4 +1,4 @@
-"""A trainer file and mlagents-learn's flags, as the arguments of a `Trainer`."""
+"""Translates a trainer file and mlagents-learn's flags to the arguments of a `Trainer`."""
 
 import glob
 from collections.abc import Mapping
@@ -7,21 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from paceline.compat.mlagents import behaviors, parameters, schema
-from paceline.compat.mlagents.behaviors import Translated
+from paceline.compat.mlagents.behaviors import BehaviorConfig
 from paceline.compat.mlagents.reader import Reader, merged
 from paceline.envs.unity.settings import UnityEnv
 from paceline.errors import InputError
 from paceline.runs.folder import RunFolder
 
-_LONGEST_REPORT = 10_000
+_MAX_REPORT_STEPS = 10_000
+
+Flags = Mapping[str, Mapping[str, Any]]
+"""Command-line flags, grouped by the section of the file that they override."""
 
 
 @dataclass(frozen=True)
-class Request:
+class LearnRequest:
     game: UnityEnv
     settings: dict[str, Any]
-    behaviors: dict[str, Translated]
-    default: Translated | None
+    behaviors: dict[str, BehaviorConfig]
+    default: BehaviorConfig | None
     """For a behaviour that the file does not list, if such are allowed."""
     out: Path
     resume: bool
@@ -30,7 +33,7 @@ class Request:
     deterministic: bool
     notes: list[str]
 
-    def behavior(self, name: str) -> Translated:
+    def behavior(self, name: str) -> BehaviorConfig:
         if (found := self.behaviors.get(name, self.default)) is None:
             raise InputError(
                 f"The game has the behavior {name!r}, and the file lists "
@@ -39,106 +42,100 @@ class Request:
         return found
 
 
-def read(file: str | None, flags: Mapping[str, Mapping[str, Any]]) -> Request:
-    """`flags` are by the section of the file that they override."""
+def read(file: str | None, flags: Flags) -> LearnRequest:
     reader = Reader(file)
     top = reader.read(schema.File, reader.values, "")
 
     def section(kind: Any, name: str) -> Any:
-        return reader.read(
-            kind, {**reader.mapping(getattr(top, name), name), **flags.get(name, {})}, name
-        )
+        in_file = reader.mapping(getattr(top, name), name)
+        return reader.read(kind, {**in_file, **flags.get(name, {})}, name)
 
-    env, engine = section(schema.Env, "env_settings"), section(schema.Engine, "engine_settings")
-    saving = section(schema.Checkpoint, "checkpoint_settings")
+    env, engine = (
+        section(schema.EnvBlock, "env_settings"),
+        section(schema.Engine, "engine_settings"),
+    )
+    saving = section(schema.CheckpointBlock, "checkpoint_settings")
     others = {"debug": top.debug, "train_model": saving.train_model, **flags.get("flags", {})}
-    _note_idle(reader, env, section(schema.Torch, "torch_settings"), others)
+    _note_ignored(reader, env, section(schema.Torch, "torch_settings"), others)
     if env.num_envs > 1 and env.env_path is None:
         raise InputError("num_envs above 1 needs a built game. Give --env.")
 
     if Path(saving.run_id).name in ("", ".."):
         raise InputError(f"The run id {saving.run_id!r} names no folder. Give --run-id a name.")
-    for key in reader.mapping(top.behaviors, "behaviors").keys() & schema.Behavior.model_fields:
-        raise reader.refusal(f"behaviors.{key}", f"indent {key} further, under a behavior's name.")
+    blocks = reader.mapping(top.behaviors, "behaviors")
+    for key in blocks.keys() & schema.Behavior.model_fields:
+        raise reader.error_at(f"behaviors.{key}", f"indent {key} further, under a behavior's name.")
 
     defaults = reader.mapping(top.default_settings, "default_settings")
-    listed = {
-        str(name): behaviors.translate(reader, _over(defaults, values or {}), f"behaviors.{name}")
-        for name, values in reader.mapping(top.behaviors, "behaviors").items()
-    }
+    listed = {}
+    for name, values in blocks.items():
+        values = _with_defaults(defaults, values or {})
+        listed[str(name)] = behaviors.translate(reader, values, f"behaviors.{name}")
     has_default = top.default_settings is not None or not listed
     default = behaviors.translate(reader, defaults, "default_settings") if has_default else None
-    everyone = [*listed.values(), *([default] if default else [])]
+    configs = [*listed.values(), *([default] if default else [])]
 
     out = Path(saving.results_dir, saving.run_id).expanduser()
-    resume, initialize_from = _beginning(reader, saving, flags.get("checkpoint_settings", {}))
+    resume, initialize_from = _start_mode(reader, saving, flags.get("checkpoint_settings", {}))
     settings = _run_settings(reader, listed, default, env)
     settings["initialize_from"] = initialize_from or (default and default.block.init_path)
     settings["env_params"] = {
         **parameters.translate(reader, top.parameter_randomization, "parameter_randomization"),
         **parameters.translate(reader, top.environment_parameters, "environment_parameters"),
     }
-    deterministic = others.get("deterministic") or any(x.is_deterministic for x in everyone)
+    deterministic = others.get("deterministic") or any(x.is_deterministic for x in configs)
     if deterministic and not saving.inference:
         reader.note("deterministic", "training needs to explore; it applies to --inference")
     launch = {"args": env.env_args or (), "num_areas": env.num_areas, "host": others.get("host")}
-    launch |= (
-        {"port": env.base_port, "log_folder": RunFolder(out).game_logs} if env.env_path else {}
-    )
+    if env.env_path:
+        launch |= {"port": env.base_port, "log_folder": RunFolder(out).game_logs}
     game = UnityEnv(env.env_path, **launch, **dict(engine))
     force = saving.force and not resume
     modes = resume, force, saving.inference, bool(deterministic)
-    return Request(game, settings, listed, default, out, *modes, reader.notes)
+    return LearnRequest(game, settings, listed, default, out, *modes, reader.notes)
 
 
-def _over(defaults: Mapping[str, Any], values: Any) -> Any:
-    """A behaviour with another kind of trainer takes only the hyperparameters that it has too."""
-    if isinstance(values, Mapping) and isinstance(
-        shared := defaults.get("hyperparameters"), Mapping
-    ):
+def _with_defaults(defaults: Mapping[str, Any], values: Any) -> Any:
+    """A behaviour with another trainer_type inherits only the hyperparameters of that type."""
+    shared = defaults.get("hyperparameters")
+    if isinstance(values, Mapping) and isinstance(shared, Mapping):
         is_sac = str(values.get("trainer_type", defaults.get("trainer_type"))).lower() == "sac"
         if is_sac != (str(defaults.get("trainer_type")).lower() == "sac"):
             known = (schema.OffPolicy if is_sac else schema.OnPolicy).model_fields
             defaults = {**defaults, "hyperparameters": {k: shared[k] for k in shared if k in known}}
-    # With default_settings, ML-Agents fills in the game's reward before it merges.
-    implied: dict[str, Any] = (
-        {"reward_signals": {"extrinsic": {}}}
-        if defaults and "reward_signals" not in defaults
-        else {}
-    )
-    return merged({**implied, **defaults}, values)
+    if defaults:  # ML-Agents then fills in the extrinsic reward before it merges.
+        defaults = {"reward_signals": {"extrinsic": {}}, **defaults}
+    return merged(defaults, values)
 
 
-def _note_idle(
-    reader: Reader, env: schema.Env, torch: schema.Torch, others: Mapping[str, Any]
+def _note_ignored(
+    reader: Reader, env: schema.EnvBlock, torch: schema.Torch, others: Mapping[str, Any]
 ) -> None:
     limits = "max_lifetime_restarts", "restarts_rate_limit_n", "restarts_rate_limit_period_s"
-    reader.idle(env, "a game is restarted for as long as it makes progress in between", *limits)
-    if env.env_path is None and env.timeout_wait != schema.Env().timeout_wait:
-        reader.note("timeout_wait", "the Editor gets ten minutes to start, and may pause at will")
-    reader.idle(
-        torch, "JAX takes a GPU if it has one, and --set device=cpu overrides that", "device"
+    reader.note_ignored(
+        env, "a game is restarted for as long as it makes progress in between", *limits
     )
-    if env.env_path is None and (env.env_args or env.base_port != schema.Env().base_port):
-        reader.idle(
-            env, "the Editor is not started from here, and dials 5004", "env_args", "base_port"
-        )
-    reasons = {
-        "debug": "events.jsonl always has every fault",
-        "train_model": "training is the default",
-    }
+    if env.env_path is None and env.timeout_wait != schema.EnvBlock().timeout_wait:
+        reader.note("timeout_wait", "the Editor gets ten minutes to start, and may be paused")
+    reader.note_ignored(
+        torch, "JAX uses a GPU if it has one, unless given --set device=cpu", "device"
+    )
+    if env.env_path is None and (env.env_args or env.base_port != schema.EnvBlock().base_port):
+        reason = "the Editor is not started from here, and connects to port 5004"
+        reader.note_ignored(env, reason, "env_args", "base_port")
+    reasons = {"debug": "events.jsonl has every fault", "train_model": "training is the default"}
     for key in ("debug", "train_model", "torch", "tensorflow"):
         if others.get(key):
             reader.note(key, reasons.get(key, "Paceline learns with JAX"))
 
 
-def _beginning(
-    reader: Reader, saving: schema.Checkpoint, flags: Mapping[str, Any]
+def _start_mode(
+    reader: Reader, saving: schema.CheckpointBlock, flags: Mapping[str, Any]
 ) -> tuple[bool, Any]:
-    """Whether to resume, and else the run to start from. A flag beats the file."""
-    is_typed = bool(flags.get("resume") or flags.get("load_model"))
-    outranked = not is_typed and (flags.get("force") or "initialize_from" in flags)
-    resume = (saving.resume or saving.load_model) and not outranked
+    """Returns (whether to resume, the run to initialise from). Flags override the file."""
+    has_resume_flag = flags.get("resume") or flags.get("load_model")
+    is_overridden = not has_resume_flag and (flags.get("force") or "initialize_from" in flags)
+    resume = (saving.resume or saving.load_model) and not is_overridden
     for key in ("initialize_from", "force") if resume else ():
         if getattr(saving, key):
             reader.note(key, "the run is resumed")
@@ -148,34 +145,35 @@ def _beginning(
 
 
 def _run_settings(
-    reader: Reader, listed: Mapping[str, Translated], default: Translated | None, env: schema.Env
+    reader: Reader,
+    listed: Mapping[str, BehaviorConfig],
+    default: BehaviorConfig | None,
+    env: schema.EnvBlock,
 ) -> dict[str, Any]:
-    everyone = [*listed.values()] or [*filter(None, [default])]
-    if len({(x.checkpoint_every, x.block.keep_checkpoints) for x in everyone}) > 1:
-        reader.note(
-            "a behavior's own checkpoint settings", "all are saved together, at the most often"
-        )
-    leagues = [x.self_play for x in everyone if x.self_play is not None]
-    if leagues and any(x.self_play != leagues[0] for x in listed.values()):
+    configs = [*listed.values()] or [*filter(None, [default])]
+    if len({(x.checkpoint_every, x.block.keep_checkpoints) for x in configs}) > 1:
+        reader.note("a behavior's own checkpoint settings", "the shortest interval applies to all")
+    self_plays = [x.self_play for x in configs if x.self_play is not None]
+    if self_plays and any(x.self_play != self_plays[0] for x in listed.values()):
         reader.note("a behavior's own or missing self_play", "the first block applies to them all")
     policies = {
-        name: {"agents": [glob.escape(name)], "steps": own.block.max_steps, **own.algorithm}
-        | {"initialize_from": own.block.init_path}
-        for name, own in listed.items()
+        name: {"agents": [glob.escape(name)], "steps": x.block.max_steps, **x.algorithm}
+        | {"initialize_from": x.block.init_path}
+        for name, x in listed.items()
     }
     is_editor = env.env_path is None
     return {
         **(default.algorithm if default else {}),
-        "policy_steps": (default or everyone[0]).block.max_steps,
+        "policy_steps": (default or configs[0]).block.max_steps,
         "policies": policies,
-        "self_play": leagues[0] if leagues else None,
+        "self_play": self_plays[0] if self_plays else None,
         "envs": env.num_envs,
         **({} if env.seed == -1 else {"seed": env.seed}),
         "step_timeout": env.timeout_wait,
         **({} if is_editor else {"startup_timeout": env.timeout_wait + 10}),
-        "report_every": min(_LONGEST_REPORT, *(x.block.summary_freq for x in everyone)),
-        "checkpoint_every": min(x.checkpoint_every for x in everyone),
-        "keep_checkpoints": max(x.block.keep_checkpoints for x in everyone),
-        "save_replay": all(x.saves_replay for x in everyone)
-        or any(x.saves_replay and x.block.trainer_type == "sac" for x in everyone),
+        "report_every": min(_MAX_REPORT_STEPS, *(x.block.summary_freq for x in configs)),
+        "checkpoint_every": min(x.checkpoint_every for x in configs),
+        "keep_checkpoints": max(x.block.keep_checkpoints for x in configs),
+        "save_replay": all(x.saves_replay for x in configs)
+        or any(x.saves_replay and x.block.trainer_type == "sac" for x in configs),
     }

@@ -1,4 +1,4 @@
-"""`reward_signals` and `behavioral_cloning`, as a policy's settings."""
+"""Translates a behaviour's `reward_signals` and `behavioral_cloning` to a policy's settings."""
 
 from typing import Any, NamedTuple
 
@@ -12,15 +12,16 @@ _KINDS: dict[str, type[schema.LearnedSignal]] = {
 }
 
 
-class Guides(NamedTuple):
+class RewardConfig(NamedTuple):
     settings: dict[str, Any]
-    has_signals: bool
+    has_models: bool
+    """Whether any reward is learned: by GAIL, curiosity or RND."""
 
 
-def translate(reader: Reader, block: schema.Behavior, path: str) -> Guides:
-    place = f"{path}.reward_signals"
-    signals = reader.read(schema.Signals, block.reward_signals or {"extrinsic": {}}, place)
-    reward = reader.read(schema.Signal, signals.extrinsic, f"{place}.extrinsic")
+def translate(reader: Reader, block: schema.Behavior, path: str) -> RewardConfig:
+    subpath = f"{path}.reward_signals"
+    signals = reader.read(schema.Signals, block.reward_signals or {"extrinsic": {}}, subpath)
+    reward = reader.read(schema.Signal, signals.extrinsic, f"{subpath}.extrinsic")
     if "extrinsic" not in signals.model_fields_set:
         reward = schema.Signal(strength=0)
     if reward.network_settings is not None:
@@ -28,8 +29,8 @@ def translate(reader: Reader, block: schema.Behavior, path: str) -> Guides:
     settings: dict[str, Any] = {"gamma": reward.gamma, "extrinsic": reward.strength}
     paths: list[str] = []
     for name in (learned := sorted(signals.model_fields_set & _KINDS.keys())):
-        signal = reader.read(_KINDS[name], getattr(signals, name), f"{place}.{name}")
-        settings |= _signal(reader, name, signal, f"{place}.{name}")
+        signal = reader.read(_KINDS[name], getattr(signals, name), f"{subpath}.{name}")
+        settings |= _reward_model(reader, name, signal, f"{subpath}.{name}")
         if isinstance(signal, schema.Gail):
             settings |= {"gail_actions": signal.use_actions, "gail_bottleneck": signal.use_vail}
             paths.append(signal.demo_path)
@@ -38,13 +39,15 @@ def translate(reader: Reader, block: schema.Behavior, path: str) -> Guides:
         settings |= _cloning(reader, given)
         paths.append(given.demo_path)
     elif not learned and not reward.strength:
-        raise reader.refusal(place, "there is nothing to learn from. Give a reward a strength.")
+        raise reader.error_at(subpath, "there is nothing to learn from. Give a reward a strength.")
     if len(paths := list(dict.fromkeys(paths))) > 1:
-        reader.note("a separate demo_path for gail and cloning", "both learn from both")
-    return Guides(settings | {"demos": paths}, bool(learned))
+        reader.note("a separate demo_path for gail and cloning", "each learns from both files")
+    return RewardConfig(settings | {"demos": paths}, bool(learned))
 
 
-def _signal(reader: Reader, name: str, signal: schema.LearnedSignal, path: str) -> dict[str, Any]:
+def _reward_model(
+    reader: Reader, name: str, signal: schema.LearnedSignal, path: str
+) -> dict[str, Any]:
     network = reader.read(schema.Network, signal.network_settings, f"{path}.network_settings")
     for key in sorted(network.model_fields_set - {"hidden_units", "num_layers"}):
         reader.note(f"a reward signal's {key}", "it reads observations as its behavior does")
@@ -59,10 +62,7 @@ def _signal(reader: Reader, name: str, signal: schema.LearnedSignal, path: str) 
 
 
 def _cloning(reader: Reader, given: schema.Cloning) -> dict[str, Any]:
-    """ML-Agents runs all its epochs over the demonstrations after every update.
-
-    With SAC and a long recording that slows a run by orders of magnitude, so it is not copied.
-    """
+    """ML-Agents' epochs of cloning are deliberately not copied: with SAC they are very slow."""
     reader.note(
         "behavioral_cloning's num_epoch or samples_per_update",
         "cloning takes one minibatch in each gradient step. ML-Agents runs all its epochs after "

@@ -12,8 +12,9 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+_AnyCase = BeforeValidator(_lower)
 Text = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, int | float) else x)]
-Decay = Annotated[Literal["linear", "constant"], BeforeValidator(_lower)]
+Decay = Annotated[Literal["linear", "constant"], _AnyCase]
 Encoder = Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"]
 
 
@@ -30,7 +31,7 @@ class File(Settings):
 
 
 class Behavior(Settings):
-    trainer_type: Annotated[Literal["ppo", "sac", "poca"], BeforeValidator(_lower)] = "ppo"
+    trainer_type: Annotated[Literal["ppo", "sac", "poca"], _AnyCase] = "ppo"
     max_steps: Count = 500_000
     time_horizon: Count = 64
     summary_freq: Count = 50_000
@@ -79,8 +80,8 @@ class Network(Settings):
     normalize: bool = False
     hidden_units: Count = 128
     num_layers: Whole = 2
-    vis_encode_type: Annotated[Encoder, BeforeValidator(_lower)] = "simple"
-    goal_conditioning_type: Annotated[Literal["hyper", "none"], BeforeValidator(_lower)] = "hyper"
+    vis_encode_type: Annotated[Encoder, _AnyCase] = "simple"
+    goal_conditioning_type: Annotated[Literal["hyper", "none"], _AnyCase] = "hyper"
     deterministic: bool = False
     memory: Any = None
 
@@ -127,7 +128,7 @@ class Cloning(Settings):
     batch_size: Count | None = None
 
 
-class SelfPlay(Settings):
+class SelfPlayBlock(Settings):
     save_steps: Count = 20_000
     team_change: Count | None = None
     swap_steps: Count = 2000
@@ -136,36 +137,36 @@ class SelfPlay(Settings):
     initial_elo: Real = 1200.0
 
 
-class Sampler(Settings):
+class SamplerBlock(Settings):
     sampler_type: Annotated[
-        Literal["constant", "uniform", "gaussian", "multirangeuniform"], BeforeValidator(_lower)
+        Literal["constant", "uniform", "gaussian", "multirangeuniform"], _AnyCase
     ]
     sampler_parameters: Any
 
 
-class Draws(Settings):
+class SamplerParameters(Settings):
     seed: int = -1
 
 
-class Constant(Draws):
+class Constant(SamplerParameters):
     value: Real = 0.0
 
 
-class Uniform(Draws):
+class Uniform(SamplerParameters):
     min_value: Real = 0.0
     max_value: Real = 1.0
 
 
-class Gaussian(Draws):
+class Gaussian(SamplerParameters):
     mean: Real = 1.0
     st_dev: NonNegative = 1.0
 
 
-class Ranges(Draws):
+class Ranges(SamplerParameters):
     intervals: list[tuple[Real, Real]] = [(0.0, 1.0)]  # noqa: RUF012
 
 
-class Lesson(Settings):
+class LessonBlock(Settings):
     name: Text | None = None
     value: Any
     completion_criteria: Any = None
@@ -173,14 +174,14 @@ class Lesson(Settings):
 
 class Criteria(Settings):
     behavior: Text
-    measure: Annotated[Literal["reward", "progress"], BeforeValidator(_lower)] = "reward"
+    measure: Annotated[Literal["reward", "progress"], _AnyCase] = "reward"
     threshold: Real = 0.0
     min_lesson_length: Whole = 0
     signal_smoothing: bool = True
     require_reset: bool = False
 
 
-class Env(Settings):
+class EnvBlock(Settings):
     env_path: Text | None = None
     env_args: list[Text] | None = None
     base_port: Count = 5005
@@ -204,7 +205,7 @@ class Engine(Settings):
     no_graphics_monitor: bool = False
 
 
-class Checkpoint(Settings):
+class CheckpointBlock(Settings):
     run_id: Text = "ppo"
     results_dir: Text = "results"
     initialize_from: Text | None = None

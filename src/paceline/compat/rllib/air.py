@@ -4,7 +4,7 @@ import math
 from datetime import timedelta
 from typing import Any
 
-from paceline.compat.rllib.session import session
+from paceline.compat.rllib.options import note_no_effect
 from paceline.errors import InputError
 from paceline.runs.folder import StrPath
 from paceline.settings.base import Settings
@@ -13,7 +13,9 @@ from paceline.settings.values import Count, Seconds, Whole
 __all__ = ["CheckpointConfig", "FailureConfig", "RunConfig", "TuneConfig"]
 
 
-class _Numbers(Settings):
+class _TuneNumbers(Settings):
+    """Validates the numeric arguments of the classes below."""
+
     num_to_keep: Count | None = None
     checkpoint_frequency: Whole = 0
     num_samples: Count = 1
@@ -32,18 +34,19 @@ class CheckpointConfig:
         checkpoint_at_end: bool | None = None,
         **others: Any,
     ) -> None:
-        refuse("CheckpointConfig", others)
+        _refuse_others("CheckpointConfig", others)
         if checkpoint_at_end is False:
-            session.idle("checkpoint_at_end=False", "every trial is saved at its end")
-        given = _Numbers(num_to_keep=num_to_keep, checkpoint_frequency=checkpoint_frequency or 0)
-        self.num_to_keep, self.checkpoint_frequency = given.num_to_keep, given.checkpoint_frequency
+            note_no_effect("checkpoint_at_end=False", "every trial is saved at its end")
+        self.num_to_keep = _TuneNumbers(num_to_keep=num_to_keep).num_to_keep
+        given = _TuneNumbers(checkpoint_frequency=checkpoint_frequency or 0)
+        self.checkpoint_frequency = given.checkpoint_frequency
 
 
 class FailureConfig:
     def __init__(self, max_failures: int = 0, fail_fast: bool = False) -> None:
-        refuse("FailureConfig", {"fail_fast": fail_fast or None})
+        _refuse_others("FailureConfig", {"fail_fast": fail_fast or None})
         if max_failures:
-            session.idle("max_failures", "a trial mends its own envs, and is not run again")
+            note_no_effect("max_failures", "a trial restarts its failed envs, and is not run again")
 
 
 class RunConfig:
@@ -59,7 +62,7 @@ class RunConfig:
         verbose: int = 1,
         **others: Any,
     ) -> None:
-        refuse("RunConfig", others, idle=("log_to_file", "progress_reporter"))
+        _refuse_others("RunConfig", others, ignored=("log_to_file", "progress_reporter"))
         self.name, self.stop, self.verbose = name, stop, verbose
         self.storage_path = storage_path or local_dir or "runs"
         self.checkpoint_config = checkpoint_config or CheckpointConfig()
@@ -76,12 +79,12 @@ class TuneConfig:
         time_budget_s: float | timedelta | None = None,
         **others: Any,
     ) -> None:
-        refuse("TuneConfig", others, idle=("reuse_actors",))
+        _refuse_others("TuneConfig", others, ignored=("reuse_actors",))
         if mode not in ("min", "max", None):
             raise InputError(f"mode should be 'min' or 'max', not {mode!r}.")
         if isinstance(time_budget_s, timedelta):
             time_budget_s = time_budget_s.total_seconds()
-        given = _Numbers(
+        given = _TuneNumbers(
             num_samples=num_samples,
             max_concurrent_trials=max_concurrent_trials or None,
             time_budget_s=None if time_budget_s in (0, math.inf) else time_budget_s,
@@ -91,10 +94,9 @@ class TuneConfig:
         self.time_budget_s = given.time_budget_s
 
 
-def refuse(owner: str, given: dict[str, Any], idle: tuple[str, ...] = ()) -> None:
+def _refuse_others(owner: str, given: dict[str, Any], ignored: tuple[str, ...] = ()) -> None:
+    reason = "each trial has its own process, whose output is in process.log"
     for key in (key for key, value in given.items() if value is not None):
-        if key not in idle:
+        if key not in ignored:
             raise InputError(f"{owner}'s {key} is not supported. Leave it out.")
-        session.idle(
-            f"{owner}'s {key}", "each trial has its own process, whose output is in process.log"
-        )
+        note_no_effect(f"{owner}'s {key}", reason)

@@ -1,4 +1,4 @@
-"""The folder that `Algorithm.save` writes: the agent, and beside it the config and the counts."""
+"""The folder that `Algorithm.save` writes: the agent, the config and the counters."""
 
 import contextlib
 import json
@@ -47,7 +47,7 @@ class Checkpoint(str):
         yield self.path
 
 
-class Stored(NamedTuple):
+class SavedAlgorithm(NamedTuple):
     weights: Path
     algorithm: str
     totals: Totals
@@ -69,7 +69,7 @@ def name_at(iteration: int) -> str:
 
 
 def inside(folder: StrPath) -> list[Checkpoint]:
-    """Those that are whole, by iteration."""
+    """The complete checkpoints in `folder`, in order of iteration."""
     states = Path(folder).glob(f"checkpoint_*/{_STATE}")
     return sorted((Checkpoint(path.parent) for path in states), key=lambda x: (len(x), x))
 
@@ -88,8 +88,8 @@ def write(path: StrPath, agent: Agent, config: AlgorithmConfig, totals: Totals) 
     return Checkpoint(folder)
 
 
-def read(path: StrPath) -> Stored:
-    """A checkpoint, or of a folder of them the one that was saved last."""
+def read(path: StrPath) -> SavedAlgorithm:
+    """`path` is a checkpoint, or a folder of them, in which case the last one saved is read."""
     if not (folder := Path(path).expanduser()).exists():
         raise InputError(f"There is no checkpoint at {path}. Give the path that save() returned.")
     if (folder / _STATE).exists():
@@ -103,13 +103,15 @@ def read(path: StrPath) -> Stored:
     )
 
 
-def _read_one(folder: Path) -> Stored:
+def _read_one(folder: Path) -> SavedAlgorithm:
     path = folder / _STATE
     try:
         state = dict(json.loads(path.read_bytes(), object_hook=_decoded))
         check_version(state.get("version"), path)
         totals, saved_at = Totals(**state["totals"]), float(state.get("saved_at", 0))
-        return Stored(folder / _AGENT, state["algorithm"], totals, dict(state["config"]), saved_at)
+        return SavedAlgorithm(
+            folder / _AGENT, state["algorithm"], totals, dict(state["config"]), saved_at
+        )
     except InputError:
         raise
     except (OSError, ValueError, TypeError, KeyError):
@@ -119,14 +121,14 @@ def _read_one(folder: Path) -> Stored:
 
 
 def _with_env_named(options: dict[str, Any]) -> dict[str, Any]:
-    """An env's class is stored by its dotted name, which RLlib takes in its place."""
+    """An env class is stored as its dotted name, which RLlib also accepts as an env."""
     if callable(env := options["env"]) and names.UNSTORED not in (name := names.name_of(env)):
         return options | {"env": name.replace(":", ".")}
     return options
 
 
 def _encoded(value: Any) -> Any:
-    """An env's arguments come back as the types that they were, or are marked as not stored."""
+    """For JSON. Tags keep the types of tuples, paths and dict keys. Objects become a marker."""
     value = value.item() if isinstance(value, np.generic) else value
     if type(value) in (dict, OrderedDict):
         if all(type(key) is str and key not in _TAGS for key in value):

@@ -2,18 +2,17 @@
 
 import copy
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 from paceline.compat.rllib import options
-from paceline.compat.rllib.session import session
 from paceline.errors import InputError
 
-if TYPE_CHECKING:
-    from paceline.compat.rllib.algorithm import Algorithm
+ALGORITHM_CLASSES: dict[str, type] = {}
+"""What `build` makes, by algorithm name. `algorithm.py` fills it, since it imports this module."""
 
 
 class ResultConfig(dict[str, Any]):
-    """Each option is held under its older name, and is found by any."""
+    """A result's "config". Options are stored under their older names, and found by any name."""
 
     def __missing__(self, key: str) -> Any:
         if key not in options.ALIASES:
@@ -40,14 +39,14 @@ class AlgorithmConfig:
     def named(cls, name: Any) -> type["AlgorithmConfig"]:
         known = {kind.name: kind for kind in AlgorithmConfig.__subclasses__()}
         if not isinstance(name, str) or name not in known:
-            hint = " A3C runs as IMPALA." * (name in ("IMPALA", "APPO"))
+            hint = " A3C runs as IMPALA." if name in ("IMPALA", "APPO") else ""
             raise InputError(
                 f"There is no algorithm {name!r} here. Choose from {', '.join(known)}.{hint}"
             )
         return known[name]
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:
-        """As in RLlib, a dict is merged into the one that is there, which None leaves as it is."""
+        """As in RLlib, a dict is merged into the existing one, and None leaves that unchanged."""
         if self._is_frozen:
             raise InputError("This algorithm has been built. Change config.copy(), and build that.")
         known = options.DEFAULTS[self.name]
@@ -61,10 +60,11 @@ class AlgorithmConfig:
                 are_dicts = isinstance(value, Mapping) and isinstance(self[key], Mapping)
                 merges = are_dicts and "grid_search" not in {*value, *self[key]}
                 self._given[key] = {**self[key], **value} if merges else value
-            elif key in options.IDLE:
-                session.idle(spelling, options.IDLE[key])
-            elif value not in options.FIXED.get(key, ()):
-                raise options.refusal(type(self).__name__, spelling, value, known | options.IDLE)
+            elif key in options.IGNORED:
+                options.note_no_effect(spelling, options.IGNORED[key])
+            elif value not in options.FIXED_VALUES.get(key, ()):
+                owner = type(self).__name__
+                raise options.unsupported(owner, spelling, value, known | options.IGNORED)
         return self
 
     def training(self, **settings: Any) -> Self:
@@ -83,24 +83,19 @@ class AlgorithmConfig:
     def callbacks(self, callbacks_class: Any = None, **hooks: Any) -> Self:
         return self.update_from_dict({"callbacks_class": callbacks_class or hooks or None})
 
-    def build(
-        self, env: Any = None, logger_creator: Any = None, use_copy: bool = True
-    ) -> "Algorithm":
+    def build(self, env: Any = None, logger_creator: Any = None, use_copy: bool = True) -> Any:
         return self.algo_class(self, env, logger_creator)
 
     build_algo = build
 
     @property
-    def algo_class(self) -> type["Algorithm"]:
-        from paceline.compat.rllib import algorithm
-
-        kind: type[Algorithm] = getattr(algorithm, self.name)
-        return kind
+    def algo_class(self) -> type:
+        return ALGORITHM_CLASSES[self.name]
 
     def copy(self, copy_frozen: bool | None = None) -> Self:
-        twin = type(self)()
-        twin._given.update(_copied(self._given))
-        return twin
+        clone = type(self)()
+        clone._given.update(_copied(self._given))
+        return clone
 
     def to_dict(self) -> dict[str, Any]:
         return dict(_copied(options.DEFAULTS[self.name] | self._given))
@@ -115,12 +110,11 @@ class AlgorithmConfig:
         return settings
 
     def get(self, key: str, default: Any = None) -> Any:
-        return (
-            self[key] if options.ALIASES.get(key, key) in options.DEFAULTS[self.name] else default
-        )
+        is_known = options.ALIASES.get(key, key) in options.DEFAULTS[self.name]
+        return self[key] if is_known else default
 
     def __getitem__(self, key: str) -> Any:
-        """A dict that is handed out is the config's own, so that changing it has its effect."""
+        """Until the config is frozen, dicts are not copied, so they can be edited in place."""
         key = options.ALIASES.get(key, key)
         value = self._given.setdefault(key, copy.deepcopy(options.DEFAULTS[self.name][key]))
         return _copied(value) if self._is_frozen else value
@@ -140,7 +134,7 @@ class AlgorithmConfig:
 
 
 def _copied(value: Any) -> Any:
-    """Only the dicts, since an env's arguments may be large, or impossible to copy."""
+    """Copies only the dicts, since an env's arguments may be large, or impossible to copy."""
     return {key: _copied(x) for key, x in value.items()} if type(value) is dict else value
 
 

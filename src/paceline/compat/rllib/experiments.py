@@ -27,7 +27,7 @@ def run_file(file: StrPath, out: StrPath) -> None:
     """Every experiment is checked before the first starts."""
     if Path(file).suffix == ".py":
         raise InputError(f"{file} is a script. Change its imports to paceline.rllib, and run it.")
-    values, places = text.read_file(Path(file).expanduser())
+    values, lines = text.read_file(Path(file).expanduser())
     if not values:
         raise InputError(f"{file} is empty. Give it an experiment with env, run, stop and config.")
     tuners = []
@@ -35,22 +35,13 @@ def run_file(file: StrPath, out: StrPath) -> None:
         try:
             tuners.append(_tuner(name, block, out))
         except InputError as error:
-            key = error.key if isinstance(error, SettingError) else ""
-            named = [
-                x
-                for k, x in places.items()
-                if k.startswith(f"{name}.") and _is_named(k, key, error)
-            ]
-            raise InputError(f"{named[-1] if named else places[name]}: {error}") from None
+            key, where = error.key if isinstance(error, SettingError) else "", lines[name]
+            for path, line in lines.items():  # The line of the key, or else of the experiment.
+                if path.startswith(f"{name}.") and path.endswith(f".{key}"):
+                    where = line
+            raise InputError(f"{where}: {error}") from None
     if failed := sum(tuner.fit().num_errors for tuner in tuners):
         raise RunError(f"{failed} trials failed. The warnings above say why.")
-
-
-def _is_named(dotted: str, key: str, error: InputError) -> bool:
-    own = dotted.rpartition(".")[2]
-    return (
-        own == key or repr(own) in str(error).partition(". ")[0] or str(error).startswith(f"{own}=")
-    )
 
 
 def _tuner(name: str, block: Any, out: StrPath) -> Tuner:
@@ -59,9 +50,9 @@ def _tuner(name: str, block: Any, out: StrPath) -> Tuner:
     if Path(name).name != name or name in (".", ".."):
         raise InputError(f"The experiment's name {name!r} cannot be a folder's. Rename it.")
     values = {str(key): value for key, value in block.items()}
-    # These two may hold search ranges.
-    config = {key: values.pop(key) for key in ("env",) if key in values}
-    if not isinstance(own := values.pop("config", None) or {}, Mapping):
+    # env and config bypass `Experiment`, since they may hold search ranges.
+    env = {"env": values.pop("env")} if "env" in values else {}
+    if not isinstance(config := values.pop("config", None) or {}, Mapping):
         raise SettingError("config should hold indented 'key: value' lines.", "config")
     given = Experiment(**values)
     saving = CheckpointConfig(
@@ -71,7 +62,7 @@ def _tuner(name: str, block: Any, out: StrPath) -> Tuner:
     )
     return Tuner(
         given.run,
-        param_space={**config, **own},
+        param_space={**env, **config},
         tune_config=TuneConfig(num_samples=given.num_samples),
         run_config=RunConfig(
             name, stop=given.stop, storage_path=given.local_dir or out, checkpoint_config=saving

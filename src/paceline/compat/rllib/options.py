@@ -1,10 +1,14 @@
-"""Each algorithm's options with RLlib's defaults, under their older names. Any other is refused."""
+"""RLlib's options, by their older names: supported (with RLlib's defaults), ignored, or refused."""
 
 import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.errors import InputError, nearest
+from paceline.display import console
+from paceline.errors import nearest
+from paceline.settings.base import SettingError
+
+Options = Mapping[str, Any]
 
 _COMMON: dict[str, Any] = {
     "env": None,
@@ -38,7 +42,7 @@ _A2C = _ON_POLICY | {
     "vf_loss_coeff": 0.5,
     "entropy_coeff": 0.01,
     "grad_clip": 40.0,
-    "min_sample_timesteps_per_iteration": 5000,  # RLlib goes by the clock, which would not repeat.
+    "min_sample_timesteps_per_iteration": 5000,  # RLlib uses wall time, which is not reproducible.
 }
 _REPLAY: dict[str, Any] = _MODEL_FREE | {
     "replay_buffer_config": {"capacity": 10**6},
@@ -110,7 +114,7 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "replay_buffer_config": {"capacity": 10**6},
     },
 }
-USUAL_WORKERS = {"PPO": 2, "A2C": 2, "A3C": 2}
+DEFAULT_WORKERS = {"PPO": 2, "A2C": 2, "A3C": 2}
 
 _OTHER_NAMES = {
     "num_rollout_workers": "num_env_runners num_workers",
@@ -134,12 +138,12 @@ ALIASES = {other: name for name, others in _OTHER_NAMES.items() for other in oth
 IN_REPLAY_CONFIG = {"buffer_size": "capacity"} | {
     key: key for key in (f"prioritized_replay{x}" for x in ("", "_alpha", "_beta", "_eps"))
 }
-"""Options that once stood by themselves."""
+"""Old top-level options, and their keys in `replay_buffer_config`."""
 
-_IDLE = {
+_IGNORED_BY_REASON = {
     "Paceline learns with JAX": "framework framework_str eager_tracing eager_max_retraces "
     "torch_compile_learner torch_compile_worker tf_session_args local_tf_session_args",
-    "there is one stack": "enable_rl_module_and_learner enable_env_runner_and_connector_v2 "
+    "there is one API stack": "enable_rl_module_and_learner enable_env_runner_and_connector_v2 "
     "_enable_new_api_stack _enable_learner_api _enable_rl_module_api",
     "cores are shared and never reserved, and a GPU is used if JAX has one": "num_gpus "
     "num_cpus_per_worker num_gpus_per_worker num_cpus_for_local_worker num_cpus_for_main_process "
@@ -152,14 +156,14 @@ _IDLE = {
     "restart_failed_sub_environments max_num_env_runner_restarts "
     "delay_between_env_runner_restarts_s env_runner_health_probe_timeout_s "
     "env_runner_restore_timeout_s validate_workers_after_construction",
-    "evaluation plays in one env of its own": "evaluation_num_workers evaluation_num_env_runners "
+    "evaluation uses one separate env": "evaluation_num_workers evaluation_num_env_runners "
     "evaluation_parallel_to_training evaluation_sample_timeout_s always_attach_evaluation_results",
     "actions are always scaled into their bounds": "normalize_actions clip_actions",
     "the env states its own spaces, and they are always checked": "observation_space action_space "
     "disable_env_checking",
     "an episode that is cut by a time limit always bootstraps": "no_done_at_end soft_horizon",
     "warnings are always shown": "log_level log_sys_usage logger_config",
-    "PPO is held back by its clip alone": "kl_coeff kl_target use_kl_loss",
+    "PPO uses clipping, and no KL penalty": "kl_coeff kl_target use_kl_loss",
     "the critic learns normalised returns, unclipped": "vf_clip_param",
     "actor and critic have layers of their own": "vf_share_layers",
     "the loss is the squared error": "td_error_loss_fn",
@@ -167,26 +171,21 @@ _IDLE = {
     "world_model_grad_clip_by_global_norm critic_grad_clip_by_global_norm "
     "actor_grad_clip_by_global_norm",
     "replay holds each observation once": "compress_observations store_buffer_in_checkpoints",
-    "pictures of predictions are always logged by paceline.train": "report_images_and_videos "
+    "images of predictions are always logged by paceline.train": "report_images_and_videos "
     "report_dream_data report_individual_batch_item_stats",
     "that is how it always works": "sample_async shuffle_sequences shuffle_batch_per_epoch",
     "updates follow sampled steps": "min_train_timesteps_per_iteration",
 }
-IDLE = {key: reason for reason, keys in _IDLE.items() for key in keys.split()}
+IGNORED = {key: reason for reason, keys in _IGNORED_BY_REASON.items() for key in keys.split()}
 
-# These are fine for as long as they ask for what is done anyway.
-FIXED: dict[str, tuple[Any, ...]] = {
+_FIXED_OFF = "noisy render_env clip_rewards actions_in_input_normalized custom_model use_attention"
+_FIXED_UNSET = "callbacks callbacks_class policies policy_mapping_fn output"
+# Options that are accepted only with these values, which ask for what Paceline does anyway.
+FIXED_VALUES: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("use_gae", "use_critic", "twin_q"), (True,)),
-    **dict.fromkeys(
-        ("noisy", "render_env", "clip_rewards", "actions_in_input_normalized"), (False, None)
-    ),
-    **dict.fromkeys(
-        ("callbacks", "callbacks_class", "policies", "policy_mapping_fn", "output"), (None,)
-    ),
-    **dict.fromkeys(
-        ("custom_model", "use_attention", "lstm_use_prev_action", "lstm_use_prev_reward"),
-        (None, False),
-    ),
+    **dict.fromkeys(_FIXED_OFF.split(), (False, None)),
+    **dict.fromkeys(("lstm_use_prev_action", "lstm_use_prev_reward"), (False, None)),
+    **dict.fromkeys(_FIXED_UNSET.split(), (None,)),
     "num_atoms": (1,),
     "grad_clip_by": ("global_norm",),
     "count_steps_by": ("env_steps", "agent_steps"),
@@ -200,13 +199,26 @@ _INSTEAD = {
     "learning_starts": "Write .training(num_steps_sampled_before_learning_starts=N)",
     "custom_model": "paceline.train takes an encoder of your own",
 }
+_printed_notes: set[str] = set()
 
 
-def refusal(owner: str, key: str, value: Any, known: Mapping[str, Any]) -> InputError:
+def unsupported(owner: str, key: str, value: Any, known: Options) -> SettingError:
     instead = next((f"{text}." for keys, text in _INSTEAD.items() if key in keys.split()), "")
-    if key in FIXED:
+    if key in FIXED_VALUES:
         problem = f"{key}={reprlib.repr(value)} is not supported"
     else:
-        problem, meant = f"{owner} does not support {key!r}", nearest(key, known)
-        instead = instead or f"Did you mean {meant!r}?" * bool(meant)
-    return InputError(f"{problem}. {instead or 'Leave it out.'}")
+        problem = f"{owner} does not support {key!r}"
+        if not instead and (meant := nearest(key, known)):
+            instead = f"Did you mean {meant!r}?"
+    return SettingError(f"{problem}. {instead or 'Leave it out.'}", key)
+
+
+def note(text: str) -> None:
+    """Printed once in a process, however many runs it makes."""
+    if text not in _printed_notes:
+        _printed_notes.add(text)
+        console.warn(f"Note: {text}")
+
+
+def note_no_effect(key: str, reason: str) -> None:
+    note(f"{key} has no effect here: {reason}.")

@@ -4,34 +4,36 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from paceline.errors import InputError
-from paceline.tools.sweeps.space import Draw, Grid
+from paceline.tools.sweeps.space import Grid, RandomRange
 
-Place = tuple[Any, ...]
+KeyPath = tuple[Any, ...]
+"""The dict keys and list indices that lead to a value, such as ("model", "fcnet_hiddens", 0)."""
 
 
-def find(value: Any, place: Place = ()) -> Iterator[tuple[Place, Grid | Draw]]:
-    if isinstance(value, Draw):
-        yield place, value
+def find(value: Any, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Grid | RandomRange]]:
+    if isinstance(value, RandomRange):
+        yield path, value
     elif type(value).__module__.startswith("ray.tune"):
-        raise InputError(f"{name(place)} is from Ray's own tune. Import tune from paceline.rllib.")
+        raise InputError(f"{name(path)} is from Ray's own tune. Import tune from paceline.rllib.")
     elif isinstance(value, Mapping) and "grid_search" in value:
         if not isinstance(values := value["grid_search"], list | tuple) or not values:
-            raise InputError(f"The grid_search of {name(place)} should be a list of values.")
-        yield place, Grid(tuple(values))
+            raise InputError(f"The grid_search of {name(path)} should be a list of values.")
+        yield path, Grid(tuple(values))
     elif isinstance(value, Mapping | list | tuple):
         for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from find(item, (*place, key))
+            yield from find(item, (*path, key))
 
 
-def filled(value: Any, chosen: Mapping[Place, Any], place: Place = ()) -> Any:
-    if place in chosen:
-        return chosen[place]
-    if not any(other[: len(place)] == place for other in chosen):
+def filled(value: Any, chosen: Mapping[KeyPath, Any], path: KeyPath = ()) -> Any:
+    """`value`, with each range replaced by the value that was chosen for it."""
+    if path in chosen:
+        return chosen[path]
+    if not any(other[: len(path)] == path for other in chosen):
         return value
     if isinstance(value, Mapping):
-        return {key: filled(item, chosen, (*place, key)) for key, item in value.items()}
-    return [filled(item, chosen, (*place, key)) for key, item in enumerate(value)]
+        return {key: filled(item, chosen, (*path, key)) for key, item in value.items()}
+    return [filled(item, chosen, (*path, key)) for key, item in enumerate(value)]
 
 
-def name(place: Place) -> str:
-    return "/".join(map(str, place))
+def name(path: KeyPath) -> str:
+    return "/".join(map(str, path))

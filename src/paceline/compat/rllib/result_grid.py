@@ -10,7 +10,7 @@ from paceline.compat.rllib.checkpoints import Checkpoint
 from paceline.errors import InputError
 from paceline.runs.lines import read_lines
 
-HISTORY = "result.json"
+RESULT_FILE = "result.json"
 
 
 @dataclass
@@ -18,7 +18,7 @@ class Result:
     config: dict[str, Any]
     path: str
     metrics: dict[str, Any] = field(default_factory=dict)
-    """The last iteration's."""
+    """The result of the last iteration."""
     error: Exception | None = None
 
     @property
@@ -27,20 +27,20 @@ class Result:
 
     @property
     def best_checkpoints(self) -> list[tuple[Checkpoint, dict[str, Any]]]:
-        """Those that were kept, each with its iteration's result."""
-        lines = read_lines(Path(self.path, HISTORY))
+        """The checkpoints that were kept, each with its iteration's result."""
+        lines = read_lines(Path(self.path, RESULT_FILE))
         by_name = {checkpoints.name_at(line["training_iteration"]): line for line in lines}
         return [(x, by_name.get(Path(x).name, {})) for x in checkpoints.inside(self.path)]
 
     @property
     def metrics_dataframe(self) -> Any:
-        return _dataframe(self._history())
+        return _dataframe(self._all_results())
 
-    def _history(self) -> list[dict[str, Any]]:
-        return [dict(results.flattened(x)) for x in read_lines(Path(self.path, HISTORY))]
+    def _all_results(self) -> list[dict[str, Any]]:
+        return [dict(results.flattened(x)) for x in read_lines(Path(self.path, RESULT_FILE))]
 
-    def _history_with(self, metric: str) -> list[dict[str, Any]]:
-        return [line for line in self._history() if line.get(metric) is not None]
+    def _results_with(self, metric: str) -> list[dict[str, Any]]:
+        return [line for line in self._all_results() if line.get(metric) is not None]
 
 
 class ResultGrid(list[Result]):
@@ -57,7 +57,7 @@ class ResultGrid(list[Result]):
         scope: str = "last",
         filter_nan_and_inf: bool = True,
     ) -> Result:
-        """A trial that failed counts only if all did. Values that are not finite never count."""
+        """Failed trials are ranked only if all failed. NaN and infinity are always skipped."""
         metric, mode = metric or self._tune.metric, mode or self._tune.mode
         if len(self) == 1 and metric is None:
             return self[0]
@@ -65,7 +65,7 @@ class ResultGrid(list[Result]):
             raise InputError("Give a metric, mode='max' or 'min', and scope='last' or 'all'.")
         sign, scores = 1 if mode == "max" else -1, list[tuple[float, Result]]()
         for result in [x for x in self if not x.error] or self:
-            values = [x[metric] for x in result._history_with(metric)]
+            values = [x[metric] for x in result._results_with(metric)]
             scores += [(sign * x, result) for x in (values if scope == "all" else values[-1:])]
         if not scores:
             raise InputError(f"No trial has a value for {metric!r}. Check its name.")
@@ -78,20 +78,17 @@ class ResultGrid(list[Result]):
         if (filter_metric or filter_mode) and not (filter_metric and filter_mode in ("min", "max")):
             raise InputError("Give filter_metric together with filter_mode='max' or 'min'.")
 
-        def chosen(result: Result) -> dict[str, Any]:
-            if filter_metric is None:
-                return result.metrics
-            lines = result._history_with(filter_metric)
-            best = max if filter_mode == "max" else min
-            return best(lines, key=lambda line: line[filter_metric], default={})
-
-        found = [chosen(result) for result in self]
-        if filter_metric and not any(found):
+        rows, best = [], max if filter_mode == "max" else min
+        for result in self:
+            metrics = result.metrics
+            if filter_metric:
+                lines = result._results_with(filter_metric)
+                metrics = best(lines, key=lambda line: line[filter_metric], default={})
+            row = metrics | {"config": result.config, "logdir": result.path}
+            rows.append(dict(results.flattened(row)))
+        if filter_metric and not any(filter_metric in row for row in rows):
             raise InputError(f"No trial has a value for {filter_metric!r}. Check its name.")
-        rows = (
-            own | {"config": x.config, "logdir": x.path} for own, x in zip(found, self, strict=True)
-        )
-        return _dataframe([dict(results.flattened(row)) for row in rows])
+        return _dataframe(rows)
 
 
 def _dataframe(rows: list[dict[str, Any]]) -> Any:

@@ -1,4 +1,4 @@
-"""An iteration's result, with RLlib's old keys and its current ones side by side."""
+"""The dict that `train()` returns. It has both RLlib's old keys and its current ones."""
 
 import math
 import statistics
@@ -24,7 +24,7 @@ CONSTANTS = {
     "NUM_EPISODES": "num_episodes",
     "NUM_EPISODES_LIFETIME": "num_episodes_lifetime",
 }
-"""The names that current scripts import for the keys."""
+"""The constants of `ray.rllib.utils.metrics`."""
 _LOSSES = {
     "loss": "total_loss",
     "policy_loss": "policy_loss",
@@ -45,21 +45,21 @@ class Totals(NamedTuple):
     seconds: float = 0.0
 
 
-class Training(NamedTuple):
+class Batching(NamedTuple):
     rows_per_update: int = 1
     is_on_policy: bool = False
 
     def steps_trained(self, totals: Totals) -> int:
-        """By the old keys, which count a rollout once however many epochs it gets."""
+        """As the old keys count it: a rollout counts once, however many epochs it gets."""
         return totals.steps if self.is_on_policy else totals.updates * self.rows_per_update
 
 
-def episode_figures(returns: Sequence[float], lengths: Sequence[int], new: int) -> dict[str, Any]:
-    """Of the recent episodes, of which `new` ended in this iteration."""
-    summaries = {"mean": statistics.fmean, "min": min, "max": max}
-    own = {name: f(returns) if returns else math.nan for name, f in summaries.items()}  # type: ignore[operator]
+def episode_stats(returns: Sequence[float], lengths: Sequence[int], new: int) -> dict[str, Any]:
+    """Statistics of the recent episodes, `new` of which ended in this iteration."""
+    values = returns or [math.nan]
+    stats = {"mean": statistics.fmean(values), "min": min(values), "max": max(values)}
     return {
-        **{f"episode_{word}_{name}": x for word in ("reward", "return") for name, x in own.items()},
+        **{f"episode_{word}_{k}": x for word in ("reward", "return") for k, x in stats.items()},
         "episode_len_mean": statistics.fmean(lengths) if lengths else math.nan,
         "episodes_this_iter": new,
         "num_episodes": new,
@@ -67,26 +67,28 @@ def episode_figures(returns: Sequence[float], lengths: Sequence[int], new: int) 
     }
 
 
-def evaluation_result(figures: Mapping[str, Any]) -> dict[str, Any]:
-    return {**figures, "env_runners": dict(figures), "sampler_results": dict(figures)}
+def evaluation_result(stats: Mapping[str, Any]) -> dict[str, Any]:
+    return {**stats, "env_runners": dict(stats), "sampler_results": dict(stats)}
 
 
 def training_result(
     before: Totals,
     now: Totals,
-    training: Training,
-    figures: Mapping[str, Any],
+    batching: Batching,
+    stats: Mapping[str, Any],
     metrics: Mapping[str, float],
 ) -> dict[str, Any]:
-    trained, new_steps = training.steps_trained(now), now.steps - before.steps
+    trained, new_steps = batching.steps_trained(now), now.steps - before.steps
     counts = {
         **dict.fromkeys(("num_env_steps_sampled", "num_agent_steps_sampled"), now.steps),
         **dict.fromkeys(("num_env_steps_trained", "num_agent_steps_trained"), trained),
     }
     losses = {theirs: metrics[ours] for ours, theirs in _LOSSES.items() if ours in metrics}
     lifetime = {"num_env_steps_sampled_lifetime": now.steps, "num_episodes_lifetime": now.episodes}
+    learner = {"learner_stats": losses, "num_grad_updates_lifetime": now.updates}
+    all_modules = {"num_env_steps_trained_lifetime": now.updates * batching.rows_per_update}
     return {
-        **figures,
+        **stats,
         **counts,
         **lifetime,
         "training_iteration": now.iterations,
@@ -94,35 +96,25 @@ def training_result(
         "agent_timesteps_total": now.steps,
         "episodes_total": now.episodes,
         "num_env_steps_sampled_this_iter": new_steps,
-        "num_env_steps_trained_this_iter": trained - training.steps_trained(before),
+        "num_env_steps_trained_this_iter": trained - batching.steps_trained(before),
         "time_total_s": now.seconds,
         "time_this_iter_s": now.seconds - before.seconds,
         "done": False,
-        "sampler_results": dict(figures),
+        "sampler_results": dict(stats),
         "env_runners": {
-            **figures,
+            **stats,
             **lifetime,
             "num_env_steps_sampled": new_steps,
             "num_agent_steps_sampled_lifetime": {"default_agent": now.steps},
         },
-        "info": {
-            **counts,
-            "learner": {
-                POLICY: {"learner_stats": losses, "num_grad_updates_lifetime": now.updates}
-            },
-        },
-        "learners": {
-            "__all_modules__": {
-                "num_env_steps_trained_lifetime": now.updates * training.rows_per_update
-            },
-            POLICY: dict(losses),
-        },
+        "info": {**counts, "learner": {POLICY: learner}},
+        "learners": {"__all_modules__": all_modules, POLICY: dict(losses)},
         "paceline": dict(metrics),
     }
 
 
 def flattened(result: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """With "/" for nesting, as stop conditions name them."""
+    """Nested keys are joined by "/", as stop conditions write them."""
     for key, value in result.items():
         if isinstance(value, Mapping):
             yield from flattened(value, f"{prefix}{key}/")
@@ -131,10 +123,11 @@ def flattened(result: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str
 
 
 def metric_names(losses: Sequence[str], evaluates: bool) -> set[str]:
-    """The numbers that a result can hold. `losses` are Paceline's names."""
-    figures = episode_figures([], [], 0)
-    result = training_result(Totals(), Totals(), Training(), figures, dict.fromkeys(losses, 0.0))
-    result |= {"evaluation": evaluation_result(figures)} if evaluates else {}
+    """The flattened keys of a result's numbers. `losses` are Paceline's metric names."""
+    stats = episode_stats([], [], 0)
+    result = training_result(Totals(), Totals(), Batching(), stats, dict.fromkeys(losses, 0.0))
+    if evaluates:
+        result["evaluation"] = evaluation_result(stats)
     return {key for key, value in flattened(result) if isinstance(value, int | float)}
 
 

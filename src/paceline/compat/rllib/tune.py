@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 from paceline.compat.rllib.air import CheckpointConfig, FailureConfig, RunConfig, TuneConfig
-from paceline.compat.rllib.registry import register_env
 from paceline.compat.rllib.result_grid import Result, ResultGrid
+from paceline.compat.rllib.session import register_env
 from paceline.compat.rllib.tuner import Tuner
 from paceline.errors import InputError
-from paceline.tools.sweeps.space import Draw, read_range
+from paceline.tools.sweeps.space import RandomRange, read_range
 
 __all__ = [
     "CheckpointConfig",
@@ -47,78 +47,76 @@ def grid_search(values: Iterable[Any]) -> dict[str, list[Any]]:
     return {"grid_search": list(values)}
 
 
-def choice(categories: Iterable[Any]) -> Draw:
+def choice(categories: Iterable[Any]) -> RandomRange:
     return _range("choice", list(categories))
 
 
-def uniform(lower: float, upper: float) -> Draw:
+def uniform(lower: float, upper: float) -> RandomRange:
     return _range("uniform", [lower, upper])
 
 
-def loguniform(lower: float, upper: float, base: float = 10) -> Draw:
+def loguniform(lower: float, upper: float, base: float = 10) -> RandomRange:
     """Every `base` gives the same distribution, here and below."""
     return _range("loguniform", [lower, upper])
 
 
-def randint(lower: int, upper: int) -> Draw:
-    """`upper` is left out, here and in `lograndint`."""
+def randint(lower: int, upper: int) -> RandomRange:
+    """`upper` is exclusive, here and in `lograndint`."""
     return _range("randint", [lower, upper])
 
 
-def lograndint(lower: int, upper: int, base: float = 10) -> Draw:
+def lograndint(lower: int, upper: int, base: float = 10) -> RandomRange:
     inner = loguniform(lower, upper)
-    return Draw(lambda rng: math.floor(inner.draw(rng)))
+    return RandomRange(lambda rng: math.floor(inner.draw(rng)))
 
 
-def randn(mean: float = 0.0, sd: float = 1.0) -> Draw:
-    return Draw(lambda rng: float(rng.normal(mean, sd)))
+def randn(mean: float = 0.0, sd: float = 1.0) -> RandomRange:
+    return RandomRange(lambda rng: float(rng.normal(mean, sd)))
 
 
-def quniform(lower: float, upper: float, q: float) -> Draw:
+def quniform(lower: float, upper: float, q: float) -> RandomRange:
     return _rounded(uniform(lower, upper), q, lower, upper)
 
 
-def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> Draw:
+def qloguniform(lower: float, upper: float, q: float, base: float = 10) -> RandomRange:
     return _rounded(loguniform(lower, upper), q, lower, upper)
 
 
-def qrandint(lower: int, upper: int, q: int = 1) -> Draw:
+def qrandint(lower: int, upper: int, q: int = 1) -> RandomRange:
     return _rounded(randint(lower, upper + 1), q, lower, upper)
 
 
-def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> Draw:
+def qlograndint(lower: int, upper: int, q: int, base: float = 10) -> RandomRange:
     return _rounded(loguniform(lower, upper), q, lower, upper)
 
 
-def qrandn(mean: float, sd: float, q: float) -> Draw:
+def qrandn(mean: float, sd: float, q: float) -> RandomRange:
     return _rounded(randn(mean, sd), q, -1e18 * q, 1e18 * q)
 
 
-def sample_from(func: Any) -> Draw:
-    """Its argument is None: one value cannot depend on another here."""
+def sample_from(func: Any) -> RandomRange:
+    """`func` is called with None, since one value cannot depend on another here."""
 
     def draw(rng: Any) -> Any:
         try:
             return func(None)
         except (AttributeError, TypeError) as error:
-            raise InputError(
-                f"sample_from cannot look at the rest of the config: {error}"
-            ) from None
+            raise InputError(f"sample_from cannot read the rest of the config: {error}") from None
 
-    return Draw(draw)
+    return RandomRange(draw)
 
 
-def _range(kind: str, values: Sequence[Any]) -> Draw:
+def _range(kind: str, values: Sequence[Any]) -> RandomRange:
     try:
         found = read_range({kind: values})
     except ValueError as error:
         raise InputError(f"tune.{kind} {error}") from None
-    assert isinstance(found, Draw)
+    assert isinstance(found, RandomRange)
     return found
 
 
-def _rounded(inner: Draw, q: float, lower: float, upper: float) -> Draw:
+def _rounded(inner: RandomRange, q: float, lower: float, upper: float) -> RandomRange:
     if not q > 0:
         raise InputError(f"q is the step between values, and should be above 0, not {q!r}.")
     least, most = math.ceil(lower / q - 1e-9), math.floor(upper / q + 1e-9)
-    return Draw(lambda rng: q * min(max(round(inner.draw(rng) / q), least), most))
+    return RandomRange(lambda rng: q * min(max(round(inner.draw(rng) / q), least), most))

@@ -1,4 +1,4 @@
-"""`Tuner`: RLlib's trials, on the queue that sweeps use."""
+"""Tune's `Tuner`. It runs its trials on the job queue that sweeps use."""
 
 import contextlib
 import functools
@@ -11,20 +11,20 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
-from paceline.compat.rllib import checkpoints, ranges, registry, results, translation
+from paceline.compat.rllib import checkpoints, ranges, results, session, translation
 from paceline.compat.rllib.air import RunConfig, TuneConfig
 from paceline.compat.rllib.algorithm import Algorithm
 from paceline.compat.rllib.config import AlgorithmConfig, ResultConfig
-from paceline.compat.rllib.result_grid import HISTORY, Result, ResultGrid
-from paceline.compat.rllib.session import session
+from paceline.compat.rllib.result_grid import RESULT_FILE, Result, ResultGrid
 from paceline.config.resolving import resolve
 from paceline.display import console, units
 from paceline.errors import InputError, RunError, suggestion
 from paceline.runs.folder import RunFolder
 from paceline.runs.lines import append_record, read_lines
+from paceline.settings.base import SettingError
 from paceline.tools.sweeps import queue, space
-from paceline.tools.sweeps.job import Job, Outcome
-from paceline.tools.sweeps.table import titled
+from paceline.tools.sweeps.job import Job, JobOutcome
+from paceline.tools.sweeps.table import trial_title
 from paceline.workers.faults import Limits
 
 
@@ -40,9 +40,8 @@ class Tuner:
         kind = AlgorithmConfig.named(getattr(trainable, "__name__", trainable))
         if isinstance(param_space, AlgorithmConfig):
             if not isinstance(param_space, kind):
-                raise InputError(
-                    f"param_space is for {param_space.name}, not {kind.name}. Change one."
-                )
+                names = f"{param_space.name}, not {kind.name}"
+                raise InputError(f"param_space is for {names}. Change one.")
             param_space = param_space.to_dict()
         self._kind, given = kind, dict(param_space or {})
         self._tune, self._run = tune_config or TuneConfig(), run_config or RunConfig()
@@ -57,69 +56,68 @@ class Tuner:
 
     def fit(self) -> ResultGrid:
         folder, run, tune = self._new_folder(), self._run, self._tune
-        say = console.out.line if run.verbose else lambda text: None
+        log = console.out.line if run.verbose else lambda text: None
         ends_at = time.time() + (tune.time_budget_s or math.inf)
-        work = functools.partial(_trial, dict(registry.creators), run, ends_at)
+        work = functools.partial(_trial, dict(session.creators), run, ends_at)
         jobs, found = list[Job](), list[Result]()
         for number, config in enumerate(self._configs, 1):
             path = folder.root / f"trial-{number}"
-            patience = max(10, 2 * (config.sample_timeout_s or Limits.step_timeout))
-            jobs.append(Job.of(path.name, path, functools.partial(work, config), patience, None))
+            timeout = max(10, 2 * (config.sample_timeout_s or Limits.step_timeout))
+            jobs.append(Job.of(path.name, path, functools.partial(work, config), timeout, None))
             found.append(Result(ResultConfig(config.to_dict()), str(path)))
 
-        def on_end(job: Job, outcome: Outcome) -> None:
-            result, chosen = found[at := jobs.index(job)], self._chosen[at]
-            title = titled(job.name, {ranges.name(place): x for place, x in chosen.items()})
-            last = outcome.result or [{}, *read_lines(job.folder / HISTORY)][-1]
-            result.metrics = last and last | {"config": result.config}
+        def on_end(job: Job, outcome: JobOutcome) -> None:
+            index = jobs.index(job)
+            result, chosen = found[index], self._chosen[index]
+            title = trial_title(job.name, {ranges.name(path): x for path, x in chosen.items()})
+            if last := outcome.result or [{}, *read_lines(job.folder / RESULT_FILE)][-1]:
+                result.metrics = last | {"config": result.config}
             if outcome.error:
                 result.error = RunError(outcome.error)
                 console.warn(f"Warning: {title} failed. {outcome.error}")
             elif last:
                 score = units.number(last["episode_reward_mean"])
-                say(f"{title}: return {score} after {last['timesteps_total']:,} steps")
+                log(f"{title}: return {score} after {last['timesteps_total']:,} steps")
             else:
                 console.warn(f"Warning: {title} did not run, since time_budget_s was spent.")
 
         cores = max(config.num_rollout_workers or 1 for config in self._configs)
-        most = tune.max_concurrent_trials or (session.cores and max(1, session.cores // cores))
-        with queue.opened(folder, cores, most, session.address) as turns:
-            say(f"{len(jobs):,} trials, {turns.size} at a time, into {folder.path}")
-            turns.run(jobs, on_end)
+        parallel = tune.max_concurrent_trials
+        if not parallel and session.state.cores:
+            parallel = max(1, session.state.cores // cores)
+        with queue.opened(folder, cores, parallel, session.state.address) as job_queue:
+            log(f"{len(jobs):,} trials, {job_queue.size} at a time, into {folder.path}")
+            job_queue.run(jobs, on_end)
         return ResultGrid(found, folder.root, tune)
 
     def _check(self, config: AlgorithmConfig) -> None:
-        """Everything that can be refused before a trial starts."""
+        """Raise every input error that can be found before a trial starts."""
         options = translation.checked(config.to_dict())
         plan = translation.translate(config.name, options)
         if options["env"] is None:
             raise InputError("The config has no env. Call config.environment(ENV) first.")
-        with translation.in_their_words(config.name):
-            resolved, stop = resolve("any", None, plan.settings), self._run.stop
-        if not (callable(stop) or isinstance(stop, Mapping | None)):
-            raise InputError(
-                "stop should be a dict, such as {'training_iteration': 10}, or a function."
-            )
-        for key, limit in stop.items() if isinstance(stop, Mapping) else ():
+        with translation.errors_with_rllib_names(config.name):
+            algorithm = resolve("any", None, plan.settings).algorithm
+        limits = {} if self._run.stop is None or callable(self._run.stop) else self._run.stop
+        if not isinstance(limits, Mapping):
+            raise InputError("stop should be a function, or a dict like {'training_iteration': 9}.")
+        for key, limit in limits.items():
             if not isinstance(limit, numbers.Real):
-                raise InputError(f"stop's {key} should be a number, not {limit!r}.")
-        own = *resolved.algorithm.losses, *resolved.algorithm.live_keys()
-        known = results.metric_names(own, bool(options["evaluation_interval"]))
-        for metric in (*(stop if isinstance(stop, Mapping) else ()), self._tune.metric):
+                raise SettingError(f"stop's {key} should be a number, not {limit!r}.", key)
+        losses = *algorithm.losses, *algorithm.live_keys()
+        known = results.metric_names(losses, bool(options["evaluation_interval"]))
+        for metric in (*limits, self._tune.metric):
             if metric is not None and metric not in known:
-                hint = (
-                    "Set evaluation_interval."
-                    if metric in results.metric_names(own, True)
-                    else suggestion(metric, (x for x in known if x.count("/") <= metric.count("/")))
-                )
-                raise InputError(f"No result will have the metric {metric!r}. {hint}")
+                hint = suggestion(metric, (x for x in known if x.count("/") <= metric.count("/")))
+                if metric in results.metric_names(losses, evaluates=True):
+                    hint = "Set evaluation_interval."
+                raise SettingError(f"No result will have the metric {metric!r}. {hint}", metric)
 
     def _new_folder(self) -> RunFolder:
+        """The first of NAME, NAME-2, NAME-3... that does not exist."""
         name = self._run.name or self._kind.name
-        paths = (
-            Path(self._run.storage_path, name + f"-{n}" * (n > 1)).expanduser()
-            for n in itertools.count(1)
-        )
+        names = itertools.chain([name], (f"{name}-{n}" for n in itertools.count(2)))
+        paths = (Path(self._run.storage_path, name).expanduser() for name in names)
         return RunFolder(next(path for path in paths if not path.exists()))
 
 
@@ -130,8 +128,8 @@ def _trial(
     config: AlgorithmConfig,
     folder: Path,
 ) -> dict[str, Any]:
-    """In the trial's own process. Returns the last result."""
-    registry.creators.update(creators)
+    """Runs in the trial's own process. Returns the last result."""
+    session.creators.update(creators)
     saving = run.checkpoint_config
     if time.time() >= ends_at:
         return {}
@@ -147,16 +145,16 @@ def _trial(
         stack.callback(save)  # After a failure or Ctrl-C too.
         while True:
             result = algorithm.train()
-            result["done"] = time.time() >= ends_at or _is_met(run.stop, folder.name, result)
-            del result["config"]  # The owner has it, and an env's arguments may not travel back.
-            append_record(folder / HISTORY, results.brief(result))
+            result["done"] = time.time() >= ends_at or _should_stop(run.stop, folder.name, result)
+            del result["config"]  # The parent has it, and an env's arguments may not be picklable.
+            append_record(folder / RESULT_FILE, results.brief(result))
             if result["done"]:
                 return result
             if not algorithm.iteration % (saving.checkpoint_frequency or math.inf):
                 save()
 
 
-def _is_met(stop: Any, trial: str, result: dict[str, Any]) -> bool:
+def _should_stop(stop: Any, trial: str, result: dict[str, Any]) -> bool:
     if callable(stop):
         return bool(stop(trial, result))
     values = dict(results.flattened(result))

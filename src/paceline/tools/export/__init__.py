@@ -1,11 +1,11 @@
-"""`export`: an agent's acting as one ONNX file. It is derived from the traced acting function."""
+"""`export`: writes an agent's policy as one ONNX file, by tracing its acting function."""
 
 from pathlib import Path
 from typing import Any, Literal
 
 from paceline.agents.agent import Agent
 from paceline.core.archive import write_atomically
-from paceline.errors import InputError, require_extra
+from paceline.errors import InputError, refusing_os_errors, require_extra
 from paceline.runs import loading
 from paceline.runs.folder import StrPath
 
@@ -25,7 +25,7 @@ def export(
     Args:
         run: A run folder, an agent or its file, or what `train` returned.
         form: "unity" follows ML-Agents' tensor names. It is the default for a game's agent.
-        sample: Draw actions, rather than taking the likeliest. The Unity form does both.
+        sample: Sample actions, rather than taking the likeliest. The Unity form outputs both.
         checkpoint, policy, algo: As for `load`. Without `algo`, config.yaml's parts are imported.
     """
     require_extra("onnx", "onnx", "onnxruntime")
@@ -44,11 +44,9 @@ def export(
     layout = forms.Unity(agent) if form == "unity" else forms.Plain(agent, sample)
     data = layout.model().SerializeToString()
     verify.check(data, forms.Plain(agent, False) if sample else layout, agent, is_sampled=sample)
-    try:
+    with refusing_os_errors(f"write {path}", "Choose another --out."):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, data)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another --out.") from None
     return path
 
 

@@ -25,14 +25,12 @@ _UNITY_VERSION = 3
 class Form(ABC):
     def __init__(self, agent: Agent) -> None:
         if not isinstance(agent, NetworkAgent):
-            raise InputError(
-                "Only built-in algorithms are exported. Use your framework's exporter."
-            )
+            raise InputError("Only built-in algorithms are exported. Use your framework's tools.")
         self.spec, self._parts = agent.spec, agent.compiled_policy().parts
         self.memory = self._parts.trunk.memory
 
     @abstractmethod
-    def feed(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
+    def inputs(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
         """The model's inputs, for a batch as a `Policy` takes it."""
 
     @abstractmethod
@@ -46,11 +44,10 @@ class Form(ABC):
     def model(self) -> Any:
         graph, blank = Graph(RULES), np.zeros(1, self.spec.row_dtype)
         obs = {name: blank[name] for name in self.spec.inputs}
-        fed = self.feed(obs, blank["mask"], np.zeros((1, self.memory), np.float32))
-        inputs = {name: graph.input(name, x.shape[1:], x.dtype) for name, x in fed.items()}
-        outputs = graph.call(
-            self._act, inputs, graph.noise(policy.noise_columns(self._parts.trunk))
-        )
+        example = self.inputs(obs, blank["mask"], np.zeros((1, self.memory), np.float32))
+        inputs = {name: graph.input(name, x.shape[1:], x.dtype) for name, x in example.items()}
+        noise = graph.noise(policy.noise_columns(self._parts.trunk))
+        outputs = graph.call(self._act, inputs, noise)
         for name, value in (self._constants() | outputs).items():
             graph.output(name, value)
         return graph.model()
@@ -76,7 +73,7 @@ class Plain(Form):
         super().__init__(agent)
         self._is_sampled = is_sampled
 
-    def feed(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
+    def inputs(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
         inputs = {name: x.astype(np.int64) if x.dtype == np.int32 else x for name, x in obs.items()}
         others = {"action_mask": mask.astype(np.float32), "state": memory}
         return inputs | {name: x for name, x in others.items() if x.size}
@@ -89,18 +86,17 @@ class Plain(Form):
     def _act(self, inputs: Mapping[str, Any], noise: Any) -> dict[str, Any]:
         obs = {name: inputs[name] for name in self.spec.inputs}
         noise = noise if self._is_sampled else None
-        return self.expected(
-            self._decide(obs, inputs.get("action_mask"), inputs.get("state"), noise)
-        )
+        decision = self._decide(obs, inputs.get("action_mask"), inputs.get("state"), noise)
+        return self.expected(decision)
 
 
 class Unity(Form):
     """What ML-Agents' Behavior Parameters expect of a model. Every input is float32."""
 
-    def feed(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
+    def inputs(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
         inputs = {}
         for number, (name, leaf) in enumerate(self.spec.inputs.items()):
-            x = obs[name][..., :-1] if leaf.kind == "Sequence" else obs[name] / _brightest(leaf)
+            x = obs[name][..., :-1] if leaf.kind == "Sequence" else obs[name] / _pixel_scale(leaf)
             inputs[f"obs_{number}"] = x.astype(np.float32).reshape(len(x), *(x.shape[1:] or [1]))
         others = {"action_masks": mask.astype(np.float32), "recurrent_in": memory[:, None]}
         return inputs | {name: x for name, x in others.items() if x.size}
@@ -116,27 +112,22 @@ class Unity(Form):
             if leaf.kind == "Sequence":
                 present = (jnp.sum(x * x, axis=-1, keepdims=True) >= PADDING).astype(x.dtype)
                 x = jnp.concatenate([x * present, present], axis=-1)
-            obs[name] = x * _brightest(leaf) if _brightest(leaf) > 1 else x
+            obs[name] = x * _pixel_scale(leaf) if _pixel_scale(leaf) > 1 else x
         given = obs, inputs.get("action_masks"), inputs.get("recurrent_in")
-        return self._actions(self._decide(*given, noise)) | self.expected(
-            self._decide(*given, None)
-        )
+        sampled, deterministic = self._decide(*given, noise), self._decide(*given, None)
+        return self._actions(sampled) | self.expected(deterministic)
 
     def _actions(self, decision: Decision) -> dict[str, Any]:
         leaves = zip(self.spec.actions.leaves(), self._leaves(decision), strict=True)
         boxes = [x.reshape(len(x), -1) for (_, leaf), x in leaves if leaf.kind == "Box"]
-        actions = (
-            {"continuous_actions": jnp.concatenate(boxes, axis=1, dtype=jnp.float32)}
-            if boxes
-            else {}
-        )
+        actions = {}
+        if boxes:
+            actions["continuous_actions"] = jnp.concatenate(boxes, axis=1, dtype=jnp.float32)
         return actions | ({"discrete_actions": decision.discrete} if self.spec.branches else {})
 
     def _constants(self) -> dict[str, Array]:
-        constants: dict[str, Any] = {
-            "version_number": [_UNITY_VERSION],
-            "memory_size": [self.memory],
-        }
+        constants: dict[str, Any] = {"version_number": [_UNITY_VERSION]}
+        constants["memory_size"] = [self.memory]
         if self.spec.continuous:
             constants["continuous_action_output_shape"] = [self.spec.continuous]
         if self.spec.branches:
@@ -144,6 +135,6 @@ class Unity(Form):
         return {name: np.array(values, np.float32) for name, values in constants.items()}
 
 
-def _brightest(leaf: Space) -> int:
-    """Unity gives pictures from 0 to 1."""
+def _pixel_scale(leaf: Space) -> int:
+    """The factor from Unity's values to the agent's: Unity's images run from 0 to 1."""
     return 255 if leaf.kind == "Box" and leaf.dtype == "uint8" else 1

@@ -1,8 +1,12 @@
-"""From a JAX function to an ONNX graph, by following its trace.
+"""Converts a JAX function to an ONNX graph, one operation of its trace at a time.
 
-The function is traced on a batch of `BATCH` rows. That is a large prime, so a size that it divides
-is one that follows the batch, and the graph works that size out from its input.
+The function is traced with a batch size of `BATCH`, a large prime. Any size that is a multiple of
+it must depend on the batch size, so the graph computes that size from its input at run time.
 """
+
+# Not jax2onnx (0.17.1). At opset 15 with a dynamic batch, it gave working models only for dense
+# PPO and SAC: the CNN did not convert, the GRU's model did not load, and DQN's and DreamerV3's (at
+# a fixed batch too) had an invalid ReduceMean. It also adds 29 packages, of 175 MB.
 
 import itertools
 from collections.abc import Callable, Mapping, Sequence
@@ -31,7 +35,7 @@ class Tensor:
 
 
 class Unsupported(NamedTuple):
-    """Stands for a result that cannot be exported. It matters only if an output needs it."""
+    """A placeholder for a result that cannot be exported. An error only if an output needs it."""
 
     operation: str
 
@@ -42,7 +46,7 @@ Rule = Callable[..., Any]
 
 
 def onnx_dtype(dtype: Any) -> np.dtype[Any]:
-    """Runtimes agree best on these three."""
+    """float32, bool or int64: the types that ONNX runtimes support best."""
     return np.dtype({"f": np.float32, "b": np.bool_}.get(np.dtype(dtype).kind, np.int64))
 
 
@@ -84,6 +88,7 @@ class Graph:
         return jax.tree.unflatten(jax.tree.structure(results), follow(traced, leaves, self._apply))
 
     def model(self) -> Any:
+        """The ONNX model, without the nodes and constants that no output needs."""
         needed, nodes = {output.name for output in self._outputs}, []
         for node in reversed(self._nodes):
             if needed.intersection(node.output):
@@ -98,17 +103,16 @@ class Graph:
         onnx.checker.check_model(model, full_check=True)
         return model
 
-    # For rules
+    # The methods below are for the rules.
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> str:
         name = f"{operator}_{next(self._numbers)}"
-        self._nodes.append(
-            helper.make_node(operator, map(self.name, inputs), [name], name, **attributes)
-        )
+        names = map(self.name, inputs)
+        self._nodes.append(helper.make_node(operator, names, [name], name, **attributes))
         return name
 
     def name(self, value: Any) -> str:
-        """Of a tensor, or of a new constant."""
+        """The ONNX name of a tensor. Any other value is first added as a constant."""
         if isinstance(value, str | Tensor):
             return value if isinstance(value, str) else value.name
         array, name = np.asarray(value), f"constant_{next(self._numbers)}"
@@ -123,33 +127,30 @@ class Graph:
     def reshape(self, value: Any, shape: Sequence[int]) -> str:
         if getattr(value, "shape", None) == tuple(shape):
             return self.name(value)
-        if sum(map(follows_batch, shape)) > 1:
+        if sum(map(depends_on_batch, shape)) > 1:
             raise NotImplementedError
-        return self.node(
-            "Reshape", value, np.array([-1 if follows_batch(n) else n for n in shape], int)
-        )
+        sizes = [-1 if depends_on_batch(n) else n for n in shape]
+        return self.node("Reshape", value, np.array(sizes, int))
 
     def shape(self, shape: Sequence[int]) -> Any:
-        sizes, is_batch = np.array(shape), np.array([follows_batch(n) for n in shape])
+        """`shape` as a constant, or as nodes that compute it from the batch size."""
+        sizes, is_batch = np.array(shape), np.array([depends_on_batch(n) for n in shape])
         if not is_batch.any():
             return sizes
         rows = self.node("Gather", self.node("Shape", self._inputs[0].name), [0], axis=0)
-        return self.node(
-            "Add", self.node("Mul", rows, sizes // BATCH * is_batch), sizes * ~is_batch
-        )
+        scaled = self.node("Mul", rows, sizes // BATCH * is_batch)
+        return self.node("Add", scaled, sizes * ~is_batch)
 
     def _apply(self, equation: Any, inputs: list[Value]) -> list[Value]:
         name, parameters = equation.primitive.name, equation.params
         kinds = [variable.aval for variable in equation.outvars]
         if problems := [x for x in inputs if isinstance(x, Unsupported)]:
             return [problems[0]] * len(kinds)
-        is_fixed = not any(follows_batch(n) for kind in kinds for n in kind.shape)
+        is_fixed = not any(depends_on_batch(n) for kind in kinds for n in kind.shape)
         if is_fixed and all(isinstance(x, np.ndarray) for x in inputs) and name != "scan":
+            # Constant folding.
             results = equation.primitive.bind(*map(jax.numpy.asarray, inputs), **parameters)
-            return [
-                np.asarray(x)
-                for x in (results if equation.primitive.multiple_results else [results])
-            ]
+            return [np.asarray(x) for x in jax.tree.leaves(results)]
         try:
             if name not in self._rules:
                 raise NotImplementedError
@@ -163,7 +164,7 @@ class Graph:
         ]
 
 
-def follows_batch(size: int) -> bool:
+def depends_on_batch(size: int) -> bool:
     return size > 0 and size % BATCH == 0
 
 
@@ -172,5 +173,5 @@ def _is_value(node: Any) -> bool:
 
 
 def _declaration(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-    sizes = ["batch" if follows_batch(size) else size for size in shape]
+    sizes = ["batch" if depends_on_batch(size) else size for size in shape]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), sizes)

@@ -1,4 +1,4 @@
-"""How each of JAX's operations is written in ONNX. A rule that cannot, raises NotImplementedError.
+"""One rule for each JAX operation, which writes it in ONNX or raises NotImplementedError.
 
 Each takes the graph, the shape and type of its result, the inputs, and the operation's parameters.
 """
@@ -12,17 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.tools.export.graph import Graph, Rule, follows_batch, onnx_dtype
+from paceline.tools.export.graph import Graph, Rule, depends_on_batch, onnx_dtype
 
-_SAME = {
-    **{
-        name: name.capitalize()
-        for name in ("add", "sub", "mul", "neg", "abs", "sign", "max", "min")
-    },
-    **{name: name.capitalize() for name in ("exp", "log", "tanh", "sqrt", "erf", "sin", "cos")},
-    **{name: name.capitalize() for name in ("floor", "ceil", "round", "pow", "and", "or", "not")},
+_SAME_NAME = "add sub mul div neg abs sign max min exp log tanh sqrt erf sin cos floor ceil round"
+_ONE_TO_ONE = {
+    **{name: name.capitalize() for name in (*_SAME_NAME.split(), "pow", "and", "or", "not")},
     "add_any": "Add",
-    "div": "Div",
     "logistic": "Sigmoid",
     "eq": "Equal",
     "lt": "Less",
@@ -33,13 +28,13 @@ _SAME = {
 
 
 def _inverse_erf(x: Any) -> Any:
-    """Winitzki's approximation, good to 0.2%. It only ever shapes noise."""
+    """Winitzki's approximation, accurate to 0.2%. It is used only to sample Gaussian noise."""
     log = jnp.log(1 - x * x)
     half = 2 / (math.pi * 0.147) + log / 2
     return jnp.sign(x) * jnp.sqrt(jnp.maximum(jnp.sqrt(half * half - log / 0.147) - half, 0))
 
 
-_IN_OTHER_TERMS: dict[str, Any] = {
+_REWRITES: dict[str, Any] = {
     "clamp": lambda low, x, high: jnp.minimum(jnp.maximum(x, low), high),
     "erf_inv": _inverse_erf,
     "erfc": lambda x: 1 - jax.lax.erf(x),
@@ -93,7 +88,7 @@ def _broadcast(graph: Graph, result: Any, x: Any, *, broadcast_dimensions: Any, 
 
 
 def _iota(graph: Graph, result: Any, *, dimension: int, **_: Any) -> str:
-    if follows_batch(result.shape[dimension]):
+    if depends_on_batch(result.shape[dimension]):
         raise NotImplementedError
     line = np.arange(result.shape[dimension], dtype=result.dtype)
     return _broadcast(graph, result, line, broadcast_dimensions=[dimension])
@@ -113,7 +108,7 @@ def _stack(graph: Graph, result: Any, *inputs: Any, axis: int) -> str:
     return graph.node("Concat", *(graph.reshape(x, shape) for x in inputs), axis=axis)
 
 
-def _cut(graph: Graph, x: Any, axis: int, start: int, stop: int, stride: int = 1) -> str:
+def _slice_axis(graph: Graph, x: Any, axis: int, start: int, stop: int, stride: int = 1) -> str:
     return graph.node("Slice", x, [start], [stop], [axis], [stride])
 
 
@@ -122,15 +117,15 @@ def _slice(graph: Graph, result: Any, x: Any, **parameters: Any) -> str:
     spans = zip(parameters["start_indices"], parameters["limit_indices"], strides, strict=True)
     for axis, span in enumerate(spans):
         if span != (0, x.shape[axis], 1):
-            if follows_batch(x.shape[axis]):
+            if depends_on_batch(x.shape[axis]):
                 raise NotImplementedError
-            name = _cut(graph, name, axis, *span)
+            name = _slice_axis(graph, name, axis, *span)
     return name
 
 
 def _split(graph: Graph, result: Any, x: Any, *, sizes: Sequence[int], axis: int) -> list[str]:
     edges = itertools.pairwise(itertools.accumulate(map(int, sizes), initial=0))
-    return [_cut(graph, x, axis, start, stop) for start, stop in edges]
+    return [_slice_axis(graph, x, axis, start, stop) for start, stop in edges]
 
 
 def _unstack(graph: Graph, result: Any, x: Any, *, axis: int) -> list[str]:
@@ -174,17 +169,17 @@ def _dot(graph: Graph, result: Any, a: Any, b: Any, *, dimension_numbers: Any, *
     b_free = [axis for axis in range(len(b.shape)) if axis not in (*b_summed, *b_batch)]
 
     def as_matrices(x: Any, *groups: Sequence[int]) -> str:
+        """Merge each group of axes into one: [batch, rows, columns], or just [rows, columns]."""
         order = [axis for group in groups for axis in group]
-        shape = [math.prod(x.shape[axis] for axis in group) for group in groups[not a_batch :]]
+        groups = groups if a_batch else groups[1:]
+        shape = [math.prod(x.shape[axis] for axis in group) for group in groups]
         if isinstance(x, np.ndarray):
             return graph.name(x.transpose(order).reshape(shape))
         name = _transpose(graph, None, x, permutation=order)
         return name if [x.shape[axis] for axis in order] == shape else graph.reshape(name, shape)
 
-    left, right = (
-        as_matrices(a, a_batch, a_free, a_summed),
-        as_matrices(b, b_batch, b_summed, b_free),
-    )
+    left = as_matrices(a, a_batch, a_free, a_summed)
+    right = as_matrices(b, b_batch, b_summed, b_free)
     product = graph.node("MatMul", left, right)
     is_plain = len(a_free) == len(b_free) == 1 and len(a_batch) <= 1
     return product if is_plain else graph.reshape(product, result.shape)
@@ -206,17 +201,15 @@ def _reduction(operator: str) -> Rule:
     return rule
 
 
-def _position(operator: str) -> Rule:
+def _arg_reduction(operator: str) -> Rule:
     return lambda graph, result, x, *, axes, **_: graph.node(operator, x, axis=axes[0], keepdims=0)
 
 
 def _convolution(graph: Graph, result: Any, x: Any, kernel: Any, **parameters: Any) -> str:
     if set(parameters["lhs_dilation"]) != {1} or parameters["batch_group_count"] != 1:
         raise NotImplementedError
-    layout, (before, after) = (
-        parameters["dimension_numbers"],
-        zip(*parameters["padding"], strict=True),
-    )
+    layout = parameters["dimension_numbers"]
+    before, after = zip(*parameters["padding"], strict=True)
     name = graph.node(
         "Conv",
         _transpose(graph, None, x, permutation=layout.lhs_spec),
@@ -250,15 +243,15 @@ def _pooling(operator: str) -> Rule:
 
 
 RULES: dict[str, Rule] = {
-    **{name: _direct(operator) for name, operator in _SAME.items()},
-    **{name: _rewritten(function) for name, function in _IN_OTHER_TERMS.items()},
+    **{name: _direct(operator) for name, operator in _ONE_TO_ONE.items()},
+    **{name: _rewritten(function) for name, function in _REWRITES.items()},
     **dict.fromkeys(("copy", "stop_gradient", "name"), _unchanged),
     **dict.fromkeys(("reshape", "squeeze", "expand_dims"), _reshape),
     **{f"reduce_{x}": _reduction(f"Reduce{x.capitalize()}") for x in ("sum", "max", "min", "prod")},
     "reduce_or": _reduction("ReduceMax"),
     "reduce_and": _reduction("ReduceMin"),
-    "argmax": _position("ArgMax"),
-    "argmin": _position("ArgMin"),
+    "argmax": _arg_reduction("ArgMax"),
+    "argmin": _arg_reduction("ArgMin"),
     "broadcast_in_dim": _broadcast,
     "concatenate": _concatenate,
     "conv_general_dilated": _convolution,

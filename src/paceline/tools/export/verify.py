@@ -1,4 +1,4 @@
-"""Runs an exported model beside the agent, on made-up observations like those it has seen."""
+"""Checks an exported model against the agent, on random observations of a realistic scale."""
 
 from typing import Any
 
@@ -15,12 +15,12 @@ _TOLERANCE = 1e-3
 
 
 def check(model: bytes, form: Form, agent: Agent, is_sampled: bool) -> None:
-    """A model that only samples cannot be compared, so its deterministic twin is."""
+    """A model that only samples cannot be compared: it is just run, and `form`'s is compared."""
     rng, spec = np.random.default_rng(0), agent.spec
     obs, mask = _observations(agent, rng), rng.random((_ROWS, sum(spec.branches))) < 0.7
     mask[:, np.cumsum(spec.branches, dtype=int) - 1] = True
     memory = rng.uniform(-1, 1, (_ROWS, agent.memory)).astype(np.float32)
-    inputs = form.feed(obs, mask, memory[:, : form.memory])
+    inputs = form.inputs(obs, mask, memory[:, : form.memory])
     outputs = _run(model, inputs)
     if is_sampled:
         outputs = _run(form.model().SerializeToString(), inputs)
@@ -28,8 +28,9 @@ def check(model: bytes, form: Form, agent: Agent, is_sampled: bool) -> None:
     for name, wanted in form.expected(decision).items():
         scale = max(1.0, float(np.abs(wanted).max()))
         is_wrong = ~(np.abs(outputs[name] - np.asarray(wanted)) <= _TOLERANCE * scale)
-        # Rounding may tip a near tie between two choices.
-        if is_wrong.reshape(_ROWS, -1).any(axis=1).sum() > (outputs[name].dtype.kind == "i"):
+        # One row of discrete actions may differ, since rounding can flip a near tie.
+        allowed = 1 if outputs[name].dtype.kind == "i" else 0
+        if is_wrong.reshape(_ROWS, -1).any(axis=1).sum() > allowed:
             raise RunError(f"The exported {name} differs from the agent's, so nothing was written.")
 
 
@@ -51,14 +52,12 @@ def _observations(agent: Any, rng: np.random.Generator) -> Observations:
             x = rng.integers(2 if leaf.dtype == "bool" else 256, size=shape)
         else:
             mean, deviation = features.mean.get(name, 0), features.deviation.get(name, 1)
-            x = mean + deviation * rng.normal(
-                size=(_ROWS * leaf.size // np.size(mean), np.size(mean))
-            )
+            noise = rng.normal(size=(_ROWS * leaf.size // np.size(mean), np.size(mean)))
+            x = mean + deviation * noise
         obs[name] = x.reshape(shape).astype(dtype)
-        if leaf.kind == "Sequence":
-            is_there = np.square(obs[name][..., :-1]).sum(axis=-1) > rng.choice(
-                [0.1, np.inf], shape[:2]
-            )
+        if leaf.kind == "Sequence":  # Make about half the items padding. The last column flags it.
+            threshold = rng.choice([0.1, np.inf], shape[:2])
+            is_present = np.square(obs[name][..., :-1]).sum(axis=-1) > threshold
             obs[name][..., -1] = 1
-            obs[name][~is_there] = 0
+            obs[name][~is_present] = 0
     return obs

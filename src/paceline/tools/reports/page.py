@@ -16,29 +16,29 @@ import paceline
 from paceline.display import chart
 from paceline.tools.reports import groups as grouping
 from paceline.tools.reports.groups import Group
-from paceline.tools.reports.runs import Found
-from paceline.tools.sweeps.table import shown
+from paceline.tools.reports.runs import ReportInput
+from paceline.tools.sweeps.table import format_value
 
 _TITLES = {"return_mean": "Training return", "eval/return_mean": "Evaluation return"}
-_SECTIONS = {  # The first that matches a metric's name takes it.
+_SECTIONS = {  # A metric goes to the first section whose pattern it matches. None is not drawn.
     None: r"^time/|^(steps|seconds)$|(^|/)(updates|episodes|capped)$",
     "Learning": r"^(?!info/).*(return_mean|elo)$",
     "Losses": r"^(?!info/).*(loss|entropy|kl|clip_fraction|value_mean|temperature)$",
-    "Other figures": "",
+    "Other metrics": "",
 }
 _TIMES = {"env": "The envs", "acting": "Choosing actions", "waiting": "Waiting for the learner"}
 _LARGE, _SMALL = (560, 290), (370, 200)
-_MOST_CHARTS, _MOST_EVENTS = 60, 200
+_MAX_CHARTS, _MAX_EVENTS = 60, 200
 _POINTS_IN_A_CHART = 3000
 
 
-class Figure(NamedTuple):
+class TitledChart(NamedTuple):
     title: str
     svg: Markup
 
 
-class Happening(NamedTuple):
-    """Marks of one run that say the same."""
+class EventRow(NamedTuple):
+    """Identical events of one run, as one row of the events table."""
 
     run: Path
     kind: str
@@ -47,16 +47,16 @@ class Happening(NamedTuple):
     times: int
 
 
-def page(found: Found, groups: Sequence[Group]) -> str:
+def page(found: ReportInput, groups: Sequence[Group]) -> str:
     marks = [
         mark._replace(text=f"{run.path}, step {mark.x:,.0f}: {mark.text}")
-        for run in found.histories
+        for run in found.runs
         for mark in run.marks
     ]
     sections, left_out = _sections(groups, marks)
     events = _events(found)
-    # Edits are few and faults can be many, so a long list loses only faults.
-    listed = sorted(events, key=lambda event: event.kind == "fault")[:_MOST_EVENTS]
+    # Faults can be many, so they are the first to be dropped from a list that is too long.
+    listed = sorted(events, key=lambda event: event.kind == "fault")[:_MAX_EVENTS]
     differing = grouping.differing(groups)
     script = (Path(__file__).parent / "templates" / "page.js").read_text()
     return chart.render(
@@ -69,11 +69,11 @@ def page(found: Found, groups: Sequence[Group]) -> str:
         states=[_states(group) for group in groups],
         faults=[sum(m.kind == "fault" for run in x.runs for m in run.marks) for x in groups],
         cautions=list(grouping.cautions(groups)),
-        differing=[key for key in differing if not grouping.is_particular(key, groups)],
-        particular=[key for key in differing if grouping.is_particular(key, groups)],
+        differing=[key for key in differing if not grouping.is_algorithm_specific(key, groups)],
+        particular=[key for key in differing if grouping.is_algorithm_specific(key, groups)],
         shared={key: x for key, x in groups[0].settings.items() if key not in differing},
         absent=grouping.ABSENT,
-        shown=shown,
+        format_value=format_value,
         sections=sections,
         charts_left_out=left_out,
         times=[_time(group) for group in groups],
@@ -92,54 +92,61 @@ def metric_names(groups: Sequence[Group]) -> list[str]:
 
 def _sections(
     groups: Sequence[Group], marks: Sequence[chart.Mark]
-) -> tuple[dict[str, list[Figure]], int]:
-    """Each section's charts, and how many more there was no room for."""
+) -> tuple[dict[str, list[TitledChart]], int]:
+    """Returns each section's charts, and the number of charts that were over the limit."""
     names: dict[str | None, list[str]] = {section: [] for section in _SECTIONS}
     for key in sorted(metric_names(groups), key=lambda key: key not in _TITLES):
         names[next(x for x, pattern in _SECTIONS.items() if re.search(pattern, key))].append(key)
     sections = {
-        section: list(_figures(groups, keys[:_MOST_CHARTS], marks, section == "Learning"))
+        section: list(_charts(groups, keys[:_MAX_CHARTS], marks, section == "Learning"))
         for section, keys in names.items()
         if section
     }
-    return sections, sum(len(keys[_MOST_CHARTS:]) for section, keys in names.items() if section)
+    return sections, sum(len(keys[_MAX_CHARTS:]) for section, keys in names.items() if section)
 
 
-def _figures(
+def _charts(
     groups: Sequence[Group], keys: Sequence[str], marks: Sequence[chart.Mark], is_main: bool
-) -> Iterator[Figure]:
-    most, size = min(200, max(30, _POINTS_IN_A_CHART // len(groups))), _LARGE if is_main else _SMALL
+) -> Iterator[TitledChart]:
+    max_points, size = (
+        min(200, max(30, _POINTS_IN_A_CHART // len(groups))),
+        _LARGE if is_main else _SMALL,
+    )
     for key in keys:
-        if series := _series(groups, key, most):
-            end = math.inf if is_main else max(own.line.x[-1] for own in series)
-            title, own = _TITLES.get(key, key), [mark for mark in marks if mark.x <= end]
-            yield Figure(title, chart.draw(title, series, own, "steps", size, not is_main))
-    if is_main and (series := _by_the_clock(groups, most)):
+        if series := _series(groups, key, max_points):
+            end = math.inf if is_main else max(s.line.x[-1] for s in series)
+            title, in_range = _TITLES.get(key, key), [mark for mark in marks if mark.x <= end]
+            yield TitledChart(
+                title, chart.draw(title, series, in_range, "steps", size, not is_main)
+            )
+    if is_main and (series := _return_by_time(groups, max_points)):
         title = "Training return, by the clock"
-        yield Figure(title, chart.draw(title, series, (), "seconds", size))
+        yield TitledChart(title, chart.draw(title, series, (), "seconds", size))
 
 
-def _series(groups: Sequence[Group], key: str, most: int) -> list[chart.Series]:
-    lines = (chart.line_of([run.records for run in group.runs], key, most) for group in groups)
+def _series(groups: Sequence[Group], key: str, max_points: int) -> list[chart.Series]:
+    lines = (
+        chart.line_of([run.records for run in group.runs], key, max_points) for group in groups
+    )
     return [chart.Series(groups[rank].name, line, rank) for rank, line in enumerate(lines) if line]
 
 
-def _by_the_clock(groups: Sequence[Group], most: int) -> list[chart.Series]:
-    """Seeds are averaged at equal steps, with their seconds, since their clocks differ."""
-    clocks = {own.rank: own.line for own in _series(groups, "seconds", most)}
+def _return_by_time(groups: Sequence[Group], max_points: int) -> list[chart.Series]:
+    """Seeds run at different speeds, so both return and time are averaged at equal steps."""
+    seconds = {s.rank: s.line for s in _series(groups, "seconds", max_points)}
     return [
-        own._replace(line=own.line._replace(x=np.interp(own.line.x, *clocks[own.rank][:2])))
-        for own in _series(groups, "return_mean", most)
-        if own.rank in clocks
+        s._replace(line=s.line._replace(x=np.interp(s.line.x, *seconds[s.rank][:2])))
+        for s in _series(groups, "return_mean", max_points)
+        if s.rank in seconds
     ]
 
 
-def _events(found: Found) -> list[Happening]:
+def _events(found: ReportInput) -> list[EventRow]:
     steps: dict[tuple[Path, str, str], list[float]] = {}
-    for run in found.histories:
+    for run in found.runs:
         for mark in run.marks:
             steps.setdefault((run.path, mark.kind, mark.text), []).append(mark.x)
-    return [Happening(*what, own[0], len(own)) for what, own in steps.items()]
+    return [EventRow(*event, at[0], len(at)) for event, at in steps.items()]
 
 
 def _states(group: Group) -> str:
@@ -148,13 +155,10 @@ def _states(group: Group) -> str:
 
 
 def _time(group: Group) -> dict[str, Any] | None:
-    """Mean seconds. None for a loop of the user's own, which does not measure them."""
+    """Mean seconds by activity. None for a hand-written loop, which does not measure them."""
     parts = {key: group.total(f"time/{key}_s") for key in _TIMES}
     if not (measured := sum(parts.values())):
         return None
     whole = max(measured, group.last("seconds") or 0)
-    return {
-        "whole": whole,
-        "parts": parts | {"other": whole - measured},
-        "learning": group.total("time/learning_s"),
-    }
+    parts["other"] = whole - measured
+    return {"whole": whole, "parts": parts, "learning": group.total("time/learning_s")}

@@ -1,4 +1,4 @@
-"""`report` itself."""
+"""`report`: checks its arguments, and writes the HTML page and the CSV file."""
 
 import csv as csv_format
 import io
@@ -9,11 +9,11 @@ from typing import Any
 
 from paceline.core.archive import write_atomically
 from paceline.display import console
-from paceline.errors import InputError
+from paceline.errors import InputError, refusing_os_errors
 from paceline.runs.folder import StrPath
 from paceline.tools.reports import page
-from paceline.tools.reports import runs as histories
 from paceline.tools.reports.groups import Group, by_seed
+from paceline.tools.reports.runs import find
 from paceline.tools.sweeps.folder import SweepFolder
 from paceline.tools.sweeps.table import csv_cell
 
@@ -35,10 +35,10 @@ def report(*runs: Any, out: StrPath | None = None, csv: StrPath | None = None) -
     given = [one for run in runs for one in (run if _is_several(run) else [run])]
     if not given:
         raise InputError("Name at least one run or sweep to report on.")
-    found = histories.find([_folder(run) for run in given])
+    found = find([_folder(run) for run in given])
     for problem in found.problems:
         console.warn(f"Warning: {problem}")
-    groups = by_seed(found.histories)
+    groups = by_seed(found.runs)
     if table_path is not None:
         _write(table_path, _table(groups))
     if page_path is not None:
@@ -59,9 +59,9 @@ def _folder(run: Any) -> StrPath:
 
 
 def _target(file: StrPath, flag: str, *suffixes: str) -> Path:
-    """The suffix is insisted on, so that a slip cannot replace one of a run's own files."""
+    """Requires the suffix, so that a typing mistake cannot overwrite one of a run's own files."""
     if (path := Path(file).expanduser()).suffix.lower() not in suffixes or path.is_dir():
-        hint = " For the numbers, use --csv." * (path.suffix.lower() == ".csv")
+        hint = " For the numbers, use --csv." if path.suffix.lower() == ".csv" else ""
         raise InputError(f"{flag} is {path}. Give the name of a {suffixes[0]} file.{hint}")
     if (sweep := SweepFolder(path.parent)).index.exists() and path.name == sweep.table.name:
         raise InputError(f"{path} is the sweep's own table. Choose another name.")
@@ -81,8 +81,6 @@ def _table(groups: Sequence[Group]) -> str:
 
 
 def _write(path: Path, text: str) -> None:
-    try:
+    with refusing_os_errors(f"write {path}", "Choose another place."):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, text.encode(errors="replace"), durable=False)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error.strerror}. Choose another place.") from None

@@ -52,7 +52,7 @@ class SweepFolder(RunFolder):
                 )
         self._require_no_shorter(before, now)
         if any(before.get(key) != now.get(key) for key in _LENGTHS):
-            self._state["runs"] = {}  # Each run decides anew whether it has more to do.
+            self._state["runs"] = {}  # Resume every run, since any may now have more to do.
 
     def begin(
         self,
@@ -62,9 +62,9 @@ class SweepFolder(RunFolder):
         metric: str,
         mode: str,
     ) -> list[str]:
-        """Returns the trials' names. One that was here before keeps its name, and its runs."""
+        """Returns the trials' names. On resume, an existing trial keeps its name and its runs."""
         known: dict[str, Any] = self._state.get("trials", {})
-        listed = _enrol(trials, known)
+        listed = _name_trials(trials, known)
         self._state = {
             "version": FORMAT_VERSION,
             "settings": _plain(fixed),
@@ -82,7 +82,8 @@ class SweepFolder(RunFolder):
     def is_done(self, run: str) -> bool:
         return self._state["runs"].get(run) == "" and (self.root / run / "summary.json").exists()
 
-    def note(self, run: str, error: str) -> None:
+    def record_end(self, run: str, error: str) -> None:
+        """`error` is "" if the run finished."""
         self._state["runs"][run] = error
         self._finished.pop(run, None)
         self._save()
@@ -101,12 +102,12 @@ class SweepFolder(RunFolder):
         return Results.ranked(self.path, state["metric"], state["mode"], trials)
 
     def _require_no_shorter(self, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-        """The runs that have gone further would not compare with the rest."""
+        """A sweep cannot be shortened: runs that have gone further would not be comparable."""
         old, new = (RunSettings(**{k: x[k] for k in _LENGTHS if k in x}) for x in (before, now))
         why = "since its runs would no longer compare. Put it back, or choose another --out."
         for key in "steps", "policy_steps":
             length, wanted = getattr(old, key), getattr(new, key)
-            if wanted and not length:  # Each run has worked out its own.
+            if wanted and not length:  # Each run used its own default.
                 runs = (RunFolder(x.parent) for x in self.root.glob("trial-*/*/config.yaml"))
                 length = max((_length_of(run, key) for run in runs), default=0)
             if length and (wanted or 0) < length:
@@ -123,9 +124,8 @@ class SweepFolder(RunFolder):
         if name not in self._finished:
             summary = self.read_json(RunFolder(self.root / name).summary) or {}
             met = summary.get("reason") if summary.get("status") == "finished" else None
-            self._finished[name] = Run(
-                self.path / name, seed, "finished", self.score(name), "", met or ""
-            )
+            score = self.score(name)
+            self._finished[name] = Run(self.path / name, seed, "finished", score, "", met or "")
         return self._finished[name]
 
     def _save(self) -> None:
@@ -133,12 +133,12 @@ class SweepFolder(RunFolder):
         write_atomically(self.table, self.results().to_csv().encode(), durable=False)
 
 
-def _enrol(trials: Sequence[Mapping[str, Any]], known: dict[str, Any]) -> list[str]:
+def _name_trials(trials: Sequence[Mapping[str, Any]], known: dict[str, Any]) -> list[str]:
     """Returns their names, and adds the new ones to `known`."""
     earlier = collections.defaultdict[str, list[str]](list)
     for name, values in known.items():
         earlier[json.dumps(values, sort_keys=True)].append(name)
-    # Objects that are stored alike, such as lambdas, are told apart only by their order.
+    # Objects with the same stored form, such as lambdas, are told apart only by their order.
     plain = [_plain(values) for values in trials]
     keys = [json.dumps(values, sort_keys=True) for values in plain]
     for key, count in collections.Counter(keys).items():
@@ -159,18 +159,18 @@ def _enrol(trials: Sequence[Mapping[str, Any]], known: dict[str, Any]) -> list[s
 def _length_of(run: RunFolder, key: str) -> int:
     config = run.read_config()
     if key == "steps" and not (config.get("steps") or config.get("policy_steps")):
-        # With only a time limit, it is as long as it got.
+        # With only a time limit, its length is the steps that it reached.
         return int((run.read_json(run.summary) or {}).get("steps") or 0)
     return int(config.get(key) or 0)
 
 
-def _plain(value: Any, holders: tuple[int, ...] = ()) -> Any:
-    """As JSON gives it back. The user's own code leaves its name."""
+def _plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
+    """`value` as it would be read back from JSON. Classes and functions become their names."""
     if isinstance(value, enum.Enum):
         return f"{type(value).__name__}.{value.name}"
-    if isinstance(value, type) or id(value) in holders:
+    if isinstance(value, type) or id(value) in parents:  # The second is a reference cycle.
         return names.name_of(value)
-    holders += (id(value),)
+    parents += (id(value),)
     if isinstance(value, Algorithm):
         value = {"algo": value.name, **value.model_dump(mode="json", exclude_unset=True)}
     elif hasattr(value, "model_dump"):
@@ -181,9 +181,9 @@ def _plain(value: Any, holders: tuple[int, ...] = ()) -> Any:
     elif hasattr(value, "tolist"):
         value = value.tolist()
     if isinstance(value, Mapping):
-        return {str(key): _plain(item, holders) for key, item in value.items()}
+        return {str(key): _plain(item, parents) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, holders) for item in value]
+        return [_plain(item, parents) for item in value]
     if isinstance(value, str | int | float | None):
         return json.loads(to_json(value))
     return str(value) if hasattr(value, "__fspath__") else names.name_of(value)

@@ -24,11 +24,11 @@ class Grid:
 
 
 @dataclass(frozen=True)
-class Draw:
+class RandomRange:
     draw: Callable[[np.random.Generator], Any]
 
 
-def read_range(given: Any) -> Grid | Draw:
+def read_range(given: Any) -> Grid | RandomRange:
     """From a list, which is a grid, or from a dict such as {uniform: [0, 1]}. Raises ValueError."""
     kind, values = "grid", given
     if isinstance(given, Mapping) and len(given) == 1:
@@ -41,31 +41,31 @@ def read_range(given: Any) -> Grid | Draw:
     if kind.startswith("grid"):
         return Grid(tuple(values))
     if kind == "choice":
-        return Draw(lambda rng: values[rng.integers(len(values))])
+        return RandomRange(lambda rng: values[rng.integers(len(values))])
     return _between(kind, values)
 
 
-def _between(kind: str, bounds: Any) -> Draw:
+def _between(kind: str, bounds: Any) -> RandomRange:
     try:
         low, high = map(read_real, bounds)
     except ValueError:
         raise ValueError(f"should be {{{kind}: [low, high]}}, with two numbers.") from None
     if low >= high or (kind == "loguniform" and low <= 0):
-        raise ValueError(f"needs {'0 < ' * (kind == 'loguniform')}low < high.")
+        raise ValueError("needs 0 < low < high." if kind == "loguniform" else "needs low < high.")
     if kind == "randint":
         if low % 1 or high % 1 or max(-low, high) > 2**53:
             raise ValueError("needs whole numbers, of at most 2^53.")
-        return Draw(lambda rng: int(rng.integers(int(low), int(high))))
+        return RandomRange(lambda rng: int(rng.integers(int(low), int(high))))
     if kind == "uniform":
-        return Draw(lambda rng: float(rng.uniform(low, high)))
-    return Draw(lambda rng: math.exp(rng.uniform(math.log(low), math.log(high))))
+        return RandomRange(lambda rng: float(rng.uniform(low, high)))
+    return RandomRange(lambda rng: math.exp(rng.uniform(math.log(low), math.log(high))))
 
 
-def read_search(given: Any, prefix: str = "") -> dict[str, Grid | Draw]:
+def read_search(given: Any, prefix: str = "") -> dict[str, Grid | RandomRange]:
     """By dotted key. Nested dicts, as under env_kwargs, are followed down to their ranges."""
     if not isinstance(given, Mapping | None):
         raise SettingError("search should be a dict, such as {lr: [1e-3, 1e-4]}.", "search")
-    ranges: dict[str, Grid | Draw] = {}
+    ranges: dict[str, Grid | RandomRange] = {}
     for name, value in (given or {}).items():
         key = f"{prefix}{name}"
         is_nested = key.partition(".")[0] in ("env_kwargs", "env_params", "self_play", "policies")
@@ -80,9 +80,9 @@ def read_search(given: Any, prefix: str = "") -> dict[str, Grid | Draw]:
 
 
 def trials(
-    ranges: Mapping[Key, Grid | Draw], samples: int, seed: int, runs_each: int = 1
+    ranges: Mapping[Key, Grid | RandomRange], samples: int, seed: int, runs_each: int = 1
 ) -> list[dict[Key, Any]]:
-    """The whole grid, `samples` times over. A draw depends on nothing but its key and its place."""
+    """The grid, `samples` times over. A random value depends only on its key and its trial."""
     grids = {key: x.values for key, x in ranges.items() if isinstance(x, Grid)}
     if (count := samples * runs_each * math.prod(map(len, grids.values()))) > MAX_RUNS:
         raise InputError(f"That is {count:,} runs, and the limit is {MAX_RUNS:,}. Search less.")
@@ -91,7 +91,7 @@ def trials(
         for place, values in enumerate(itertools.product(*grids.values())):
             chosen = dict(zip(grids, values, strict=True))
             for key, x in ranges.items():
-                if isinstance(x, Draw):
+                if isinstance(x, RandomRange):
                     chosen[key] = x.draw(seeds.generator(seed, "search", str(key), sample, place))
             found.append({key: chosen[key] for key in ranges})
     return found

@@ -16,15 +16,15 @@ from paceline.display import console, units
 from paceline.errors import InputError, RunError
 from paceline.runs.folder import StrPath
 from paceline.settings import text
-from paceline.settings.base import SettingError, Settings, setting_meant
+from paceline.settings.base import SettingError, Settings, UnknownSettingError, setting_meant
 from paceline.settings.values import Count, Seconds, Whole
 from paceline.tools.sweeps import queue, space
 from paceline.tools.sweeps.folder import SweepFolder
-from paceline.tools.sweeps.job import Job, Outcome
-from paceline.tools.sweeps.table import Results, titled
+from paceline.tools.sweeps.job import Job, JobOutcome
+from paceline.tools.sweeps.table import Results, trial_title
 from paceline.training.trainer import train
 
-_LEAST_PATIENCE = 10.0
+_MIN_HEARTBEAT_TIMEOUT = 10.0
 
 
 def _seeds(value: Any) -> Any:
@@ -42,7 +42,7 @@ class _Seeds(Settings):
 
 
 class SweepSettings(Settings):
-    """Beside `search`, which `space` reads."""
+    """The sweep's own settings, except `search`, which `space.read_search` reads."""
 
     samples: Count = 1
     """How many times the ranges are drawn from, at each point of the grid."""
@@ -77,39 +77,39 @@ def sweep(
     """
     given = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
     plan = _read_plan({k: x for k, x in given.items() if x is not None} | settings, config)
-    folder, own, failures = SweepFolder(out), plan.settings, list[Outcome]()
+    folder, options, failures = SweepFolder(out), plan.settings, list[JobOutcome]()
     folder.require_resumable(resume, plan.fixed)
-    say = console.out.line if progress else lambda line: None
+    log = console.out.line if progress else lambda line: None
 
-    def on_end(job: Job, outcome: Outcome) -> None:
-        folder.note(job.name, outcome.error)
-        title = titled(job.name, plan.trials[names.index(job.name.partition("/")[0])])
+    def on_end(job: Job, outcome: JobOutcome) -> None:
+        folder.record_end(job.name, outcome.error)
+        title = trial_title(job.name, plan.trials[names.index(job.name.partition("/")[0])])
         if outcome.error:
             failures.append(outcome)
             console.warn(f"Warning: {title} failed. {outcome.error}")
         else:
-            say(f"{title}: {own.metric} {units.number(folder.score(job.name))}")
+            log(f"{title}: {options.metric} {units.number(folder.score(job.name))}")
 
-    with queue.opened(folder, plan.cores, own.parallel, own.cluster, resume, force) as turns:
-        names = folder.begin(plan.fixed, plan.trials, own.seeds, own.metric, own.mode)
+    with queue.opened(folder, plan.cores, options.parallel, options.cluster, resume, force) as pool:
+        names = folder.begin(plan.fixed, plan.trials, options.seeds, options.metric, options.mode)
         jobs = plan.jobs(folder, names)
-        for at, error in plan.problems.items():  # Said now, rather than hours from now.
+        for at, error in plan.problems.items():  # Report invalid trials now, not hours from now.
             runs = [job for job in jobs if job.name.startswith(f"{names[at]}/")]
             jobs = [job for job in jobs if job not in runs]
             for job in runs:
-                on_end(job, Outcome(error=str(error), is_bad_input=True))
-        work = f"{len(jobs):,} runs to do, {turns.size} at a time"
-        say(f"{len(names):,} trials x {len(own.seeds)} seeds: {work}, into {folder.path}")
+                on_end(job, JobOutcome(error=str(error), is_bad_input=True))
+        work = f"{len(jobs):,} runs to do, {pool.size} at a time"
+        log(f"{len(names):,} trials x {len(options.seeds)} seeds: {work}, into {folder.path}")
         try:
-            turns.run(jobs, on_end)
+            pool.run(jobs, on_end)
         except (KeyboardInterrupt, SystemExit):
             console.warn(f"The sweep in {folder.path} was stopped. Continue it with --resume.")
             raise
-        say(str(results := folder.results()))
+        log(str(results := folder.results()))
     if results.best is not None:
         return results
     if not failures:
-        raise RunError(f"No run has reported {own.metric}. Check metric, or raise steps.")
+        raise RunError(f"No run has reported {options.metric}. Check metric, or raise steps.")
     kind = InputError if all(outcome.is_bad_input for outcome in failures) else RunError
     raise kind(f"No run has a score. {failures[0].error}")
 
@@ -134,16 +134,17 @@ class _Plan:
         keys = SweepSettings.model_fields
         self.fixed = {key: value for key, value in values.items() if key not in keys}
         ranges = space.read_search(self.fixed.pop("search", None))
-        own = {key: value for key, value in values.items() if key in keys}
-        if "seed" in self.fixed and "seeds" not in own:
-            own["seeds"] = [self.fixed.pop("seed")]
-        self.settings = settings = SweepSettings(**own)
+        options = {key: value for key, value in values.items() if key in keys}
+        if "seed" in self.fixed and "seeds" not in options:
+            options["seeds"] = [self.fixed.pop("seed")]
+        self.settings = settings = SweepSettings(**options)
         if "seed" in self.fixed or "seed" in ranges:
             raise SettingError("A sweep's runs get their seeds from seeds. Leave out seed.", "seed")
-        if settings.samples > 1 and not any(isinstance(x, space.Draw) for x in ranges.values()):
-            raise SettingError(
-                "samples has no effect without a random range. Use seeds.", "samples"
-            )
+        if settings.samples > 1 and not any(
+            isinstance(x, space.RandomRange) for x in ranges.values()
+        ):
+            message = "samples has no effect without a random range. Use seeds."
+            raise SettingError(message, "samples")
         for key in ranges.keys() & self.fixed.keys():
             raise SettingError(f"{key} is both given a value and searched. Keep one.", key)
         found = space.trials(ranges, settings.samples, settings.search_seed, len(settings.seeds))
@@ -151,26 +152,24 @@ class _Plan:
         checked = [self._checked(values) for values in self.trials]
         self._configs = [x for x in checked if isinstance(x, RunConfig)]
         self.problems = {at: x for at, x in enumerate(checked) if isinstance(x, InputError)}
-        """A trial that cannot work costs only itself, unless none can."""
+        """The errors of invalid trials, by index. They stop the sweep only if no trial is valid."""
         if not self._configs:
             raise self.problems[0]
         self.cores = max(1, *(resolved.workers for resolved in self._configs))
 
     def jobs(self, folder: SweepFolder, names: list[str]) -> list[Job]:
         """All the trials get a first seed before any gets a second."""
-        patience = max(_LEAST_PATIENCE, *(2 * x.settings.step_timeout for x in self._configs))
-        jobs = []
+        timeout = max(_MIN_HEARTBEAT_TIMEOUT, *(2 * x.settings.step_timeout for x in self._configs))
+        jobs, time_limit = [], self.settings.run_timeout
         for seed in self.settings.seeds:
             for trial, values in zip(names, self.trials, strict=True):
                 if not folder.is_done(name := f"{trial}/seed-{seed}"):
                     work = functools.partial(_train, self._arguments(values) | {"seed": seed})
-                    jobs.append(
-                        Job.of(name, folder.root / name, work, patience, self.settings.run_timeout)
-                    )
+                    jobs.append(Job.of(name, folder.root / name, work, timeout, time_limit))
         return jobs
 
     def _arguments(self, values: Mapping[str, Any]) -> dict[str, Any]:
-        # A resumed run would keep a stop condition that is merely left out.
+        # An explicit empty `stop`, since a resumed run would otherwise keep its old conditions.
         arguments = {"workers": 1, "stop": {}, **self.fixed, **values}
         if isinstance(algo := arguments.get("algo"), Algorithm):
             arguments = algo.chosen() | arguments | {"algo": type(algo)}
@@ -178,22 +177,18 @@ class _Plan:
 
     def _checked(self, values: Mapping[str, Any]) -> RunConfig | InputError:
         try:
-            resolved = resolve(None, None, self._arguments(values))
-            metric_names.require_known(
-                self.settings.metric, resolved, "metric", with_evaluations=True
-            )
-        except SettingError as error:
-            meant = "no setting" in str(error) and setting_meant(
-                error.key, ["search", *SweepSettings.model_fields]
-            )
-            if meant and "Did you mean" not in str(error):
-                return SettingError(
-                    f"A sweep has no setting {error.key!r}. Did you mean {meant!r}?", error.key
-                )
-            return error
+            config = resolve(None, None, self._arguments(values))
+            metric = self.settings.metric
+            metric_names.require_known(metric, config, "metric", with_evaluations=True)
+        except UnknownSettingError as error:
+            meant = setting_meant(error.key, ["search", *SweepSettings.model_fields])
+            if error.suggested or not meant:
+                return error
+            message = f"A sweep has no setting {error.key!r}. Did you mean {meant!r}?"
+            return SettingError(message, error.key)
         except InputError as error:
             return error
-        return resolved
+        return config
 
 
 def _train(arguments: Mapping[str, Any], folder: Path) -> None:

@@ -32,12 +32,12 @@ class Run:
 class Trial:
     name: str
     settings: dict[str, Any]
-    """Those that were searched."""
+    """The values of the searched settings."""
     runs: list[Run]
 
     @property
     def scores(self) -> list[float]:
-        """Of its runs that finished."""
+        """The scores of its finished runs."""
         return [x.score for x in self.runs if x.status == "finished" and x.score is not None]
 
     @property
@@ -48,7 +48,7 @@ class Trial:
     @property
     def error(self) -> str:
         """One line on the first of its runs that failed."""
-        return next((_gist(run.error) for run in self.runs if run.error), "")
+        return next((_error_summary(run.error) for run in self.runs if run.error), "")
 
     @property
     def mean(self) -> float | None:
@@ -60,14 +60,12 @@ class Trial:
 
 
 def interval(scores: Sequence[float]) -> tuple[float, float] | None:
-    """The 95% interval of the mean, by Student's t. One score has none."""
-    if len(scores) < 2:
+    """The 95% confidence interval of the mean, by Student's t. None for fewer than two scores."""
+    if (count := len(scores)) < 2:
         return None
     from scipy.special import stdtrit
 
-    half = (
-        float(stdtrit(len(scores) - 1, 0.975)) * statistics.stdev(scores) / math.sqrt(len(scores))
-    )
+    half = float(stdtrit(count - 1, 0.975)) * statistics.stdev(scores) / math.sqrt(count)
     return statistics.fmean(scores) - half, statistics.fmean(scores) + half
 
 
@@ -77,13 +75,13 @@ class Results:
     metric: str
     mode: str
     trials: list[Trial]
-    """The best first. One that lost a seed comes after all that are whole."""
+    """The best first. Trials in which a seed has no score come last."""
 
     @classmethod
     def ranked(cls, out: Path, metric: str, mode: str, trials: Sequence[Trial]) -> "Results":
         def rank(trial: Trial) -> tuple[bool, int, float]:
             score = -math.inf if trial.mean is None else trial.mean * (1 if mode == "max" else -1)
-            fell_short = len(trial.runs) - trial.stopped if _is_a_race(metric, mode) else 0
+            fell_short = len(trial.runs) - trial.stopped if _minimizes_cost(metric, mode) else 0
             return len(trial.scores) < len(trial.runs), fell_short, -score
 
         return cls(out, metric, mode, sorted(trials, key=rank))
@@ -92,62 +90,60 @@ class Results:
     def best(self) -> Path | None:
         """The folder of the best run of the best trial, for `load` and `evaluate`."""
         runs = [x for x in self.trials[0].runs if x.status == "finished" and x.score is not None]
-        if _is_a_race(self.metric, self.mode):
+        if _minimizes_cost(self.metric, self.mode):
             runs = [run for run in runs if run.stopped_by] or runs
         choose = max if self.mode == "max" else min
         return choose(runs, key=lambda run: run.score or 0).out if runs else None
 
     def to_csv(self) -> str:
         text, keys = io.StringIO(), list(self.trials[0].settings)
-        rows: list[list[Any]] = [
-            ["rank", "trial", *keys, "mean", "low", "high", "finished", "seeds", "stopped", "error"]
-        ]
+        columns = "mean", "low", "high", "finished", "seeds", "stopped", "error"
+        rows: list[list[Any]] = [["rank", "trial", *keys, *columns]]
         for rank, trial in enumerate(self.trials, 1):
-            figures = (
-                trial.mean,
-                *(trial.interval or (None, None)),
-                len(trial.scores),
-                len(trial.runs),
-            )
+            score = trial.mean, *(trial.interval or (None, None))
+            counts = len(trial.scores), len(trial.runs), trial.stopped
             values = map(trial.settings.get, keys)
-            rows.append([rank, trial.name, *values, *figures, trial.stopped, trial.error])
+            rows.append([rank, trial.name, *values, *score, *counts, trial.error])
         csv.writer(text).writerows([csv_cell(value) for value in row] for row in rows)
         return text.getvalue()
 
     def __str__(self) -> str:
         keys = list(self.trials[0].settings)
         rows = [["Trial", *keys, self.metric, "95% interval", "Seeds"]]
-        if _is_a_race(self.metric, self.mode) or any(trial.stopped for trial in self.trials):
+        if has_stops := _minimizes_cost(self.metric, self.mode) or any(
+            x.stopped for x in self.trials
+        ):
             rows[0].append("Met a condition")
         for trial in self.trials:
+            values = (format_value(trial.settings.get(key)) for key in keys)
             span = " to ".join(map(units.number, trial.interval or ())) or "-"
-            figures = units.number(trial.mean), span, f"{len(trial.scores)} of {len(trial.runs)}"
-            rows.append([trial.name, *(shown(trial.settings.get(key)) for key in keys), *figures])
-            rows[-1] += [f"{trial.stopped} of {len(trial.runs)}"] * (len(rows[0]) - len(rows[-1]))
+            seeds = f"{len(trial.scores)} of {len(trial.runs)}"
+            rows.append([trial.name, *values, units.number(trial.mean), span, seeds])
+            if has_stops:
+                rows[-1].append(f"{trial.stopped} of {len(trial.runs)}")
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join(lines + [f"The best run is {self.best}"] * (self.best is not None))
+        table = "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        return f"{table}\nThe best run is {self.best}" if self.best else table
 
 
-def _is_a_race(metric: str, mode: str) -> bool:
-    """Then a run that was cut off short of its stop condition has a score that flatters it."""
+def _minimizes_cost(metric: str, mode: str) -> bool:
+    """If so, a run that ended before meeting its stop condition has a misleadingly low score."""
     return mode == "min" and metric.rpartition("/")[2] in _COSTS
 
 
-def shown(value: Any) -> str:
+def format_value(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.4g}"
-    return (
-        value if isinstance(value, str) and value.isprintable() else json.dumps(value, default=str)
-    )
+    is_printable = isinstance(value, str) and value.isprintable()
+    return str(value) if is_printable else json.dumps(value, default=str)
 
 
-def titled(name: str, settings: Mapping[str, Any]) -> str:
-    return " ".join([name, *(f"{key}={shown(value)}" for key, value in settings.items())])
+def trial_title(name: str, settings: Mapping[str, Any]) -> str:
+    return " ".join([name, *(f"{key}={format_value(value)}" for key, value in settings.items())])
 
 
-def _gist(error: str) -> str:
-    """A traceback has its cause last."""
+def _error_summary(error: str) -> str:
+    """The first line, or for a traceback the last."""
     return error.splitlines()[-1 if error.startswith("Traceback") else 0]
 
 
@@ -155,5 +151,5 @@ def csv_cell(value: Any) -> Any:
     """Text that a spreadsheet would run as a formula is marked as text."""
     if value is None or isinstance(value, int | float):
         return value
-    text = value if isinstance(value, str) else shown(value)
+    text = value if isinstance(value, str) else format_value(value)
     return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text

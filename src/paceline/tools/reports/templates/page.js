@@ -1,4 +1,4 @@
-// The page is whole without this. It adds a readout under the pointer, and the picking of rows.
+// Optional: adds a tooltip with the value under the pointer, and highlights the rows clicked.
 const readout = document.getElementById("readout");
 
 function nearest(chart, event) {
