@@ -70,7 +70,7 @@ def test_no_length_or_edit_compiles_and_nothing_is_started_or_written(algo, tmp_
     assert not list(tmp_path.iterdir())
 
 
-def test_replay_makes_the_updates_that_new_steps_earn():
+def test_replay_makes_the_updates_that_are_due_for_new_steps():
     env, buffer = toys.Match(), pl.Buffer(1000)
     agent = build("dqn", env, updates_per_step=0.25)
     earned = [agent.learn(play(agent, env, buffer, n))["updates"] for n in (64, 3, 1, 0, 40)]
@@ -149,14 +149,14 @@ def test_capacity_counts_steps_however_short_the_episodes(stores_early):
     assert buffer.steps == 25
 
 
-def test_pictures_are_held_once_as_bytes():
+def test_images_are_held_once_as_bytes():
     env = toys.Everything()
     agent, buffer = build("sac", env), pl.Buffer(1000)
     buffer.open_to(agent)
     stored(play(agent, env, buffer, 100), agent)
     (block,) = buffer.snapshot().blocks
-    pictures = block.read().rows["obs.camera"]
-    assert (pictures.dtype, len(pictures)) == (np.uint8, 150)  # 50 episodes of 3 frames.
+    images = block.read().rows["obs.camera"]
+    assert (images.dtype, len(images)) == (np.uint8, 150)  # 50 episodes of 3 frames.
 
 
 def test_a_mask_given_with_one_step_reaches_the_step_before():
@@ -215,7 +215,7 @@ def test_other_mistakes_get_their_fix():
         build("ppo", toys.Masked()).learn(buffer)
 
 
-def test_slips_that_would_spoil_learning_get_a_warning():
+def test_mistakes_that_would_harm_learning_get_a_warning():
     def add_episodes(buffer):
         for _ in range(70):
             buffer.add([0, 0], 0, 0, [1, 1], True, False)
@@ -379,7 +379,7 @@ def test_a_loop_logs_to_a_folder_that_the_tools_read(out):
     ],
     ids=lambda space: str(space.shape),
 )
-def test_pictures_of_any_layout_get_a_cnn(space):
+def test_images_of_any_layout_get_a_cnn(space):
     agent = pl.DQN(hidden=[]).build(space, spaces.Discrete(2))
     first = agent.state.weights.trunk.encoder.cnns["obs"].layers[0]
     channels = np.prod(space.shape) // np.prod(sorted(space.shape)[-2:])

@@ -7,6 +7,7 @@ import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from numpy.testing import assert_allclose
 from PIL import Image
@@ -19,7 +20,6 @@ from paceline.algos.dreamerv3.sizes import SIZES
 from paceline.config.resolving import resolve
 from paceline.core.rows import Segment, Status
 from paceline.core.specs import Spec
-from paceline.nets import gradient_steps
 from paceline.replay import sequences
 
 BINS = np.float32([-10, -1, 0, 1, 10])
@@ -54,33 +54,34 @@ def test_the_kl_terms_are_summed_floored_and_each_move_one_side():
     prior = jnp.array([[[0.1, 0.1], [0.9, 0.9]], [[0.5, 0.5], [0.5, 0.5]]])
     assert_allclose(maths.kl_terms(posterior, prior), [[2 * 0.8 * math.log(9), 1]] * 2, 1e-6)
     for term in 0, 1:
-        slopes = jax.grad(lambda x, at=term: maths.kl_terms(*x)[at].sum())((posterior, prior))
-        assert [[bool(x.any()) for x in side] for side in slopes] == [
+        gradients = jax.grad(lambda x, at=term: maths.kl_terms(*x)[at].sum())((posterior, prior))
+        assert [[bool(x.any()) for x in side] for side in gradients] == [
             [term == 1, 0],
             [term == 0, 0],
         ]
 
 
-def test_samples_follow_the_mixed_odds_and_pass_gradients_straight_through():
-    odds = maths.mixed_odds(
+def test_samples_follow_the_mixed_probabilities_and_pass_gradients_straight_through():
+    probs = maths.unimix_probs(
         jnp.broadcast_to(jnp.array([math.log(3), 0, -99])[:, None], (3, 20_000))
     )
-    assert_allclose(odds[:, 0], np.array([0.7425, 0.2475, 0]) + 0.01 / 3, 1e-5)
-    uniform = np.random.default_rng(0).random(odds.shape, np.float32)
-    assert_allclose(maths.draw(odds, uniform).mean(axis=1), odds[:, 0], atol=0.01)
-    assert (jax.grad(lambda x: maths.draw(x, uniform).sum())(odds) == 1).all()
+    assert_allclose(probs[:, 0], np.array([0.7425, 0.2475, 0]) + 0.01 / 3, 1e-5)
+    uniform = np.random.default_rng(0).random(probs.shape, np.float32)
+    assert_allclose(maths.sample_one_hot(probs, uniform).mean(axis=1), probs[:, 0], atol=0.01)
+    assert (jax.grad(lambda x: maths.sample_one_hot(x, uniform).sum())(probs) == 1).all()
 
 
 def test_the_return_range_and_the_optimiser():
     assert_allclose(maths.return_range(jnp.array([0, 1]), jnp.arange(101.0)), [0.05, 1.94], 1e-5)
-    assert_allclose(maths.clipped(jnp.array([30.0, 40]), jnp.array([0.0, 10])), [1.8, 2.4], 1e-6)
-    weights = jnp.array([100.0, 100])
-    moved, state = maths.laprop_step(
-        weights, gradient_steps.adam_init(weights), jnp.array([2, -0.1]), 1
+    assert_allclose(
+        maths.clip_adaptively(jnp.array([30.0, 40]), jnp.array([0.0, 10])), [1.8, 2.4], 1e-6
     )
+    weights, laprop = jnp.array([100.0, 100]), maths.laprop({"lr": 1, "lr_warmup": 1})
+    updates, state = laprop.update(jnp.array([2, -0.1]), laprop.init(weights), weights)
+    moved = optax.apply_updates(weights, updates)
     assert_allclose(moved, [99, 101], 1e-5)
     # The scale is about 2 ** -0.5 of the first gradient's, and the momentum 0.09 / 0.19 of 1.
-    moved, _ = maths.laprop_step(moved, state, jnp.array([0, 0.1]), 1)
+    moved += laprop.update(jnp.array([0, 0.1]), state, moved)[0]
     assert_allclose(moved, [99 - 9 / 19, 101 + 9 / 19 - 10 / 19], 1e-5)
 
 
@@ -95,19 +96,19 @@ def test_a_block_reads_its_own_inputs_and_the_shared_ones(size):
         assert_allclose(answers, [expected] * rows, 1e-4)
 
 
-def test_histories_cross_episodes_but_never_a_fault_or_another_env():
+def test_sequences_cross_episodes_but_never_a_fault_or_another_env():
     spec = Spec.from_spaces(gym.spaces.Discrete(99), gym.spaces.Discrete(2))
     rows, buffer = np.zeros(10, spec.row_dtype), pl.Buffer(99)
     rows["env"], rows["obs"] = [0, 1] * 5, [0, 10, 1, 11, 2, 98, 3, 20, 4, 21]
     rows["status"] = [0, 0, 1, 1, Status.TERMINATED, Status.LOST, 0, 0, 1, 1]
     buffer.extend(Segment(rows, np.zeros(10, spec.decision_dtype(0))))
     ids, jumps = sequences.sample_rows(buffer, np.random.default_rng(0), 200, 4)
-    history = sequences.history(buffer, ids, jumps)
-    obs = history.obs["obs"]
+    batch = sequences.read_sequences(buffer, ids, jumps)
+    obs = batch.obs["obs"]
     assert set(obs.ravel()) == set(rows["obs"]) - {98}
     assert (np.diff(obs, axis=0)[~jumps[1:]] == 1).all()
-    assert set(obs[1:][history.restarts[1:] & ~jumps[1:]]) == {3}
-    assert np.array_equal(history.terminated, obs == 2)
+    assert set(obs[1:][batch.restarts[1:] & ~jumps[1:]]) == {3}
+    assert np.array_equal(batch.terminated, obs == 2)
 
 
 def test_sizes_and_the_papers_preset():
@@ -180,24 +181,25 @@ class TestATrainedAgent:
     def test_its_predictions_come_true(self, trained):
         agent, rng = trained.agent, np.random.default_rng(0)
         shape = 1, 64, predictions.LENGTH
-        history = jax.tree.map(
-            lambda x: x[0], agent._sample(played_by_hand(agent, 400), rng, *shape)[1]
+        batch = jax.tree.map(
+            lambda x: x[0], agent._sample(played_by_hand(agent, 400), rng, shape)[1]
         )
-        seen = predictions.forecast(agent.state.weights, agent.normalizer.features, history)
-        assert (~history.restarts[predictions.SHOWN :]).mean() > 0.8
+        seen = predictions.forecast(agent.state.weights, agent.normalizer.features, batch)
+        assert (~batch.restarts[predictions.CONTEXT_STEPS :]).mean() > 0.8
         for truth, prediction in seen.values():
             assert (
-                np.abs(prediction - truth)[predictions.SHOWN :].mean() < 0.1 * np.std(truth) + 0.03
+                np.abs(prediction - truth)[predictions.CONTEXT_STEPS :].mean()
+                < 0.1 * np.std(truth) + 0.03
             )
 
     def test_it_plays_well_and_imagines_only_allowed_actions(self, trained):
         assert pl.evaluate(trained, workers=0).return_mean >= 10
         networks, (obs, _) = trained.agent.state.weights, Lamps().reset(seed=0)
-        state, mask = trained.agent._perceive(obs, None, Lamps.INFO["action_mask"])
-        dream, _ = losses.imagine(networks, state, mask, np.zeros(2, np.uint32), 3)
-        assert np.asarray(dream.mask).reshape(3, 3).tolist() == [[True, True, False]] * 3
+        state, mask = trained.agent._encode(obs, None, Lamps.INFO["action_mask"])
+        trajectory, _ = losses.imagine(networks, state, mask, np.zeros(2, np.uint32), 3)
+        assert np.asarray(trajectory.mask).reshape(3, 3).tolist() == [[True, True, False]] * 3
 
-    def test_its_pictures_are_logged(self, trained):
+    def test_its_images_are_logged(self, trained):
         tags = EventAccumulator(str(trained.out)).Reload().Tags()["images"]
         assert sorted(tags) == [
             f"prediction/{x}" for x in ("obs.camera", "obs.level", "obs.place", "reward")

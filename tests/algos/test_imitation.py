@@ -132,7 +132,7 @@ def test_prefilled_steps_are_replayed_but_not_counted(files):
 
 
 @pytest.mark.parametrize(
-    ("algo", "guide"),
+    ("algo", "imitation"),
     [
         ("ppo", {"cloning": 1}),
         ("ppo", {"gail": 1, "gail_bottleneck": True}),
@@ -141,13 +141,15 @@ def test_prefilled_steps_are_replayed_but_not_counted(files):
     ],
     ids=["ppo cloning", "ppo gail", "sac cloning", "sac gail"],
 )
-def test_an_agent_imitates_against_the_envs_reward_once_that_has_no_strength(algo, guide, files):
-    tuned = {"gail_gamma": 0.5, "gail_lr": 3e-3, "gail_hidden": [32]} if "gail" in guide else {}
-    settings = {"demos": files / "expert", "extrinsic": 0, **guide, **tuned}
+def test_an_agent_imitates_against_the_envs_reward_once_that_has_no_strength(
+    algo, imitation, files
+):
+    tuned = {"gail_gamma": 0.5, "gail_lr": 3e-3, "gail_hidden": [32]} if "gail" in imitation else {}
+    settings = {"demos": files / "expert", "extrinsic": 0, **imitation, **tuned}
     assert score(learn(algo, toys.Match, MIXED | {"pay": -1}, **settings), toys.Match, MIXED) > 8
 
 
-def test_gail_prices_an_ending_as_all_the_rewards_that_would_follow():
+def test_gail_gives_a_termination_the_absorbing_states_return():
     step, ending = jnp.array([0, math.log(3), 0]), jnp.array([9, 9, math.log(7)])
     rewards = gail.imitation_reward(step, ending, np.array([0, 0, 1]), 0.75)
     assert_allclose(rewards, np.log([1, 2, 4**3]), atol=1e-6)
@@ -175,7 +177,7 @@ def test_each_stream_has_its_own_strength_gamma_and_ends():
     agent.set(rnd=4)
     assert agent._weighted(np.ones((1, 3))).tolist() == [[2, 0.5, 4]]
     assert agent._gammas().tolist() == [0.99, 0.9, 0.5]
-    assert agent._ends(np.array([True])).tolist() == [[True, True, False]]
+    assert agent._stream_ends(np.array([True])).tolist() == [[True, True, False]]
     with pytest.raises(pl.InputError, match="curiosity cannot be added"):
         agent.set(curiosity=1)
     with pytest.raises(pl.InputError, match="gail needs demonstrations"):
@@ -183,7 +185,7 @@ def test_each_stream_has_its_own_strength_gamma_and_ends():
 
 
 @pytest.mark.slow
-def test_poca_with_every_guide_repeats_and_resumes(tmp_path):
+def test_poca_with_every_reward_model_and_cloning_repeats_and_resumes(tmp_path):
     options = {**helpers.SMALL["ppo"], "steps": 256, "progress": False, "envs": 2}
     game = games.Sacrifice()
     agent = pl.BC().build(game.observation_space("any"), game.action_space("any"))

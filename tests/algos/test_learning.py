@@ -84,7 +84,7 @@ def test_the_cue_is_lost_without_memory():
 
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 @pytest.mark.slow
-def test_pictures_trees_mixed_actions_masks_and_memory_work_together(algo):
+def test_images_trees_mixed_actions_masks_and_memory_work_together(algo):
     agent = learn(algo, toys.Everything, {}, memory=8, sequence_length=4, lr=3e-3)
     assert score(agent, toys.Everything, {}) == 1
 

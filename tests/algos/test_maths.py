@@ -22,11 +22,11 @@ from paceline.algos.shared.returns import (
 )
 from paceline.core.noise import uniform_noise
 from paceline.core.specs import Spec
-from paceline.nets import gradient_steps
+from paceline.nets import gradient_steps, optimizers
 from paceline.nets.distributions import Branches, ClippedNormal, squashed_normal, to_normal
 from paceline.nets.images import Convolution
 from paceline.nets.layers import Dense
-from paceline.nets.normalizers import Moments, without_blow_ups
+from paceline.nets.normalizers import Moments, without_outliers
 from paceline.nets.trunk import Trunk
 
 
@@ -119,21 +119,24 @@ def test_vtrace_on_policy_gives_plain_returns():
 
 def test_the_policy_gradient_is_the_weighted_advantage():
     targets = Targets(None, np.array([1.0, 0.5]), np.array([2.0, -8.0]), None)
-    slope = jax.grad(lambda x: a2c.policy_loss(x, targets, {})["policy_loss"])(jnp.zeros(2))
-    assert_allclose(slope, [-1, 2])
+    gradient = jax.grad(lambda x: a2c.policy_loss(x, targets, {})["policy_loss"])(jnp.zeros(2))
+    assert_allclose(gradient, [-1, 2])
 
 
 def test_the_entropy_of_epsilon_greedy():
     assert_allclose(dqn.greedy_entropy(0.5, jnp.array([2, 1])), [0.562335, 0], atol=1e-6)
 
 
-def test_a_critic_averages_its_discrete_terms_over_the_odds():
+def test_a_critic_averages_its_discrete_terms_over_the_probabilities():
     terms = jnp.array([[10.0, 1, 3, 100, 200]])  # A base, and two branches of two choices.
-    critics, odds = sac.Critics((lambda x: terms, lambda x: -terms)), jnp.array([[0.5, 0.5, 0, 1]])
-    assert_allclose(critics(jnp.zeros((1, 1)), jnp.zeros((1, 0)), odds), [[[212]], [[-212]]])
+    critics, probs = (
+        sac.TwinCritics((lambda x: terms, lambda x: -terms)),
+        jnp.array([[0.5, 0.5, 0, 1]]),
+    )
+    assert_allclose(critics(jnp.zeros((1, 1)), jnp.zeros((1, 0)), probs), [[[212]], [[-212]]])
 
 
-def test_double_q_prices_the_live_networks_allowed_choice():
+def test_double_q_evaluates_the_online_networks_allowed_choice():
     values, scores = jnp.array([[10.0, 20, 30]] * 2), jnp.array([[3.0, 2, 1]] * 2)
     mask = np.array([[1, 1, 1], [0, 1, 1]], bool)
     assert_allclose(dqn.q_targets(1.0, 0.5, values, scores, mask), [6, 11])
@@ -147,15 +150,15 @@ def test_replay_weights_favour_the_rarely_drawn():
     assert_allclose(dqn.replay_weights(np.array([1.0, 4, 16]), 0.5), [1, 0.5, 0.25])
 
 
-def test_soft_targets_take_the_lower_twin_and_add_entropy():
-    twins = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
-    targets = sac.soft_targets(column(1, 1), column(0.5, 0), twins, jnp.array([0.2, 0.2]))
+def test_soft_targets_take_the_lower_critic_and_add_entropy():
+    values = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
+    targets = sac.soft_targets(column(1, 1), column(0.5, 0), values, jnp.array([0.2, 0.2]))
     assert_allclose(targets, column(1 + 0.5 * (4 + 0.2), 1), 1e-6)
 
 
 def test_actor_loss_trades_value_against_entropy():
-    twins = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
-    assert_allclose(sac.actor_loss(twins, jnp.array([-0.5, -1.5])), (0.5 - 4 + 1.5 - 7) / 2)
+    values = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
+    assert_allclose(sac.actor_loss(values, jnp.array([-0.5, -1.5])), (0.5 - 4 + 1.5 - 7) / 2)
 
 
 def test_the_temperature_rises_while_entropy_is_short():
@@ -164,18 +167,17 @@ def test_the_temperature_rises_while_entropy_is_short():
 
 def test_adams_first_step_moves_each_weight_by_the_learning_rate():
     weights, gradients = {"w": jnp.array([1.0, 1.0])}, {"w": jnp.array([30.0, -40.0])}
-    moved, state = gradient_steps.adam_step(
-        weights, gradient_steps.adam_init(weights), gradients, 0.1, 5.0
-    )
-    assert_allclose(moved["w"], [0.9, 1.1], 1e-5)
+    adam = optimizers.adam({"lr": 0.1, "max_grad_norm": 5.0})
+    updates, state = adam.update(gradients, adam.init(weights))
+    assert_allclose(weights["w"] + updates["w"], [0.9, 1.1], 1e-5)
     assert_allclose(state.mu, [0.3, -0.4], 1e-5)  # A tenth of the gradient clipped to length 5.
 
 
-def test_descend_takes_only_the_steps_asked_for():
+def test_the_loop_takes_only_the_steps_asked_for():
     def step(total, batch, factor):
         return total + factor * batch, {"seen": batch}
 
-    total, outputs = gradient_steps.descend(step, np.float32(0), np.arange(1.0, 4), 10.0, most=5)
+    total, outputs = gradient_steps.run(step, np.float32(0), np.arange(1.0, 4), 10.0, most=5)
     assert (total, outputs["seen"].tolist()) == (60, [1, 2, 3])
 
 
@@ -185,7 +187,7 @@ def test_clipped_normal_gives_a_bound_the_whole_tail():
     assert_allclose(normal.entropy(), [1.418939] * 3, 1e-6)
 
 
-def test_squashed_normal_corrects_for_the_slope():
+def test_squashed_normal_corrects_for_the_tanh():
     action, log_prob = squashed_normal(column(0.5), column(math.log(0.5)), column(1))
     assert_allclose(action, column(0.761594), 1e-5)
     assert_allclose(np.exp(log_prob), [0.241971 / 0.5 / (1 - 0.761594**2)], 1e-5)
@@ -218,29 +220,29 @@ def test_noise_from_consecutive_keys_is_uniform_and_independent():
 def test_moments_do_not_depend_on_the_batching(batches):
     moments = Moments.empty((1,))
     for batch in batches:
-        moments = moments.including(np.array(batch)[:, None])
+        moments = moments.updated(np.array(batch)[:, None])
     everything = np.concatenate(batches)
     assert_allclose(moments.mean, [everything.mean()], atol=1e-6)
     assert_allclose(moments.variance, [everything.var()], rtol=1e-6, atol=1e-6)
 
 
 def test_moments_keep_counting_past_32_bits():
-    moments = Moments(np.array(2**33), np.zeros(1), np.ones(1)).including(np.full((4, 1), 2.0**31))
+    moments = Moments(np.array(2**33), np.zeros(1), np.ones(1)).updated(np.full((4, 1), 2.0**31))
     assert moments.rows == 2**33 + 4
     assert_allclose(moments.mean, [1.0], 1e-8)
 
 
 @pytest.mark.parametrize("value", [0, 0.1, -5000])
 def test_a_constant_has_a_usable_scale(value):
-    moments = Moments.empty((1,)).including(np.full((30, 1), value, np.float32))
+    moments = Moments.empty((1,)).updated(np.full((30, 1), value, np.float32))
     assert moments.deviation() == max(1, abs(value))
     assert moments.root_mean_square() == pytest.approx(abs(value) or 1)
 
 
-def test_a_blow_up_is_kept_out_of_the_statistics_but_a_rare_signal_is_not():
+def test_an_outlier_is_kept_out_of_the_statistics_but_a_rare_signal_is_not():
     batch = np.zeros((100, 2), np.float32)
     batch[:, 0], batch[-3:] = np.arange(100) % 3, [[1e4, 5], [1e12, 0], [1e30, 0]]
-    tamed = without_blow_ups(batch, Moments.empty((2,)), 100)
+    tamed = without_outliers(batch, Moments.empty((2,)), 100)
     assert tamed.max(axis=0).tolist() == [2, 5]
 
 

@@ -53,7 +53,7 @@ def test_sequences_stop_at_the_end_of_an_episode():
     assert buffer.follow(np.array([2, 3]), 3).tolist() == [[2, 4, NO_ROW], [3, 6, NO_ROW]]
 
 
-def test_sampled_sequences_run_on_into_the_seats_next_episode():
+def test_sampled_sequences_run_on_into_the_agent_slots_next_episode():
     episode = [(0, F), (1, F), (0, M), (1, M), (0, END), (1, LOST)]
     buffer = filled(1000, *episode * 100)
     ids, restarts = buffer.sample_sequences(np.random.default_rng(0), 2000, 4)
@@ -69,7 +69,7 @@ def test_sampled_sequences_run_on_into_the_seats_next_episode():
     st.integers(4, 30),
     st.integers(1, 40),
 )
-def test_a_ring_samples_exactly_the_steps_that_it_still_holds(moves, capacity, chunk):
+def test_the_storage_samples_exactly_the_steps_that_it_still_holds(moves, capacity, chunk):
     rows, latest, steps = [(env, F) for env in range(3)], {0: 0, 1: 1, 2: 2}, set()
     for env, status in moves:
         if status != LOST:
@@ -90,7 +90,7 @@ def test_a_ring_samples_exactly_the_steps_that_it_still_holds(moves, capacity, c
         assert set(zip(drawn.obs["obs"], drawn.next_obs["obs"], strict=True)) == held
 
 
-def test_priorities_set_the_odds_and_new_steps_get_the_highest():
+def test_priorities_set_the_probabilities_and_new_steps_get_the_highest():
     buffer = filled(8, (0, F), (0, M), (0, M))
     buffer.prioritize(np.array([1, 2]), np.array([1.0, 3.0]))
     buffer.extend(segment((0, M), first=3))
@@ -125,7 +125,7 @@ def test_a_snapshot_copies_only_what_is_about_to_be_overwritten(monkeypatch):
     ]
 
 
-def test_links_reach_across_the_ring_however_many_rows_have_passed():
+def test_links_reach_across_the_storage_however_many_rows_have_passed():
     links, first = Links(slots=8), 2**40 + 5
     ids = first + np.arange(4)
     links[ids] = np.array([first + 7, NO_ROW, first - 5, 3])

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.settings import AlgorithmSettings
 from paceline.core import archive, seeds, trees
-from paceline.core.codecs import ActionCodec, ObservationCodec
+from paceline.core.codecs import ActionCodec, ObservationCodec, ShapeError
 from paceline.core.metrics import MetricAccumulator
 from paceline.core.policy import LARGEST_BLOCK, Decision, Policy, decide
 from paceline.core.rows import Array, Observations, Status
@@ -24,13 +24,13 @@ from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.replay.buffer import Buffer
 from paceline.replay.recording import Recording
-from paceline.replay.staging import Batch
+from paceline.replay.staging import StagedSteps
 from paceline.settings.base import Settings
-from paceline.settings.values import Count
+from paceline.settings.values import Count, Whole
 
 
 class Cadence(NamedTuple):
-    """How an agent wants to be fed. The pacer needs to know nothing else about it."""
+    """When an agent updates, and how much. This is all that the pacer knows about it."""
 
     segment_steps: int
     """Steps between calls to `Agent.update`."""
@@ -40,12 +40,12 @@ class Cadence(NamedTuple):
     """None for an agent that only learns from new steps."""
 
     def updates_between(self, start: int, stop: int) -> float:
-        """The gradient steps that a stretch of the run earns."""
+        """How many gradient steps are due for the env steps from `start` to `stop`."""
         return max(0, stop - max(start, self.warmup_steps)) * self.updates_per_step
 
 
 class Progress(NamedTuple):
-    """Part of an update is done."""
+    """What `Agent.update` yields after each part of its work."""
 
     updates: int
     """Gradient steps since the previous `Progress`."""
@@ -54,8 +54,38 @@ class Progress(NamedTuple):
     """Means over those gradient steps."""
 
 
+class _BuildArguments(Settings):
+    seed: Whole
+    steps: Count | None
+
+
 class _LearnArguments(Settings):
     updates: Count
+
+
+class Algorithm(AlgorithmSettings, ABC):
+    """A subclass declares its settings as annotated attributes, and writes `create`."""
+
+    @abstractmethod
+    def create(self, spec: Spec, seed: int) -> "Agent":
+        """A new agent, or an InputError if this algorithm cannot handle `spec`."""
+
+    def build(
+        self, observation_space: Any, action_space: Any, *, seed: int = 0, steps: int | None = None
+    ) -> "Agent":
+        """A new agent for Gymnasium spaces. `steps` is the length that schedules refer to."""
+        given = _BuildArguments(seed=seed, steps=steps)
+        spec = Spec.from_spaces(observation_space, action_space)
+        agent = self.resolved(given.steps).new_agent(spec, given.seed)
+        agent.planned_steps = given.steps
+        return agent
+
+    def new_agent(self, spec: Spec, seed: int) -> "Agent":
+        """`create`, with its result checked."""
+        if not hasattr(agent := self.create(spec, seed), "cadence"):
+            name = type(agent).__name__
+            raise InputError(f"{name} has no cadence. Set it to a paceline.Cadence.")
+        return agent
 
 
 class Agent(ABC):
@@ -75,11 +105,11 @@ class Agent(ABC):
         self.steps = 0
         """Steps learned from."""
         self.steps_elsewhere = 0
-        """Those of the run's other policies, which schedules count as well."""
+        """Steps of the run's other policies. Schedules count these too."""
         self.updates = 0
         """Gradient steps taken."""
         self.planned_steps: int | None = None
-        """The length of the run, if it is known. A schedule set on the way ends there."""
+        """The length of the run, if known. A schedule set during the run ends there."""
         self.demos = Buffer(1)
         """The steps to imitate. Empty until `add_demos`."""
         self._codecs = ObservationCodec.of(spec), ActionCodec.of(spec)
@@ -95,15 +125,15 @@ class Agent(ABC):
 
     @abstractmethod
     def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
-        """Take the buffer's new steps, and make the gradient steps they earn, or `updates`.
+        """Take the buffer's new steps, and make the gradient steps due for them, or `updates`.
 
-        Yields every fraction of a second, in a state that is fit to be saved or abandoned.
+        Yield every fraction of a second. At any yield the caller may save the agent, or stop.
         `self.steps` is the count before the new steps; the caller advances it, and `self.updates`.
         """
 
     @abstractmethod
     def arrays(self) -> dict[str, Array]:
-        """All that `update` changes, as arrays that stay as they are."""
+        """All state that `update` changes. Later updates must not modify the returned arrays."""
 
     @abstractmethod
     def restore(self, arrays: Mapping[str, Array]) -> None:
@@ -112,24 +142,26 @@ class Agent(ABC):
     def retrace(
         self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
     ) -> Decision:
-        """What the policy would have noted, had it chosen these actions. For hand-added steps."""
+        """The `log_prob` of these actions, and the memory after them. For hand-added steps."""
         if not self.memory:
             return Decision(continuous, discrete)
-        noted = self.policy()(obs, mask, memory, np.zeros((len(mask), 2), np.uint32), True)
-        return Decision(continuous, discrete, memory=noted.memory)
+        decision = self.policy()(obs, mask, memory, np.zeros((len(mask), 2), np.uint32), True)
+        return Decision(continuous, discrete, memory=decision.memory)
 
     def pictures(self, buffer: Buffer) -> dict[str, Array]:
-        """By name, [height, width, 3] bytes that show what the agent makes of `buffer`."""
+        """Images to log, by name, such as predictions for `buffer`: [height, width, 3] uint8."""
         return {}
 
-    def adopt(self, algo: str, arrays: Mapping[str, Array]) -> bool:
-        """Begin from an agent of the algorithm named `algo`. Returns whether that can be done."""
-        if can := algo == self.algorithm.name:
-            self.restore(arrays)
-        return can
+    def can_start_from(self, algo: str, arrays: Mapping[str, Array]) -> bool:
+        """Whether `start_from` takes `arrays`, which the algorithm named `algo` saved."""
+        return algo == self.algorithm.name
+
+    def start_from(self, arrays: Mapping[str, Array]) -> None:
+        """Take another run's weights, for `initialize_from`."""
+        self.restore(arrays)
 
     def twin(self) -> "Agent":
-        """An agent to rehearse on, which shares this one's compiled code and nothing else."""
+        """A scratch agent, as for warm-up. It shares compiled code, but no mutable state."""
         twin = self.algorithm.create(self.spec, self.seed)
         twin.demos = self.demos  # Only ever read.
         return twin
@@ -147,7 +179,7 @@ class Agent(ABC):
         return actions
 
     def reset(self, envs: Any = None) -> None:
-        """Forget the episode so far, in all envs or those marked true. Only memory needs this."""
+        """Zero the recurrent state, in all envs or those marked true. Only needed with memory."""
         self._was_reset = True
         if envs is None or self._states is None:
             self._states = None
@@ -175,7 +207,7 @@ class Agent(ABC):
     # Learning
 
     def learn(self, buffer: Buffer, updates: int | None = None) -> dict[str, float]:
-        """Make the gradient steps that the buffer's new steps have earned, or else `updates`.
+        """Make the gradient steps that are due for the buffer's new steps, or else `updates`.
 
         Returns their number as "updates", the live settings, and any losses and entropy.
         """
@@ -190,8 +222,8 @@ class Agent(ABC):
         if updates and self.cadence.replay_size is None and not buffer.new_steps:
             name = type(self.algorithm).__name__
             raise InputError(f"{name} learns only from new steps, and there are none. Add some.")
-        for slip in self._slips(buffer, added, updates) if added else ():
-            warnings.warn(slip, stacklevel=2)
+        for mistake in self._loop_mistakes(buffer, added, updates) if added else ():
+            warnings.warn(mistake, stacklevel=2)
         metrics, before, settings = MetricAccumulator(), self.updates, self.live_settings()
         for progress in self.advance(buffer, updates):
             for key, value in progress.metrics.items():
@@ -214,7 +246,7 @@ class Agent(ABC):
     def advance(
         self, buffer: Buffer, updates: int | None = None
     ) -> Generator[Progress, None, None]:
-        """`update`, with the counts kept. Both `learn` and `Trainer` learn through this."""
+        """Run `update`, and advance `steps` and `updates`. Both `learn` and `Trainer` use this."""
         if not buffer.new_steps and updates is None:
             return
         steps, end = self.steps + buffer.new_steps, buffer.end
@@ -231,12 +263,11 @@ class Agent(ABC):
 
     def check_edit(self, settings: Mapping[str, Any]) -> Algorithm:
         """The settings as `set` would leave them."""
-        return self.algorithm.edited(
-            settings, self.steps + self.steps_elsewhere, self.planned_steps
-        )
+        step = self.steps + self.steps_elsewhere
+        return self.algorithm.edited(settings, step, self.planned_steps)
 
     def live_settings(self) -> dict[str, float]:
-        """As numbers, with schedules where they now stand."""
+        """The live settings as numbers, with schedules evaluated at the current step."""
         return self.algorithm.live_values(self.steps + self.steps_elsewhere)
 
     # Saving
@@ -264,7 +295,7 @@ class Agent(ABC):
         return archive.Archive({"agent": header}, self.arrays())
 
     def weights_sha256(self) -> str:
-        """Of the arrays named "weights/...", or of them all if none is."""
+        """The SHA-256 of the arrays named "weights/...", or of all arrays if there are none."""
         arrays = self.arrays()
         weights = {key: array for key, array in arrays.items() if key.startswith("weights/")}
         return archive.digest(weights or arrays)
@@ -272,7 +303,7 @@ class Agent(ABC):
     def _decide(
         self, obs: Sequence[Any], masks: Sequence[Any], states: Any, deterministic: bool
     ) -> tuple[list[Any], Array]:
-        if not self._decisions:  # With the step count, so that a reloaded agent has new noise.
+        if not self._decisions:  # Seeded by the step count, so a reloaded agent has new noise.
             self._acting_seed = seeds.derive(self.seed, "act", self.steps) % 2**31
         count, self._decisions = len(obs), self._decisions + 1
         self._was_masked = self._was_masked or masks[0] is not None
@@ -295,13 +326,14 @@ class Agent(ABC):
             )
         try:
             batch = codec.stack(obs)
-        except InputError as error:
-            hint = " act takes one observation, and act_batch several." * ("shape" in str(error))
-            raise InputError(f"{error}{hint}") from None
+        except ShapeError as error:
+            raise InputError(f"{error} act takes one observation, and act_batch several.") from None
         return batch, np.array(list(map(codec.mask, obs, masks))), np.asarray(states, np.float32)
 
-    def _slips(self, buffer: Buffer, added: Batch, updates: int | None) -> Iterator[str]:
-        """Signs of a mistake in a hand-written loop, which would spoil learning without a word."""
+    def _loop_mistakes(
+        self, buffer: Buffer, added: StagedSteps, updates: int | None
+    ) -> Iterator[str]:
+        """Warnings for mistakes in a hand-written loop that would silently harm learning."""
         cadence, rows = self.cadence, added.segment.rows
         if cadence.replay_size is None and buffer.new_steps == 1:
             yield "This algorithm learns little from one step. Add a rollout before each learn."

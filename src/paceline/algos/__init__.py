@@ -3,7 +3,7 @@
 import importlib
 import inspect
 
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.errors import InputError, suggestion
 from paceline.settings import names
 from paceline.settings.parts import Part

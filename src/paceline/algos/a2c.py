@@ -10,7 +10,6 @@ import jax.numpy as jnp
 
 from paceline.algos.actor_critic import Objective, Targets
 from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
-from paceline.algos.shared.returns import importance_weights
 from paceline.core.specs import Spec
 from paceline.nets.gradient_steps import Outputs
 from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
@@ -36,10 +35,4 @@ class A2CAgent(RolloutAgent):
     _objective = Objective(policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
-        advantages = rollout.advantages(settings["gae_lambda"])
-        return Targets(
-            log_prob=rollout.log_prob,
-            importance=importance_weights(rollout.log_prob, rollout.acting_log_prob),
-            advantage=advantages.sum(axis=1),
-            value=rollout.value + advantages,
-        )
+        return rollout.gae_targets(settings["gae_lambda"])

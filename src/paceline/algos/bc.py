@@ -9,13 +9,13 @@ import numpy as np
 from paceline.agents.agent import Cadence
 from paceline.algos.actor_critic import Actor
 from paceline.algos.shared import cloning
-from paceline.algos.shared.network_agent import Context, State
+from paceline.algos.shared.network_agent import StepBatch
 from paceline.algos.shared.replay_agent import ReplayAgent
 from paceline.algos.shared.settings import NetworkAlgorithm
 from paceline.core import seeds
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
-from paceline.nets.gradient_steps import Outputs, adam_step
+from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
 from paceline.replay.buffer import Buffer
@@ -45,28 +45,28 @@ class BC(NetworkAlgorithm):
         return BCAgent(self, spec, seed)
 
 
-class Networks(NamedTuple):
+class BCNetworks(NamedTuple):
     trunk: Trunk
     actor: Actor
 
 
 def gradient_step(
-    state: State[Networks], shown: cloning.Shown, context: Context
-) -> tuple[State[Networks], Outputs]:
-    def loss(networks: Networks) -> tuple[jax.Array, Outputs]:
-        gaps, log_prob = cloning.mistakes(*networks, context.features, shown)
-        # Sampled actions stray from the mean as far as the recording's do.
-        spread = jnp.sqrt(jnp.mean(jnp.square(jax.lax.stop_gradient(gaps)), axis=0))
-        misfit = jnp.sum(jnp.square(networks.actor.log_std - jnp.log(spread + _LEAST_STD)))
-        own = cloning.loss(gaps, log_prob)
-        return own + misfit, {"loss": own}
+    state: TrainState[BCNetworks], demos: StepBatch, context: Context
+) -> tuple[TrainState[BCNetworks], Outputs]:
+    def loss(networks: BCNetworks) -> Outputs:
+        x, _ = demos.encode(networks.trunk, context.features)
+        errors, log_prob = networks.actor.demo_errors(x, demos)
+        # Fit the policy's std to the RMS error, so that samples vary as the recorded actions do.
+        rms = jnp.sqrt(jnp.mean(jnp.square(jax.lax.stop_gradient(errors)), axis=0))
+        std_loss = jnp.sum(jnp.square(networks.actor.log_std - jnp.log(rms + _LEAST_STD)))
+        cloning_loss = cloning.loss(errors, log_prob)
+        return {"loss": cloning_loss + std_loss, "cloning_loss": cloning_loss}
 
-    gradients, outputs = jax.grad(loss, has_aux=True)(state.weights)
-    lr = context.settings["lr"]
-    return State(*adam_step(state.weights, state.optimizer, gradients, lr)), outputs
+    state, outputs = state.minimize(loss, context.settings)
+    return state, {"loss": outputs["cloning_loss"]}
 
 
-class BCAgent(ReplayAgent[Networks]):
+class BCAgent(ReplayAgent[BCNetworks]):
     algorithm: BC
 
     def __init__(self, bc: BC, spec: Spec, seed: int) -> None:
@@ -74,12 +74,12 @@ class BCAgent(ReplayAgent[Networks]):
         widths = (trunk.width, *bc.hidden, spec.continuous + sum(spec.branches))
         body = MLP(seeds.generator(seed, "weights"), widths, bc.activation, output_gain=0.01)
         log_std = np.full(spec.continuous, -1, np.float32)
-        super().__init__(bc, spec, seed, Networks(trunk, Actor(body, log_std, spec)))
+        super().__init__(bc, spec, seed, BCNetworks(trunk, Actor(body, log_std, spec)))
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
         bc = self.algorithm
-        shown = cloning.draw(buffer, self._generator(), count, bc.batch_size, bc)
-        return self._descend(gradient_step, shown, context)
+        demos = cloning.sample_demos(buffer, self._generator(), count, bc.batch_size, bc)
+        return self._train(gradient_step, demos, context)
 
     def _head(self) -> Actor:
         return self.state.weights.actor

@@ -14,15 +14,14 @@ import optax
 from jax.scipy.special import entr
 from pydantic import model_validator
 
-from paceline.algos.shared.network_agent import Context, State
-from paceline.algos.shared.td import Batch, TDAgent, TDAlgorithm
+from paceline.algos.shared.td import TDAgent, TDAlgorithm, TDBatch
 from paceline.core import seeds
 from paceline.core.policy import Decision
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.distributions import pick
-from paceline.nets.gradient_steps import Outputs, adam_step
+from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
 from paceline.replay.buffer import Buffer
@@ -33,6 +32,7 @@ from paceline.settings.values import Count, Share, Widths
 
 class DQN(TDAlgorithm):
     losses = "loss", "value_mean", "entropy"
+    structural_keys = *TDAlgorithm.structural_keys, "dueling"
 
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
@@ -42,20 +42,20 @@ class DQN(TDAlgorithm):
     n_step: Count = 5
     tau: LiveShare = 1.0
     target_update_steps: Count = 100
-    """Env steps between moves of the target network."""
+    """Env steps between updates of the target network."""
     epsilon: LiveShare = Schedule(start=1.0, end=0.03, fraction=0.2)
     """The chance of a random action."""
     double: bool = True
-    """The live network chooses the next action, and the target network prices it."""
+    """Double Q-learning: the online network picks the next action, and the target values it."""
     dueling: bool = True
-    """Learn the observation's value apart from each action's advantage."""
+    """A dueling head, which learns the state's value and each action's advantage separately."""
     max_grad_norm: LivePositive = 10.0
     prioritized: bool = False
-    """Replay steps in proportion to their last error, to the power of `priority_alpha`."""
+    """Sample steps in proportion to their last TD error, to the power of `priority_alpha`."""
     priority_alpha: Share = 0.6
     """0 is uniform replay."""
     priority_beta: LiveShare = 0.5
-    """How much of the bias that priorities bring is undone."""
+    """The exponent of the importance weights. At 1 they fully correct the sampling bias."""
 
     @model_validator(mode="after")
     def _priorities_are_in_use(self) -> Self:
@@ -109,7 +109,7 @@ class EpsilonGreedy(NamedTuple):
             scores = jnp.where(noise[:, :1] < self.epsilon, noise[:, 1:], scores)
         return Decision(discrete=best_allowed(scores, mask)[:, None])
 
-    def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
+    def score(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
         return self.head(x) * self.reward_scale, jnp.zeros(len(x))
 
 
@@ -124,12 +124,12 @@ def best_allowed(scores: jax.Array, mask: Any) -> jax.Array:
 def q_targets(
     reward: Any, discount: Any, next_values: jax.Array, next_scores: jax.Array, next_mask: Any
 ) -> jax.Array:
-    """[B]. `next_scores` chooses the next action and `next_values` prices it: both [B, choices]."""
+    """TD targets, [B]: the `next_values` of the action with the best `next_scores`, both [B, A]."""
     return jnp.asarray(reward + discount * pick(next_values, best_allowed(next_scores, next_mask)))
 
 
 def greedy_entropy(epsilon: Any, choices: jax.Array) -> jax.Array:
-    """Of epsilon-greedy acting among this many allowed choices."""
+    """The entropy of an epsilon-greedy policy with this many allowed choices."""
     other = epsilon / choices
     return entr(1 - epsilon + other) + (choices - 1) * entr(other)
 
@@ -139,42 +139,38 @@ def replay_weights(priorities: Array, beta: float) -> Array:
     return np.asarray((priorities.min(axis=-1, keepdims=True) / priorities) ** beta, np.float32)
 
 
-class Lesson(NamedTuple):
-    """The input to one gradient step."""
-
-    batch: Batch
-    weight: Array  # [B]
-    moves_target: Array  # []
+class DQNBatch(NamedTuple):
+    batch: TDBatch
+    weight: Array  # [B], the importance weights of prioritised replay
+    moves_target: Array  # [], whether this gradient step also updates the target network
 
 
 def gradient_step(
-    state: State[QNetwork], lesson: Lesson, context: Context
-) -> tuple[State[QNetwork], Outputs]:
-    batch, (features, settings) = lesson.batch, context
+    state: TrainState[QNetwork], inputs: DQNBatch, context: Context
+) -> tuple[TrainState[QNetwork], Outputs]:
+    (batch, weight, moves_target), (features, settings) = inputs, context
 
     def values_after(network: QNetwork) -> jax.Array:
-        _, memory = batch.before(network.trunk, features)
-        return network.head(batch.after(network.trunk, features, memory))
+        _, memory = batch.steps.encode(network.trunk, features)
+        return network.head(network.trunk(features(batch.next_obs), memory)[0])
 
     next_values = values_after(state.target)
     next_scores = values_after(state.weights) if state.weights.head.double else next_values
     reward, discount = jnp.sum(batch.reward, axis=-1), batch.discount[:, 0]
     targets = q_targets(reward, discount, next_values, next_scores, batch.next_mask)
 
-    def loss(network: QNetwork) -> tuple[jax.Array, Outputs]:
-        x, _ = batch.before(network.trunk, features)
-        values = pick(network.head(x), jnp.asarray(batch.discrete[:, 0]))
-        # Not Huber's loss, which plays down the rare, large errors that mark an episode's end.
-        total = jnp.mean(lesson.weight * jnp.square(values - targets)) / 2
-        return total, {"loss": total, "value_mean": jnp.mean(values), "error": values - targets}
+    def loss(network: QNetwork) -> Outputs:
+        x, _ = batch.steps.encode(network.trunk, features)
+        values = pick(network.head(x), jnp.asarray(batch.steps.discrete[:, 0]))
+        # Not the Huber loss, which would down-weight the rare, large errors at an episode's end.
+        total = jnp.mean(weight * jnp.square(values - targets)) / 2
+        return {"loss": total, "value_mean": jnp.mean(values), "error": values - targets}
 
-    gradients, outputs = jax.grad(loss, has_aux=True)(state.weights)
-    weights, optimizer = adam_step(
-        state.weights, state.optimizer, gradients, settings["lr"], settings["max_grad_norm"]
-    )
-    target = optax.incremental_update(weights, state.target, settings["tau"] * lesson.moves_target)
-    outputs["entropy"] = jnp.mean(greedy_entropy(settings["epsilon"], jnp.sum(batch.mask, axis=-1)))
-    return State(weights, optimizer, target), outputs
+    state, outputs = state.minimize(loss, settings)
+    target = optax.incremental_update(state.weights, state.target, settings["tau"] * moves_target)
+    allowed = jnp.sum(batch.steps.mask, axis=-1)
+    outputs["entropy"] = jnp.mean(greedy_entropy(settings["epsilon"], allowed))
+    return state._replace(target=target), outputs
 
 
 # Update
@@ -199,15 +195,16 @@ class DQNAgent(TDAgent[QNetwork]):
         period = max(1, round(dqn.target_update_steps * self.cadence.updates_per_step))
         moves_target = (self.updates + 1 + np.arange(count)) % period == 0
 
-        outputs = self._descend(gradient_step, Lesson(batches, weight, moves_target), context)
+        outputs = self._train(gradient_step, DQNBatch(batches, weight, moves_target), context)
         if dqn.prioritized:
             priorities = (np.abs(outputs["error"]) + 1e-4) ** dqn.priority_alpha
             buffer.prioritize(ids.ravel(), priorities.ravel())
         return outputs
 
     def _head(self) -> EpsilonGreedy:
-        epsilon = self.live_settings()["epsilon"]
-        epsilon = 1 if self._is_untrained else 0 if self.algorithm.exploration else epsilon
+        epsilon = 0 if self.algorithm.exploration else self.live_settings()["epsilon"]
+        if self._is_untrained:
+            epsilon = 1
         numbers = (np.array(x, np.float32) for x in (epsilon, self.normalizer.reward_scale.mean()))
         return EpsilonGreedy(self.state.weights.head, *numbers)
 

@@ -23,7 +23,7 @@ class IMPALA(RolloutAlgorithm):
     rho_clip: LivePositive = 1.0
     """The cap on a step's importance weight. It sets which policy's values are learned."""
     trace_clip: LivePositive = 1.0
-    """The cap on how much of a later error flows back through a step."""
+    """The cap on V-trace's trace coefficient, c: how much of a later TD error flows back."""
 
     def create(self, spec: Spec, seed: int) -> "IMPALAAgent":
         return IMPALAAgent(self, spec, seed)

@@ -13,7 +13,6 @@ import numpy as np
 
 from paceline.algos.actor_critic import Objective, Targets
 from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
-from paceline.algos.shared.returns import importance_weights
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets.gradient_steps import Outputs
@@ -31,9 +30,9 @@ class PPO(RolloutAlgorithm):
     rollout_steps: Count = 1024
     epochs: Count = 10
     gae_lambda: LiveShare = 0.95
-    """From 0 to 1: how far real rewards are trusted over the critic."""
+    """GAE's lambda, from 0 to 1: how far real rewards are trusted over the critic."""
     clip: LiveNonNegative = 0.2
-    """How far from 1 an action's ratio of likelihoods may usefully move in one update."""
+    """The probability ratio is clipped to within this distance of 1."""
 
     def create(self, spec: Spec, seed: int) -> "PPOAgent":
         return PPOAgent(self, spec, seed)
@@ -42,7 +41,7 @@ class PPO(RolloutAlgorithm):
 def standardized(advantages: Array, returns: Array) -> Array:
     """Zero mean and unit deviation, unless the advantages are tiny beside the returns.
 
-    Then they are mostly the critic's own error, and blowing that up would undo a solved task.
+    Then they are mostly the critic's error, and amplifying that would undo a solved task.
     """
     least = _LEAST_DEVIATION * np.sqrt(np.mean(np.square(returns)))
     return np.asarray((advantages - advantages.mean()) / (max(advantages.std(), least) + 1e-8))
@@ -68,11 +67,6 @@ class PPOAgent(RolloutAgent):
     _objective = Objective(policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
-        advantages = rollout.advantages(settings["gae_lambda"])
-        returns = rollout.value + advantages
-        return Targets(
-            log_prob=rollout.log_prob,
-            importance=importance_weights(rollout.log_prob, rollout.acting_log_prob),
-            advantage=standardized(advantages.sum(axis=1), returns.sum(axis=1)),
-            value=returns,
-        )
+        targets = rollout.gae_targets(settings["gae_lambda"])
+        advantage = standardized(targets.advantage, targets.value.sum(axis=1))
+        return targets._replace(advantage=advantage)

@@ -1,8 +1,8 @@
 """What the on-policy algorithms share: their settings, and minibatches from one rollout.
 
 Learning overlaps acting, so a rollout comes from slightly older weights than those it trains.
-It is therefore assessed afresh at the start of each update, and each algorithm says how it allows
-for the gap.
+So its log-probabilities and values are recomputed at the start of each update, and each algorithm
+makes its own off-policy correction.
 """
 
 from abc import abstractmethod
@@ -15,25 +15,22 @@ import numpy as np
 from pydantic import model_validator
 
 from paceline.agents.agent import Cadence, Progress
-from paceline.algos.actor_critic import (
-    Actor,
-    Assessment,
-    Batch,
-    Networks,
-    Objective,
-    Targets,
-    assess,
-    gradient_step_for,
-    recall,
-)
+from paceline.algos import actor_critic
+from paceline.algos.actor_critic import Actor, ActorCritic, Minibatch, Objective, Targets
+from paceline.algos.shared.network_agent import StepBatch
 from paceline.algos.shared.open_episodes import OpenEpisodes
-from paceline.algos.shared.returns import discounted_sums, generalized_advantages
-from paceline.algos.shared.settings import GuidedAlgorithm
+from paceline.algos.shared.returns import (
+    discounted_sums,
+    generalized_advantages,
+    importance_weights,
+)
+from paceline.algos.shared.settings import RewardModelAlgorithm
 from paceline.algos.shared.value_agent import ValueAgent
 from paceline.core import seeds
 from paceline.core.batching import select
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
+from paceline.nets.gradient_steps import cached_partial
 from paceline.nets.layers import MLP, Activation
 from paceline.replay.buffer import Buffer
 from paceline.replay.storage import StepOrigins, Transitions
@@ -42,7 +39,7 @@ from paceline.settings.schedule import LiveNonNegative, LivePositive
 from paceline.settings.values import Count, Positive, Widths
 
 
-class RolloutAlgorithm(GuidedAlgorithm):
+class RolloutAlgorithm(RewardModelAlgorithm):
     default_envs = 8
     losses: ClassVar[tuple[str, ...]] = "loss", "policy_loss", "value_loss", "value_mean", "entropy"
 
@@ -59,16 +56,14 @@ class RolloutAlgorithm(GuidedAlgorithm):
     value_coef: LiveNonNegative = 0.5
     """The weight of the critic's loss."""
     max_grad_norm: LivePositive = 0.5
-    """A longer gradient is shortened to this."""
+    """Gradients are clipped to this global norm."""
     initial_std: Positive = 0.6
     """Of any continuous actions, on a scale where their bounds are -1 and 1."""
 
     @model_validator(mode="after")
     def _batch_fits_rollout(self) -> Self:
-        if (
-            self._were_chosen("batch_size", "rollout_steps")
-            and self.batch_size > self.rollout_steps
-        ):
+        is_too_large = self.batch_size > self.rollout_steps
+        if is_too_large and self._were_chosen("batch_size", "rollout_steps"):
             raise SettingError(
                 f"batch_size ({self.batch_size}) is larger than rollout_steps "
                 f"({self.rollout_steps}, summed over envs). Lower one or raise the other.",
@@ -91,7 +86,7 @@ class RolloutAlgorithm(GuidedAlgorithm):
 
 
 class Rollout(NamedTuple):
-    """N steps with each episode's adjacent, as an algorithm needs them to set its targets."""
+    """N steps, sorted by episode: what an algorithm computes its targets from."""
 
     reward: Array  # [N, streams], normalised
     terminated: Array  # [N, streams]
@@ -108,8 +103,14 @@ class Rollout(NamedTuple):
             self.reward, self.value, self.next_value, *ends, self.gamma, gae_lambda
         )
 
+    def gae_targets(self, gae_lambda: float) -> Targets:
+        """GAE advantages summed over the streams, and lambda returns as the value targets."""
+        advantages = self.advantages(gae_lambda)
+        importance = importance_weights(self.log_prob, self.acting_log_prob)
+        return Targets(self.log_prob, importance, advantages.sum(axis=1), self.value + advantages)
 
-class RolloutAgent(ValueAgent[Networks]):
+
+class RolloutAgent(ValueAgent[ActorCritic]):
     algorithm: RolloutAlgorithm
     _objective: Objective
 
@@ -119,13 +120,14 @@ class RolloutAgent(ValueAgent[Networks]):
         body = MLP(rng, widths, algorithm.activation, output_gain=0.01)
         log_std = np.full(spec.continuous, np.log(algorithm.initial_std), np.float32)
         critic = self._new_critic(algorithm, spec, rng, trunk.width)
-        networks = Networks(trunk, Actor(body, log_std, spec), critic)
+        networks = ActorCritic(trunk, Actor(body, log_std, spec), critic)
         super().__init__(algorithm, spec, seed, networks)
-        self._figures: dict[str, Array] = {}  # Of the latest rollout.
+        self._rollout_metrics: dict[str, Array] = {}  # Of the latest rollout.
         self._open_episodes = OpenEpisodes.none(algorithm.streams(spec))
 
     @abstractmethod
-    def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets: ...
+    def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
+        """The advantages and value targets, computed once for each rollout."""
 
     def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
         ids, continues = buffer.by_episode(buffer.take_new())
@@ -134,18 +136,19 @@ class RolloutAgent(ValueAgent[Networks]):
         remaining = updates or max(1, round(len(ids) * self.cadence.updates_per_step))
         steps, pause = buffer.transitions(ids), Progress(0, remaining, {})
         batch_of = yield from self._prepare(buffer, ids, steps, continues, pause)
-        step, context = gradient_step_for(self._objective), self._context()
-        elements = max(1, self.spec.continuous * self.algorithm.mean_entropy)
+        step, context = cached_partial(actor_critic.gradient_step, self._objective), self._context()
+        elements = max(1, self.spec.continuous) if self.algorithm.mean_entropy else 1
         context.settings["entropy_share"] = np.float32(1 / elements)
+
+        def sample(rng: np.random.Generator, shape: tuple[int, ...]) -> Any:
+            return select(steps, rng.integers(len(ids), size=shape))
+
         for rows in self._minibatches(len(ids), remaining):
-            batches = batch_of(rows)._replace(shown=self._shown(len(rows)))
-            outputs = self._descend(step, batches, context) | self._teach_signals(
-                lambda rng, shape: select(steps, rng.integers(len(ids), size=shape)),
-                context,
-                len(rows),
-            )
+            batches = batch_of(rows)._replace(demos=self._sample_demos(len(rows)))
+            outputs = self._train(step, batches, context)
+            outputs |= self._train_reward_models(sample, context, len(rows))
             remaining -= len(rows)
-            yield self._progress(outputs | self._figures, remaining)
+            yield self._progress(outputs | self._rollout_metrics, remaining)
 
     def arrays(self) -> dict[str, Array]:
         episodes = self._open_episodes
@@ -153,20 +156,21 @@ class RolloutAgent(ValueAgent[Networks]):
         return super().arrays() | (own if len(episodes.slots) else {})
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
-        # Emptied first: their number varies, so they have no part in the check of shapes.
+        # Emptied first, because their number varies and would fail the check of shapes.
         self._open_episodes = OpenEpisodes.none(self.algorithm.streams(self.spec))
         super().restore(arrays)
         if "open_episodes/slots" in arrays:
             saved = (arrays[f"open_episodes/{name}"] for name in OpenEpisodes._fields)
             self._open_episodes = OpenEpisodes(*saved)
 
-    def adopt(self, algo: str, arrays: Mapping[str, Array]) -> bool:
-        """A cloned policy has the same actor, but no critic, and too little noise to explore."""
-        if algo != "bc":
-            return super().adopt(algo, arrays)
-        taken = "weights/trunk/", "weights/actor/body/", "normalizer/obs"
-        self.restore(self.arrays() | {k: x for k, x in arrays.items() if k.startswith(taken)})
-        return True
+    def can_start_from(self, algo: str, arrays: Mapping[str, Array]) -> bool:
+        return super().can_start_from(algo, arrays) or _is_actor_only(arrays)
+
+    def start_from(self, arrays: Mapping[str, Array]) -> None:
+        if _is_actor_only(arrays):  # Keep our own `log_std`: a cloned one is too small to explore.
+            taken = "weights/trunk/", "weights/actor/body/", "normalizer/obs"
+            arrays = self.arrays() | {k: x for k, x in arrays.items() if k.startswith(taken)}
+        self.restore(arrays)
 
     def _new_critic(
         self, algorithm: RolloutAlgorithm, spec: Spec, rng: np.random.Generator, inputs: int
@@ -176,68 +180,73 @@ class RolloutAgent(ValueAgent[Networks]):
 
     def _prepare(
         self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
-    ) -> Generator[Progress, None, Callable[[Array], Batch]]:
-        """Work out what stays fixed during the update. Returns a function from rows to batches."""
-        steps, restarts = self._take_in(steps, buffer.origins(ids), continues)
-        weights, features = self.state.weights, self.normalizer.features
-        seen: Assessment = yield from self._assess(
-            lambda rows: assess(weights, features, select(steps, rows)), len(ids), pause
-        )
-        rewards, ends = self._weighted(steps.reward), self._ends(steps.terminated)
-        rollout = Rollout(rewards, ends, continues, steps.log_prob, *seen, self._gammas())
-        whole = Batch.of(steps, restarts, self._targets(rollout, self.live_settings()))
+    ) -> Generator[Progress, None, Callable[[Array], Minibatch]]:
+        """Compute the targets. Returns a function from row indices to minibatches."""
+        steps, restarts = self._observe(steps, buffer.origins(ids), continues)
+
+        def estimate_rows(rows: Array) -> Any:
+            inputs = self.normalizer.features, select(steps, rows)
+            return actor_critic.estimate(self.state.weights, *inputs)
+
+        log_prob, value, next_value = yield from self._estimate(estimate_rows, len(ids), pause)
+        rewards, ends = self._weighted(steps.reward), self._stream_ends(steps.terminated)
+        estimates = log_prob, value, next_value
+        rollout = Rollout(rewards, ends, continues, steps.log_prob, *estimates, self._gammas())
+        targets = self._targets(rollout, self.live_settings())
+        whole = Minibatch(StepBatch.of(steps, restarts), targets)
         return lambda rows: select(whole, rows)
 
-    def _take_in(
+    def _observe(
         self, steps: Transitions, where: StepOrigins, continues: Array
     ) -> tuple[Transitions, Array]:
-        """Move the normaliser, and bring rewards and memories up to date. Also gives restarts."""
+        """Update the normaliser, and recompute rewards and memories. Also returns `restarts`."""
         self.normalizer.observe(steps.obs)
         steps = steps._replace(reward=self._rewards(steps))
         if self.algorithm.normalize_rewards:
             self._measure_returns(steps.reward, where, continues)
-        self._figures = self._reward_means(steps.reward)
+        self._rollout_metrics = self._reward_means(steps.reward)
         restarts = ~np.roll(continues, 1)
         if self.algorithm.memory:
-            steps = steps._replace(memory=self._refreshed_memory(steps, restarts))
+            steps = steps._replace(memory=self._recomputed_memory(steps, restarts))
         return steps, restarts
 
     def _measure_returns(self, rewards: Array, where: StepOrigins, continues: Array) -> None:
-        """Move the reward scale by these steps' returns, and by what they add to earlier ones."""
+        """Update the reward scale with these steps' returns, and what they add to earlier ones."""
         gammas, normalizer = self._gammas(), self.normalizer
         returns = discounted_sums(rewards, gammas * continues[:, None])
-        measured = self._measured(returns)
+        measured = self._scale_inputs(returns)
         usual = np.where(normalizer.is_usual_reward(measured), returns, 0)
         self._open_episodes, growth = self._open_episodes.extended(where, continues, usual, gammas)
-        # `_measured` is linear, so applying it along both axes turns products into its squares.
-        normalizer.revise_rewards(np.diagonal(self._measured(self._measured(growth).T)))
+        # `_scale_inputs` is linear, so applying it along both axes turns products into its squares.
+        normalizer.revise_rewards(np.diagonal(self._scale_inputs(self._scale_inputs(growth).T)))
         normalizer.observe_rewards(measured)
 
-    def _assess(
-        self, assess_rows: Callable[[Array], Any], count: int, pause: Progress
+    def _estimate(
+        self, estimate_rows: Callable[[Array], Any], count: int, pause: Progress
     ) -> Generator[Progress, None, Any]:
-        """A block at a time, with a pause between them. Returns the blocks' answers, joined."""
+        """Join (log_prob, value, ...) from each block of rows, and yield between the blocks."""
         parts: list[Any] = []
         for rows in self._blocks(count):
             if parts:
                 yield pause
-            parts.append(assess_rows(rows))
-        seen = type(parts[0])(*(np.concatenate(x)[:count] for x in zip(*parts, strict=True)))
-        self._figures["value_mean"] = self._in_envs_units(seen.value[:, 0].mean(keepdims=True))
-        return seen
+            parts.append(estimate_rows(rows))
+        log_prob, value, *rest = (np.concatenate(x)[:count] for x in zip(*parts, strict=True))
+        self._rollout_metrics["value_mean"] = self._in_envs_units(value[:, 0].mean(keepdims=True))
+        return log_prob, value, *rest
 
     def _blocks(self, count: int) -> Iterator[Array]:
-        """All of one size, so that they share their compiled code. The last row pads."""
+        """Row indices in blocks of one size, which compiles once. The last row is the padding."""
         size = min(self.algorithm.rollout_steps, max(self.algorithm.batch_size, 512))
         for start in range(0, count, size):
             yield np.minimum(np.arange(start, start + size), count - 1)
 
-    def _refreshed_memory(self, steps: Transitions, restarts: Array) -> Array:
-        """The memory before each row, as today's weights would have built it up."""
+    def _recomputed_memory(self, steps: Transitions, restarts: Array) -> Array:
+        """The recurrent state before each row, recomputed with the current weights."""
+        trunk, features = self.state.weights.trunk, self.normalizer.features
         memory = np.array(steps.memory)
         for rows in self._blocks(len(restarts)):
             inputs = select(steps.obs, rows), memory[rows], restarts[rows]
-            after = np.asarray(recall(self.state.weights.trunk, self.normalizer.features, *inputs))
+            after = np.asarray(actor_critic.unroll_memory(trunk, features, *inputs))
             leads_on = np.flatnonzero(~restarts[rows[0] + 1 : rows[0] + 1 + len(rows)])
             memory[rows[leads_on] + 1] = after[leads_on]
         return memory
@@ -262,3 +271,9 @@ class RolloutAgent(ValueAgent[Networks]):
 
     def _values(self, x: jax.Array, mask: Array) -> jax.Array:
         return jnp.asarray(self.state.weights.critic(x))
+
+
+def _is_actor_only(arrays: Mapping[str, Array]) -> bool:
+    """Whether a saved agent has an `Actor` and no critic, as behavioural cloning gives."""
+    parts = {key.split("/")[1] for key in arrays if key.startswith("weights/")}
+    return "weights/actor/log_std" in arrays and parts <= {"trunk", "actor"}

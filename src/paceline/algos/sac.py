@@ -1,8 +1,8 @@
 """Soft actor-critic (arXiv:1812.05905), for continuous, discrete and mixed actions.
 
-A critic prices a continuous action, and adds a term for each discrete choice. So the mean over
-the policy's choices is exact, and needs no sampling (arXiv:1910.07207). Each of the two parts of
-an action has its own learned temperature.
+A critic outputs Q(s, continuous action), plus one additive term for each discrete choice. So the
+expectation over discrete choices is exact, and needs no sampling (arXiv:1910.07207). The continuous
+and the discrete part of an action each have a learned temperature.
 """
 
 from typing import Annotated, Any, NamedTuple
@@ -15,16 +15,16 @@ import optax
 from pydantic import Field
 
 from paceline.algos.shared import cloning
-from paceline.algos.shared.network_agent import Context, State
-from paceline.algos.shared.settings import GuidedAlgorithm
-from paceline.algos.shared.td import Batch, TDAgent, TDAlgorithm
+from paceline.algos.shared.network_agent import StepBatch
+from paceline.algos.shared.settings import RewardModelAlgorithm
+from paceline.algos.shared.td import TDAgent, TDAlgorithm, TDBatch
 from paceline.core import seeds
 from paceline.core.codecs import ActionCodec
 from paceline.core.policy import Decision
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets.distributions import Branches, one_hot, squashed_normal, to_normal
-from paceline.nets.gradient_steps import Outputs, adam_step
+from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
 from paceline.replay.buffer import Buffer
@@ -43,7 +43,7 @@ _ContinuousEntropy = Annotated[Real, Field(lt=0.69)]  # Uniform noise has ln 2.
 _DiscreteEntropy = Annotated[Real, Field(ge=0, lt=1)]
 
 
-class SAC(TDAlgorithm, GuidedAlgorithm):
+class SAC(TDAlgorithm, RewardModelAlgorithm):
     losses = "loss", "policy_loss", "value_loss", "value_mean", "entropy"
 
     hidden: Widths = (128, 128)
@@ -53,7 +53,7 @@ class SAC(TDAlgorithm, GuidedAlgorithm):
     updates_per_step: LivePositive = 1.0
     tau: LiveShare = 0.005
     initial_temperature: Positive = 0.2
-    """The first weight of entropy against normalised reward."""
+    """The initial weight of entropy against normalised reward."""
     target_entropy: Annotated[float | Schedule, Changeable(_ContinuousEntropy)] = -1.0
     """For each continuous element. The temperature is tuned to hold the policy there."""
     target_entropy_share: Annotated[float | Schedule, Changeable(_DiscreteEntropy)] = 0.2
@@ -71,59 +71,58 @@ class SAC(TDAlgorithm, GuidedAlgorithm):
 # Networks
 
 
-class Draw(NamedTuple):
-    """An action as a critic takes it, and what the policy's randomness is worth."""
+class ActionSample(NamedTuple):
+    """An action sampled from the policy, in the form that a critic takes, and its entropy."""
 
     continuous: jax.Array  # [N, continuous]
-    odds: jax.Array  # [N, choices]
+    probs: jax.Array  # [N, choices]
     entropy: jax.Array  # [N, 2]: an estimate for the continuous part, and the discrete part's
 
 
-class Actor(eqx.Module):
+class SACActor(eqx.Module):
     body: MLP
     spec: Spec = eqx.field(static=True)
 
     def __call__(self, x: jax.Array, mask: Any) -> tuple[jax.Array, jax.Array, Branches]:
-        """The Gaussian's mean and log deviation before the squashing, and the discrete part."""
+        """The Gaussian's mean and log std before the tanh, and the discrete distribution."""
         size = self.spec.continuous
         mean, log_std, logits = jnp.split(self.body(x), [size, 2 * size], axis=-1)
-        return (
-            mean,
-            jnp.clip(log_std, *LOG_STD_RANGE),
-            Branches.of(logits, mask, self.spec.branches),
-        )
+        log_std = jnp.clip(log_std, *LOG_STD_RANGE)
+        return mean, log_std, Branches.of(logits, mask, self.spec.branches)
 
-    def draw(self, x: jax.Array, mask: Any, noise: Any) -> Draw:
+    def sample(self, x: jax.Array, mask: Any, noise: Any) -> ActionSample:
         mean, log_std, branches = self(x, mask)
         continuous, log_prob = squashed_normal(mean, log_std, noise)
         entropy = jnp.stack([-log_prob, branches.entropy()], axis=-1)
-        return Draw(continuous, jnp.exp(branches.joined()), entropy)
+        return ActionSample(continuous, jnp.exp(branches.joined()), entropy)
 
-    def mistakes(self, x: jax.Array, shown: cloning.Shown) -> tuple[jax.Array, jax.Array]:
-        mean, _, branches = self(x, shown.mask)
-        return jnp.tanh(mean) - shown.continuous, branches.log_prob(shown.discrete)
+    def demo_errors(self, x: jax.Array, demos: StepBatch) -> tuple[jax.Array, jax.Array]:
+        mean, _, branches = self(x, demos.mask)
+        return jnp.tanh(mean) - demos.continuous, branches.log_prob(demos.discrete)
 
 
-class Critics(eqx.Module):
+class TwinCritics(eqx.Module):
     twins: tuple[MLP, MLP]
 
-    def __call__(self, x: jax.Array, continuous: Any, odds: jax.Array) -> jax.Array:
-        """[2, N, streams]. `odds` is one-hot for an action taken, or else the policy's."""
+    def __call__(self, x: jax.Array, continuous: Any, probs: jax.Array) -> jax.Array:
+        """Q-values, [2, N, streams]. `probs` is one-hot for a taken action, or the policy's."""
         inputs = jnp.concatenate([x, continuous], axis=-1)
-        terms = jnp.stack([twin(inputs) for twin in self.twins])
-        terms = terms.reshape(2, len(x), -1, 1 + odds.shape[1])
-        return terms[..., 0] + jnp.sum(terms[..., 1:] * odds[:, None], axis=-1)
+        terms = jnp.stack([critic(inputs) for critic in self.twins])
+        terms = terms.reshape(2, len(x), -1, 1 + probs.shape[1])
+        return terms[..., 0] + jnp.sum(terms[..., 1:] * probs[:, None], axis=-1)
 
 
-class Networks(NamedTuple):
+class SACNetworks(NamedTuple):
     trunk: Trunk
-    actor: Actor
-    critics: Critics
+    actor: SACActor
+    critics: TwinCritics
     log_temperature: Any  # [2]
 
 
-class Explorer(NamedTuple):
-    actor: Actor
+class SACHead(NamedTuple):
+    """The policy's `Head`. During warm-up, `at_random` replaces the actor with uniform actions."""
+
+    actor: SACActor
     at_random: Any
 
     def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
@@ -138,7 +137,7 @@ class Explorer(NamedTuple):
             jnp.where(self.at_random, uniform.sample(choice_noise), branches.sample(choice_noise)),
         )
 
-    def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
+    def score(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
         return self.actor(x, mask)[2].joined(), jnp.zeros(len(x))
 
 
@@ -146,13 +145,16 @@ class Explorer(NamedTuple):
 
 
 def soft_targets(reward: Any, discount: Any, next_values: jax.Array, bonus: jax.Array) -> jax.Array:
-    """[B, streams], from twin `next_values`, [2, B, streams]. The streams share `bonus`, [B]."""
+    """Clipped double-Q targets, [B, streams], from both critics' `next_values`, [2, B, streams].
+
+    The entropy `bonus`, [B], is divided equally among the streams.
+    """
     shared = bonus[:, None] / next_values.shape[-1]
     return jnp.asarray(reward + discount * (jnp.min(next_values, axis=0) + shared))
 
 
 def actor_loss(values: jax.Array, bonus: jax.Array) -> jax.Array:
-    """`values` is [2, B, streams], of actions that the policy has just drawn."""
+    """`values` is [2, B, streams], for freshly sampled actions, and `bonus` their entropy's."""
     return -jnp.mean(bonus + jnp.sum(jnp.min(values, axis=0), axis=-1))
 
 
@@ -162,52 +164,48 @@ def temperature_loss(log_temperature: Any, entropy: jax.Array, target: Any) -> j
 
 
 def target_entropies(spec: Spec, mask: Any, settings: dict[str, Any]) -> jax.Array:
-    """[2]. Forbidden choices do not count, since no temperature could bring them about."""
+    """[2]: continuous and discrete. Masked choices do not count, since they cannot be taken."""
     most = jnp.mean(Branches.of(jnp.zeros(mask.shape), mask, spec.branches).entropy())
-    return jnp.stack(
-        [settings["target_entropy"] * spec.continuous, settings["target_entropy_share"] * most]
-    )
+    continuous = settings["target_entropy"] * spec.continuous
+    return jnp.stack([continuous, settings["target_entropy_share"] * most])
 
 
-class Lesson(NamedTuple):
-    """The input to one gradient step."""
-
-    batch: Batch
-    noise: Array  # [2, B, continuous], standard normal
-    shown: cloning.Shown | None
+class SACBatch(NamedTuple):
+    batch: TDBatch
+    noise: Array  # [2, B, continuous], standard normal: for the next action and the current one
+    demos: StepBatch | None
 
 
 def gradient_step(
-    state: State[Networks], lesson: Lesson, context: Context
-) -> tuple[State[Networks], Outputs]:
-    (batch, noise, shown), (features, settings), fixed = lesson, context, state.weights
-    spec, temperature = fixed.actor.spec, jnp.exp(fixed.log_temperature)
+    state: TrainState[SACNetworks], inputs: SACBatch, context: Context
+) -> tuple[TrainState[SACNetworks], Outputs]:
+    (batch, noise, demos), (features, settings), fixed = inputs, context, state.weights
+    steps, spec, temperature = batch.steps, fixed.actor.spec, jnp.exp(fixed.log_temperature)
 
-    # Each term reaches only its own part of `networks`, so one backward pass serves all three.
-    # The trunk is the critics' part.
-    def loss(networks: Networks) -> tuple[jax.Array, Outputs]:
-        x, memory = batch.before(networks.trunk, features)
-        next_x = batch.after(fixed.trunk, features, jax.lax.stop_gradient(memory))
-        then = fixed.actor.draw(next_x, batch.next_mask, noise[0])
-        next_values = state.target(next_x, then.continuous, then.odds)
-        next_bonus = jnp.sum(then.entropy * temperature, axis=-1)
+    # Each of the three losses depends on only its own part of `networks`, and reads the others from
+    # `fixed`, so one backward pass serves all. The critics' loss trains the trunk.
+    def loss(networks: SACNetworks) -> Outputs:
+        x, memory = steps.encode(networks.trunk, features)
+        next_x, _ = fixed.trunk(features(batch.next_obs), jax.lax.stop_gradient(memory))
+        next_action = fixed.actor.sample(next_x, batch.next_mask, noise[0])
+        next_values = state.target(next_x, next_action.continuous, next_action.probs)
+        next_bonus = jnp.sum(next_action.entropy * temperature, axis=-1)
         targets = soft_targets(batch.reward, batch.discount, next_values, next_bonus)
-        values = networks.critics(x, batch.continuous, one_hot(batch.discrete, spec.branches))
+        values = networks.critics(x, steps.continuous, one_hot(steps.discrete, spec.branches))
         value_loss = jnp.mean(jnp.square(values - targets))
 
         x = jax.lax.stop_gradient(x)
-        now = networks.actor.draw(x, batch.mask, noise[1])
-        bonus = jnp.sum(now.entropy * temperature, axis=-1)
-        policy_loss = actor_loss(fixed.critics(x, now.continuous, now.odds), bonus)
+        action = networks.actor.sample(x, steps.mask, noise[1])
+        bonus = jnp.sum(action.entropy * temperature, axis=-1)
+        policy_loss = actor_loss(fixed.critics(x, action.continuous, action.probs), bonus)
 
-        entropy = jax.lax.stop_gradient(jnp.mean(now.entropy, axis=0))
-        wanted = target_entropies(spec, batch.mask, settings)
-        total = (
-            value_loss + policy_loss + temperature_loss(networks.log_temperature, entropy, wanted)
-        )
-        cloned = cloning.extra_loss(networks.trunk, networks.actor, context, shown)
+        entropy = jax.lax.stop_gradient(jnp.mean(action.entropy, axis=0))
+        target_entropy = target_entropies(spec, steps.mask, settings)
+        total = value_loss + policy_loss
+        total += temperature_loss(networks.log_temperature, entropy, target_entropy)
+        cloned = cloning.extra_loss(networks.trunk, networks.actor, context, demos)
         total += settings.get("cloning", 0) * cloned.get("cloning_loss", 0)
-        return total, {
+        return {
             "loss": total,
             **cloned,
             "policy_loss": policy_loss,
@@ -218,41 +216,41 @@ def gradient_step(
             **({"discrete_temperature": temperature[1]} if spec.branches else {}),
         }
 
-    gradients, outputs = jax.grad(loss, has_aux=True)(state.weights)
-    weights, optimizer = adam_step(state.weights, state.optimizer, gradients, settings["lr"])
-    target = optax.incremental_update(weights.critics, state.target, settings["tau"])
-    return State(weights, optimizer, target), outputs
+    state, outputs = state.minimize(loss, settings)
+    target = optax.incremental_update(state.weights.critics, state.target, settings["tau"])
+    return state._replace(target=target), outputs
 
 
 # Update
 
 
-class SACAgent(TDAgent[Networks]):
+class SACAgent(TDAgent[SACNetworks]):
     algorithm: SAC
 
     def __init__(self, sac: SAC, spec: Spec, seed: int) -> None:
         rng, trunk = seeds.generator(seed, "weights"), sac.new_trunk(spec, seed)
         size, choices = spec.continuous, sum(spec.branches)
         widths = (trunk.width, *sac.hidden, 2 * size + choices)
-        actor = Actor(MLP(rng, widths, sac.activation, output_gain=0.01), spec)
+        actor = SACActor(MLP(rng, widths, sac.activation, output_gain=0.01), spec)
         widths = (trunk.width + size, *sac.hidden, sac.streams(spec) * (1 + choices))
         first, second = (MLP(rng, widths, sac.activation, output_gain=0.1) for _ in range(2))
         log_temperature = np.full(2, np.log(sac.initial_temperature), np.float32)
-        networks = Networks(trunk, actor, Critics((first, second)), log_temperature)
+        networks = SACNetworks(trunk, actor, TwinCritics((first, second)), log_temperature)
         super().__init__(sac, spec, seed, networks, target=networks.critics)
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
         rng, rows = self._generator(), self.algorithm.batch_size
         _, batches = self._sample(buffer, rng, count)
         noise = rng.standard_normal((count, 2, rows, self.spec.continuous), np.float32)
-        outputs = self._descend(gradient_step, Lesson(batches, noise, self._shown(count)), context)
-        return outputs | self._teach_signals(buffer.random_steps, context, count)
+        inputs = SACBatch(batches, noise, self._sample_demos(count))
+        outputs = self._train(gradient_step, inputs, context)
+        return outputs | self._train_reward_models(buffer.random_steps, context, count)
 
-    def _head(self) -> Explorer:
-        return Explorer(self.state.weights.actor, np.array(self._is_untrained))
+    def _head(self) -> SACHead:
+        return SACHead(self.state.weights.actor, np.array(self._is_untrained))
 
     def _values(self, x: jax.Array, mask: Array) -> jax.Array:
         """The soft value, which counts the entropy of later steps as reward."""
         networks = self.state.weights
-        usual = networks.actor.draw(x, mask, noise=0.0)
-        return jnp.min(networks.critics(x, usual.continuous, usual.odds), axis=0)
+        action = networks.actor.sample(x, mask, noise=0.0)
+        return jnp.min(networks.critics(x, action.continuous, action.probs), axis=0)

@@ -1,1 +1,1 @@
-"""Specs, rows, storage and the agent interface. NumPy only."""
+"""Spaces, specs, the row format, codecs and the array file format. NumPy only."""

@@ -39,11 +39,13 @@ class Archive(NamedTuple):
 
 
 def write(path: Path, archive: Archive) -> None:
-    """Straight from the arrays. The library's writer would copy them all, holding the GIL."""
+    """Write a safetensors file, atomically and durably."""
+    # Not `safetensors.numpy.save_file`. For 200 MB, version 0.5 takes 190 MB more memory and holds
+    # the GIL for 0.4 to 0.7 s. Version 0.8 is as fast as this, but its I/O errors have no errno,
+    # its files have mode 0600, and it writes to a temporary file that our clean-up would miss.
     arrays, own = checked(archive.arrays), {"version": FORMAT_VERSION, **archive.header}
-    if dtypes := {
-        k: _describe(x.dtype) for k, x in arrays.items() if x.dtype not in _NATIVE_DTYPES
-    }:
+    dtypes = {k: _describe(x.dtype) for k, x in arrays.items() if x.dtype not in _NATIVE_DTYPES}
+    if dtypes:
         own["dtypes"] = dtypes
     header = json.dumps(own)
     index: dict[str, Any] = {"__metadata__": {"paceline": header, "sha256": digest(arrays, header)}}
@@ -88,13 +90,13 @@ def read(path: Path) -> Archive:
 
 
 def read_header(path: Path) -> dict[str, Any]:
-    """Quick, but not checked against the checksum."""
+    """The header alone. Fast, but not verified against the checksum."""
     with _opened(path) as (_, text, _):
         return dict(json.loads(text))
 
 
 def stated_size(path: Path) -> int | None:
-    """How long its index says that the file is, if that much can be read."""
+    """The file's size in bytes according to its index, or None if the index is unreadable."""
     with (
         contextlib.suppress(OSError, ValueError, LookupError, TypeError, AttributeError),
         path.open("rb") as file,
@@ -151,7 +153,7 @@ def _describe(dtype: np.dtype[Any]) -> str:
 
 
 def _dtype(description: str) -> np.dtype[Any]:
-    import ml_dtypes  # noqa: F401  It teaches NumPy the names of JAX's types.
+    import ml_dtypes  # noqa: F401  Registers JAX's dtypes, such as bfloat16, with NumPy.
 
     dtype: np.dtype[Any] = np.lib.format.descr_to_dtype(ast.literal_eval(description))
     if dtype.hasobject:

@@ -2,7 +2,7 @@
 
 import time
 
-_LONGEST_GAP = 1.0  # Whoever watches a deadline polls far more often than this.
+_LONGEST_GAP = 1.0  # Seconds. Deadlines are polled far more often, so a longer gap is a suspend.
 
 
 class AwakeClock:
@@ -10,6 +10,6 @@ class AwakeClock:
         self.polled_at = time.monotonic()
 
     def poll(self) -> float:
-        """The seconds since the last poll, of which a long gap counts only as a short one."""
+        """Seconds since the last poll, capped at `_LONGEST_GAP`."""
         before, self.polled_at = self.polled_at, time.monotonic()
         return min(self.polled_at - before, _LONGEST_GAP)

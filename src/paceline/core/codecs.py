@@ -13,6 +13,10 @@ from paceline.core.specs import Spec, leaf_name
 from paceline.errors import InputError
 
 
+class ShapeError(InputError):
+    """An array's shape differs from the one that its space declares."""
+
+
 class ObservationCodec:
     """Flattens observations and masks, and refuses those that contradict the declared spaces."""
 
@@ -34,7 +38,7 @@ class ObservationCodec:
         return [read(obs) for read in self._readers]
 
     def stack(self, observations: Sequence[Any]) -> Observations:
-        """A batch for a policy. NaN is refused here, since no worker has stood in its way."""
+        """A batch for a policy. It checks for NaN, since no worker has checked these."""
         batch = {}
         for (name, dtype), read in zip(self._dtypes.items(), self._readers, strict=True):
             batch[name] = np.array(list(map(read, observations)), dtype)
@@ -84,7 +88,7 @@ class ActionCodec:
         self._space = spec.actions
         leaves = [leaf for _, leaf in spec.actions.leaves()]
         boxes = [leaf for leaf in leaves if leaf.kind == "Box"]
-        self._leaves: list[tuple[Space, slice]] = []  # With its columns in its part of an action.
+        self._leaves: list[tuple[Space, slice]] = []  # With its continuous or discrete columns.
         for leaf in leaves:
             alike = (x for x, _ in self._leaves if (x.kind == "Box") == (leaf.kind == "Box"))
             start = sum(x.size for x in alike)
@@ -123,7 +127,7 @@ class ActionCodec:
         return continuous[0], discrete[0]
 
     def from_leaves(self, arrays: Sequence[Array]) -> tuple[Array, Array]:
-        """The inverse of `leaves`. What lies beyond a bound is put on it."""
+        """The inverse of `leaves`. Continuous values are clipped to their bounds."""
         count = len(arrays[0])
         boxes, others = [np.zeros((count, 0))], [np.zeros((count, 0), np.int64)]
         for array, (leaf, _) in zip(arrays, self._leaves, strict=True):
@@ -137,7 +141,7 @@ class ActionCodec:
         return continuous, discrete.astype(np.int32)
 
     def leaves(self, continuous: Any, discrete: Any, xp: Any = np) -> list[Any]:
-        """Each array of the env's action, [N, *shape]. `xp` may be a NumPy that traces."""
+        """Each array of the env's action, [N, *shape]. `xp` is `numpy` or `jax.numpy`."""
         if self._centre.size:
             continuous = self._centre + self._radius * continuous
             continuous = xp.minimum(xp.maximum(continuous, self._env_low), self._env_high)
@@ -153,7 +157,7 @@ class ActionCodec:
         return arrays
 
     def decode(self, actions: Records) -> list[Any]:
-        """One env action for each record. Always inside the space, and never shared."""
+        """One env action for each record. Each is inside the space and aliases no other."""
         if self._space.kind == "Discrete":  # The usual case is quickest as plain Python.
             start = int(self._space.low[0])
             return [start + row[0] for row in actions["discrete"].tolist()]
@@ -182,7 +186,7 @@ def _mask_values(mask: Any, space: Space, name: str) -> Array:
 
 
 def _flatten(mask: Any, space: Space) -> Array:
-    """A mask is flat, or else shaped like the action space. A dict is followed by key."""
+    """A mask is either flat or structured like the action space. Dicts are matched by key."""
     if space.kind == "Box":
         return np.zeros(0)
     if mask is None:
@@ -226,7 +230,7 @@ def _reader(name: str, path: Path, leaf: Space) -> Callable[[Any], Array]:
             raise InputError(f"{name} is {reprlib.repr(obs)}. Use numbers, as {leaf} declares.")
         if array.shape != shape:
             if array.squeeze().shape != tuple(n for n in shape if n != 1):
-                raise InputError(
+                raise ShapeError(
                     f"{name} has shape {array.shape}, but {space} declares {shape}. "
                     "Change one to match the other."
                 )

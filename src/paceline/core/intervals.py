@@ -1,4 +1,4 @@
-"""Things that fall due at fixed step counts."""
+"""Detects when a step count passes a multiple of an interval."""
 
 
 def crosses(start: int, stop: int, interval: int | None) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 MAX_KEYS = 256
 SUM_SUFFIX = "/sum"
-"""A key that ends so is totalled, not averaged."""
+"""A key with this suffix is summed rather than averaged."""
 
 
 class MetricAccumulator:
@@ -25,7 +25,7 @@ class MetricAccumulator:
             self.add(key, total / weight, weight)
 
     def take(self) -> dict[str, tuple[float, float]]:
-        """The sums so far. The tally starts again from nothing."""
+        """Return the sums so far, and reset them."""
         sums, self.sums = self.sums, {}
         return sums
 

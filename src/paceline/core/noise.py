@@ -16,7 +16,7 @@ def uniform_noise(keys: Any, size: int) -> Any:
 
 
 def held(keys: Any, steps: int) -> Any:
-    """[N, 2] uint32, whose first column counts decisions -> keys that change every `steps`."""
+    """Keys that change only every `steps` decisions. [N, 2] uint32; column 0 counts decisions."""
     return keys if steps == 1 else keys // np.array([steps, 1], np.uint32)
 
 

@@ -13,7 +13,7 @@ LARGEST_BLOCK = 256
 
 
 class Decision(NamedTuple):
-    """A policy's answer for a batch of N agents. What it has no use for, it leaves out."""
+    """A policy's output for a batch of N agents. Fields that do not apply can be left out."""
 
     continuous: Any = 0
     """[N, spec.continuous], on a scale where the env's finite bounds are -1 and 1."""
@@ -26,7 +26,7 @@ class Decision(NamedTuple):
 
 
 class Policy(Protocol):
-    """Each row's answer depends on that row alone."""
+    """Each row's output depends on that row alone."""
 
     def __call__(
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
@@ -35,7 +35,7 @@ class Policy(Protocol):
 
 
 class Sound:
-    """Marks a policy that can only choose allowed actions, so that nobody spends time checking."""
+    """Marks a policy that always returns valid, unmasked actions, so `decide` skips its checks."""
 
 
 def decide(

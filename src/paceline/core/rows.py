@@ -3,9 +3,9 @@
 Rows are NumPy records, so that shared memory, segments and replay all hold the same bytes.
 A row (`Spec.row_dtype`) has:
 
-    env, agent    whose row it is. `agent` is a seat below `max_agents`, reused once it is free
-    group, team   who shares its rewards, and whose side it is on; 0 for none
-    reward        [streams], earned since this agent's previous row
+    env, agent    whose row it is. `agent` is a slot below `max_agents`, reused once it is free
+    group, team   the agents that share its rewards, and its team in self-play; 0 for none
+    reward        [streams], received since this agent's previous row
     group_reward  the part of that which every member of the group gets alike
     status        see `Status`
     mask          [sum(branches)], true where a discrete choice is allowed
@@ -37,11 +37,11 @@ class Status:
     FIRST: Final = 0
     MIDDLE: Final = 1
     TERMINATED: Final = 2
-    """Nothing follows, so the observation is worth zero."""
+    """The episode ended, so the observation's value is zero."""
     TRUNCATED: Final = 3
     """Cut short, so the value is bootstrapped from this final observation."""
     LOST: Final = 4
-    """A fault ended the episode. The row is blank, and the one before it bootstraps."""
+    """An env failure ended the episode. The row is blank, and the one before it bootstraps."""
 
     @classmethod
     def after(cls, terminated: Any, truncated: Any) -> int:
@@ -60,7 +60,7 @@ class Segment(NamedTuple):
 
     @classmethod
     def merge(cls, parts: Sequence["Segment"]) -> "Segment":
-        """Put in order. Each env's rows need only be so among themselves."""
+        """Join and sort by round, then env. Each env's rows must already be in order."""
         whole = cls.join(parts)
         order = np.lexsort((whole.rows["env"], whole.decisions["round"]))
         if (order[1:] > order[:-1]).all():
@@ -79,7 +79,7 @@ def completes_step(rows: Records) -> NDArray[np.bool_]:
 
 
 def are_all_middle(rows: Records) -> bool:
-    """The usual round, in which nothing began or ended. Quicker than either test above."""
+    """Whether no episode began or ended, as is usual. Faster than either test above."""
     return rows["status"].tobytes().count(Status.MIDDLE) == len(rows)
 
 

@@ -1,4 +1,4 @@
-"""Every random number in a run descends from its seed through `derive`."""
+"""Every random number in a run is derived from the run's seed through `derive`."""
 
 import hashlib
 

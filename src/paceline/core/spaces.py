@@ -55,7 +55,7 @@ class Space:
         return parts if self.kind == "Dict" else tuple(parts.values())
 
     def is_like(self, other: "Space") -> bool:
-        """Whether the same numbers mean the same in both. Floats of any precision are alike."""
+        """Whether kinds, shapes and bounds match. Float precision is ignored."""
         return self._outline() == other._outline()
 
     def _outline(self) -> list[tuple[Any, ...]]:
@@ -102,11 +102,10 @@ def describe(space: Any, role: Literal["observation", "action"]) -> Space:
         padded = getattr(space, "max_length", _USUAL_MAX_LENGTH), space.feature_space.low.size + 1
         return Space(kind, padded, "float32")
     if kind is None or kind == "Sequence":
+        hint = " Observations may also be a Sequence of a Box." if role == "observation" else ""
         raise InputError(
             f"The {role} space {space!r} is not supported. Use Box, Discrete, MultiDiscrete "
-            "or MultiBinary from gymnasium.spaces, alone or inside a Dict or Tuple."
-            + " Observations may also be a Sequence of a Box."
-            * (role == "observation")
+            f"or MultiBinary from gymnasium.spaces, alone or inside a Dict or Tuple.{hint}"
         )
     if kind in ("Dict", "Tuple"):
         items = space.spaces.items() if kind == "Dict" else enumerate(space.spaces)
@@ -126,9 +125,8 @@ def _bounds(space: Any, kind: Kind, role: str) -> tuple[tuple[float, ...], tuple
         if role == "observation":
             return (), ()  # Often loose or wrong, and never needed: normalisers measure instead.
         bounds = np.array([space.low, space.high], np.float64)
-        low, high = np.where(
-            abs(bounds) < _AS_GOOD_AS_INFINITE, bounds, np.copysign(np.inf, bounds)
-        )
+        is_finite = abs(bounds) < _AS_GOOD_AS_INFINITE
+        low, high = np.where(is_finite, bounds, np.copysign(np.inf, bounds))
     elif kind == "MultiBinary":
         low, high = np.zeros(space.shape), np.ones(space.shape)
     else:

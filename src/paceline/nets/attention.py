@@ -1,4 +1,4 @@
-"""One vector for a set of any size, whatever the order of its members."""
+"""Self-attention that encodes a set of any size as one vector, whatever its order."""
 
 import equinox as eqx
 import jax
@@ -28,7 +28,7 @@ class SetEncoder(eqx.Module):
         return int(self.mix.bias.shape[0]) + 1
 
     def __call__(self, members: jax.Array, present: jax.Array) -> jax.Array:
-        """[N, M, inputs] and [N, M] -> [N, W + 1]. The last column tells how many there are."""
+        """[N, M, inputs] and [N, M] -> [N, W + 1]. The last column is log(1 + members present)."""
         count, slots = present.shape
         x = self.embed(members.reshape(count * slots, -1))
         parts = self.project(_standardized(x)).reshape(count, slots, 3, HEADS, -1)
@@ -40,7 +40,7 @@ class SetEncoder(eqx.Module):
 
 
 def attend(queries: jax.Array, keys: jax.Array, values: jax.Array, present: jax.Array) -> jax.Array:
-    """Scaled dot-product attention over the members present. All but that are [N, M, heads, D]."""
+    """Scaled dot-product attention. `present` is [N, M], and the rest are [N, M, heads, D]."""
     scores = jnp.einsum("nqhd,nkhd->nhqk", queries, keys) / np.sqrt(queries.shape[-1])
     weights = jax.nn.softmax(masked(scores, present[:, None, None, :]), axis=-1)
     return jnp.einsum("nhqk,nkhd->nqhd", weights, values)

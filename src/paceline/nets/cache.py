@@ -1,6 +1,6 @@
-"""A private folder for compiled code, so that each thing is compiled once.
+"""A private folder for JAX's persistent compilation cache.
 
-Only Paceline's own processes turn it on. In a program of the user's, JAX's cache is theirs to set.
+Only Paceline's own processes turn it on. A user's program keeps its own JAX cache settings.
 """
 
 import contextlib
@@ -22,15 +22,14 @@ def want() -> None:
 
 
 def prepare(threads: int) -> Path | None:
-    """The folder to use, if one is wanted and nobody else could plant code in it."""
+    """The cache folder, or None if it is not wanted or another user could write to it."""
     if not _is_wanted:
         return None
     try:
         root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "paceline")
         root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if hasattr(os, "getuid") and (
-            root.stat().st_uid != os.getuid() or root.stat().st_mode & 0o22
-        ):
+        stat = root.stat()
+        if hasattr(os, "getuid") and (stat.st_uid != os.getuid() or stat.st_mode & 0o22):
             return None
         for entry in root.glob("*/*-cache"):
             with contextlib.suppress(FileNotFoundError):
@@ -44,7 +43,7 @@ def prepare(threads: int) -> Path | None:
 
 
 def _processor() -> str:
-    """Home folders are often shared between machines whose processors differ."""
+    """A hash of the CPU model, since machines with different CPUs often share a home folder."""
     description = [platform.machine(), platform.node()]
     with contextlib.suppress(OSError):
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0].splitlines()

@@ -26,7 +26,7 @@ def to_normal(uniform: jax.Array) -> jax.Array:
 
 
 def masked(scores: jax.Array, mask: jax.Array) -> jax.Array:
-    """`scores`, with the forbidden choices so low that nothing picks them."""
+    """`scores`, with a very low score for each choice that `mask` forbids."""
     return jnp.where(mask, scores, _FORBIDDEN)
 
 
@@ -69,7 +69,7 @@ class Branches(NamedTuple):
 
 
 class ClippedNormal(NamedTuple):
-    """A Gaussian whose tails are piled onto the bounds (arXiv:1802.07564).
+    """A Gaussian clipped to the bounds, each of which gets its tail's mass (arXiv:1802.07564).
 
     The likelihood is that of the action which the env received, not of a raw sample beyond it.
     """
@@ -94,7 +94,7 @@ class ClippedNormal(NamedTuple):
         return jnp.sum(jnp.where(at_low | at_high, jnp.log(tail + 1e-20), density), axis=-1)
 
     def error(self, action: Any) -> jax.Array:
-        """[N, D]: how far the mean is from `action`. Beyond a bound is as good as on it."""
+        """[N, D]: mean - `action`. Zero if `action` is on a bound and the mean lies beyond it."""
         gap = self.mean - action
         gap = jnp.where(action >= self.high, jnp.minimum(gap, 0), gap)
         return jnp.where(action <= self.low, jnp.maximum(gap, 0), gap)
@@ -109,8 +109,8 @@ def squashed_normal(
 ) -> tuple[jax.Array, jax.Array]:
     """A sample of tanh(Gaussian), [N, D], and its log-probability, [N]."""
     raw = mean + jnp.exp(log_std) * normal
-    log_slope = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))  # log(1 - tanh(raw)^2)
-    log_prob = -0.5 * normal**2 - log_std - _LOG_SQRT_2PI - log_slope
+    log_jacobian = 2 * (math.log(2) - raw - jax.nn.softplus(-2 * raw))  # log(1 - tanh(raw)^2)
+    log_prob = -0.5 * normal**2 - log_std - _LOG_SQRT_2PI - log_jacobian
     return jnp.tanh(raw), jnp.sum(log_prob, axis=-1)
 
 

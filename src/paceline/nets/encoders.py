@@ -14,7 +14,7 @@ from paceline.core.spaces import Space
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.attention import SetEncoder
-from paceline.nets.images import CNN, CnnName, picture_axes
+from paceline.nets.images import CNN, CnnName, image_axes
 from paceline.nets.normalizers import feature_shape
 from paceline.settings.parts import Part
 
@@ -24,20 +24,17 @@ _SET_WIDTH = 64
 
 
 class StandardEncoder(eqx.Module):
-    """A picture goes through a CNN, and a set through attention. Everything else is flattened."""
+    """An image goes through a CNN, and a set through attention. Everything else is flattened."""
 
     cnns: dict[str, CNN]
     sets: dict[str, SetEncoder]
     names: tuple[str, ...] = eqx.field(static=True)
 
     def __init__(self, rng: np.random.Generator, spec: Spec, cnn: CnnName) -> None:
-        pictures = {name: axes for name, x in spec.inputs.items() if (axes := picture_axes(x))}
-        self.names = tuple(spec.inputs)
-        self.cnns = {
-            name: CNN(rng, spec.inputs[name], axes, cnn)
-            for name, axes in pictures.items()
-            if cnn != "none"
-        }
+        self.names, self.cnns = tuple(spec.inputs), {}
+        for name, leaf in spec.inputs.items():
+            if cnn != "none" and (axes := image_axes(leaf)):
+                self.cnns[name] = CNN(rng, leaf, axes, cnn)
         shapes = {name: feature_shape(leaf) for name, leaf in spec.inputs.items()}
         sets = [name for name, leaf in spec.inputs.items() if leaf.kind == "Sequence"]
         plain = sum(math.prod(x) for name, x in shapes.items() if name not in (*self.cnns, *sets))
@@ -51,7 +48,7 @@ class StandardEncoder(eqx.Module):
         plain = [inputs[name].reshape(count, -1) for name in names]
         parts = plain + [cnn(inputs[name]) for name, cnn in sorted(self.cnns.items())]
         for name, encoder in sorted(self.sets.items()):
-            # Each member is read beside the agent's own numbers, such as where it stands.
+            # Append the agent's own vector features, such as its position, to each member.
             members, present = inputs[name][..., :-1], inputs[name][..., -1] > 0
             own = [jnp.broadcast_to(x[:, None], (*present.shape, x.shape[1])) for x in plain]
             parts.append(encoder(jnp.concatenate([members, *own], axis=-1), present))
@@ -59,7 +56,7 @@ class StandardEncoder(eqx.Module):
 
 
 def as_entities(spec: Spec) -> Spec:
-    """With every table of floats taken for a padded `Sequence`."""
+    """`spec`, with every 2-D float Box treated as a padded `Sequence`."""
 
     def convert(space: Space) -> Space:
         if space.kind == "Box" and len(space.shape) == 2 and space.dtype.startswith("float"):
@@ -75,13 +72,13 @@ def as_entities(spec: Spec) -> Spec:
 
 
 @dataclass(frozen=True, eq=False)
-class _Skeleton:
-    """What a user's module has besides weights. Equal skeletons share compiled code."""
+class _StaticPart:
+    """A user's module without its weights. Modules that are equal in this share compiled code."""
 
     tree: Any
 
     def __eq__(self, other: object) -> bool:
-        if self is other or not isinstance(other, _Skeleton):
+        if self is other or not isinstance(other, _StaticPart):
             return self is other
         with jax.ensure_compile_time_eval():
             return bool(eqx.tree_equal(self.tree, other.tree))
@@ -90,11 +87,11 @@ class _Skeleton:
         return 0
 
 
-class UsersEncoder(eqx.Module):
+class CustomEncoder(eqx.Module):
     """An Equinox module that maps one observation, in the env's own structure, to an array."""
 
     weights: Any
-    skeleton: _Skeleton = eqx.field(static=True)
+    static: _StaticPart = eqx.field(static=True)
     spec: Spec = eqx.field(static=True)
 
     def __init__(self, part: Part, spec: Spec, seed: int) -> None:
@@ -105,7 +102,7 @@ class UsersEncoder(eqx.Module):
             if not isinstance(module, eqx.Module):
                 raise TypeError(f"it gave a {type(module).__name__}, not an equinox.Module")
             self.weights, rest = eqx.partition(eqx.nn.inference_mode(module), eqx.is_inexact_array)
-            self.skeleton, self.spec = _Skeleton(rest), spec
+            self.static, self.spec = _StaticPart(rest), spec
             jax.eval_shape(lambda inputs: _encode(module, spec, inputs), example_inputs(spec))
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
@@ -115,7 +112,7 @@ class UsersEncoder(eqx.Module):
             ) from error
 
     def __call__(self, inputs: Inputs) -> jax.Array:
-        return _encode(eqx.combine(self.weights, self.skeleton.tree), self.spec, inputs)
+        return _encode(eqx.combine(self.weights, self.static.tree), self.spec, inputs)
 
 
 def example_inputs(spec: Spec) -> dict[str, Any]:
@@ -128,8 +125,8 @@ def output_width(encoder: Any, spec: Spec) -> int:
     return int(jax.eval_shape(lambda x: encoder(x), example_inputs(spec)).shape[1])
 
 
-def encoding_operations(encoder: Any, spec: Spec) -> float:
-    """The arithmetic in encoding one observation, which a count of weights would understate."""
+def encoder_flops(encoder: Any, spec: Spec) -> float:
+    """FLOPs to encode one observation. For a CNN, the number of weights would understate them."""
     if not jax.tree.leaves(encoder):
         return 0.0
     traced = jax.jit(lambda encoder, x: encoder(x)).lower(encoder, example_inputs(spec))
@@ -150,8 +147,8 @@ def _feature_space(spec: Spec) -> Any:
         children: list[Any] = [(key, convert(child)) for key, child in space.children]
         if not children:
             return spaces.Box(-np.inf, np.inf, feature_shape(space), np.float32)
-        return (
-            spaces.Dict(children) if space.kind == "Dict" else spaces.Tuple(dict(children).values())
-        )
+        if space.kind == "Dict":
+            return spaces.Dict(children)
+        return spaces.Tuple(dict(children).values())
 
     return convert(spec.observations)

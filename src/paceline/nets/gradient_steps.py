@@ -1,33 +1,75 @@
-"""Compiled learning: many gradient steps in one call, and the optimiser that takes them."""
+"""The training state, and a compiled loop that takes many gradient steps in one call."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.flatten_util import ravel_pytree
 
 from paceline.core.rows import Array
 from paceline.nets import runtime
+from paceline.nets.normalizers import Features
+from paceline.nets.optimizers import Optimizer, Partition
 
-State = TypeVar("State")
-Weights = TypeVar("Weights")
+Tree = TypeVar("Tree")
 Outputs = dict[str, jax.Array]
+GradientStep = Callable[[Tree, Any, Any], tuple[Tree, Outputs]]
+"""(state, batch, context) -> the next state, and losses and metrics."""
 
-_ADAM = optax.scale_by_adam(eps=1e-6)
+
+class Context(NamedTuple):
+    """What a gradient step only reads. Settings are traced, so changing one compiles nothing."""
+
+    features: Features
+    settings: dict[str, Any]
 
 
-def descend(
-    step: Callable[[State, Any, Any], tuple[State, Outputs]],
-    state: State,
-    batches: Any,
-    context: Any,
-    most: int,
-) -> tuple[State | None, dict[str, Array]]:
-    """Apply `step(state, batch, context)` to each of `batches`, [count, ...], in turn.
+class TrainState(NamedTuple, Generic[Tree]):
+    """What a gradient step changes. The path to each array is its key in a checkpoint."""
+
+    weights: Tree
+    optimizer: Any
+    """The Optax state."""
+    target: Any
+    """Target networks and other moving averages, or None."""
+    partition: Partition
+
+    @staticmethod
+    def new(
+        weights: Tree, optimizers: Mapping[str, Optimizer], settings: Any, target: Any = None
+    ) -> "TrainState[Tree]":
+        partition = Partition(tuple(optimizers.items()))
+        optimizer = partition.transform(weights, settings).init(weights)
+        state: TrainState[Tree] = jax.device_put(TrainState(weights, optimizer, target, partition))
+        return state
+
+    def minimize(
+        self, loss: Callable[[Tree], Outputs], settings: Any
+    ) -> tuple["TrainState[Tree]", Outputs]:
+        """One optimiser step on `loss(weights)["loss"]`. Returns the new state and the outputs."""
+
+        def with_outputs(weights: Tree) -> tuple[jax.Array, Outputs]:
+            outputs = loss(weights)
+            return outputs["loss"], outputs
+
+        gradients, outputs = jax.grad(with_outputs, has_aux=True)(self.weights)
+        transform = self.partition.transform(self.weights, settings)
+        updates, optimizer = transform.update(gradients, self.optimizer, self.weights)
+        weights = optax.apply_updates(self.weights, updates)
+        return self._replace(weights=weights, optimizer=optimizer), outputs
+
+
+cached_partial = functools.cache(functools.partial)
+"""Binds a gradient step's static arguments. Equal ones give one function, compiled once."""
+
+
+def run(
+    step: GradientStep[Tree], state: Tree, batches: Any, context: Any, most: int
+) -> tuple[Tree | None, dict[str, Array]]:
+    """Apply `step` to each of `batches`, [count, ...], in turn.
 
     Any count up to `most` shares one compilation. Returns the last state, or None if that is not
     finite, and the outputs stacked as [count, ...].
@@ -40,25 +82,21 @@ def descend(
 
     if (count := len(jax.tree.leaves(batches)[0])) < most:
         batches = jax.tree.map(padded, batches)
-    state, outputs, is_finite = repeat(step, state, batches, context, count)
+    state, outputs, is_finite = _loop(step, state, batches, context, count)
     arrays = {key: np.asarray(value)[:count] for key, value in outputs.items()}
     return state if np.asarray(is_finite) else None, arrays
 
 
 @functools.partial(runtime.jit, static_argnums=0)
-def repeat(
-    step: Callable[[State, Any, Any], tuple[State, Outputs]],
-    state: State,
-    batches: Any,
-    context: Any,
-    count: int,
-) -> tuple[State, Outputs, jax.Array]:
+def _loop(
+    step: GradientStep[Tree], state: Tree, batches: Any, context: Any, count: int
+) -> tuple[Tree, Outputs, jax.Array]:
     traced_once = jax.jit(step)
 
     def batch(index: Any) -> Any:
         return jax.tree.map(lambda x: x[index], batches)
 
-    def body(index: jax.Array, carry: tuple[State, Outputs]) -> tuple[State, Outputs]:
+    def body(index: jax.Array, carry: tuple[Tree, Outputs]) -> tuple[Tree, Outputs]:
         state, outputs = traced_once(carry[0], batch(index), context)
         return state, {key: carry[1][key].at[index].set(outputs[key]) for key in outputs}
 
@@ -67,19 +105,3 @@ def repeat(
     blank = {key: jnp.zeros((most, *x.shape), x.dtype) for key, x in shapes.items()}
     state, outputs = jax.lax.fori_loop(0, count, body, (state, blank))
     return state, outputs, jnp.isfinite(sum(jnp.sum(x) for x in jax.tree.leaves(state)))
-
-
-def adam_init(weights: Any) -> Any:
-    zeros = np.zeros(sum(leaf.size for leaf in jax.tree.leaves(weights)), np.float32)
-    return optax.ScaleByAdamState(count=np.zeros((), np.int32), mu=zeros, nu=zeros)
-
-
-def adam_step(
-    weights: Weights, optimizer: Any, gradients: Weights, lr: Any, max_norm: Any = None
-) -> tuple[Weights, Any]:
-    """One flat vector holds Adam's state, which is quicker to run and to compile than a tree."""
-    flat, unflatten = ravel_pytree(gradients)
-    if max_norm is not None:
-        flat = flat * jnp.minimum(1.0, max_norm / (jnp.linalg.norm(flat) + 1e-12))
-    direction, optimizer = _ADAM.update(flat, optimizer)
-    return jax.tree.map(lambda w, d: w - lr * d, weights, unflatten(direction)), optimizer

@@ -1,4 +1,4 @@
-"""Which observations are pictures, and the convolutional networks that read them."""
+"""Which observations are images, and the convolutional networks that read them."""
 
 from typing import Any, Literal, NamedTuple
 
@@ -10,12 +10,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from paceline.core.spaces import Space
 from paceline.errors import InputError
+from paceline.nets import runtime
 from paceline.nets.layers import Dense
 
 CnnName = Literal["auto", "none", "small", "simple", "nature", "match3", "resnet"]
 
 
-class Design(NamedTuple):
+class Architecture(NamedTuple):
     smallest_side: int
     layers: tuple[tuple[int, int, int], ...]
     """Filters, kernel size and stride."""
@@ -24,21 +25,21 @@ class Design(NamedTuple):
     """Each layer is then padded, and followed by pooling and two residual blocks."""
 
 
-_DESIGNS = {  # "auto" takes the first that fits.
-    "nature": Design(64, ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512),
-    "simple": Design(20, ((16, 8, 4), (32, 4, 2)), 256),
-    "small": Design(3, ((16, 3, 1),), 128),
-    "match3": Design(5, ((35, 3, 1), (144, 3, 1)), 128),
-    "resnet": Design(15, ((16, 3, 1), (32, 3, 1), (32, 3, 1)), 256, is_residual=True),
+_ARCHITECTURES = {  # "auto" takes the first that fits.
+    "nature": Architecture(64, ((32, 8, 4), (64, 4, 2), (64, 3, 1)), 512),
+    "simple": Architecture(20, ((16, 8, 4), (32, 4, 2)), 256),
+    "small": Architecture(3, ((16, 3, 1),), 128),
+    "match3": Architecture(5, ((35, 3, 1), (144, 3, 1)), 128),
+    "resnet": Architecture(15, ((16, 3, 1), (32, 3, 1), (32, 3, 1)), 256, is_residual=True),
 }
 
 
-def picture_axes(leaf: Space) -> tuple[int, int] | None:
-    """The axes of height and width, if `leaf` is a picture. All the others are channels."""
+def image_axes(leaf: Space) -> tuple[int, int] | None:
+    """The axes of height and width, if `leaf` is an image. All the others are channels."""
     shape = leaf.shape
     if leaf.kind in ("Discrete", "MultiDiscrete", "Sequence") or not 2 <= len(shape) <= 4:
         return None
-    if len(shape) == 2:  # A table of floats is more likely a list of things than a picture.
+    if len(shape) == 2:  # A table of floats is more likely a list of things than an image.
         return (0, 1) if leaf.dtype in ("uint8", "bool") and min(shape) >= 8 else None
     starts = [at for at in (len(shape) - 3, len(shape) - 2) if min(shape[at : at + 2]) >= 5]
     squarest = min(starts, key=lambda at: abs(np.log(shape[at] / shape[at + 1])), default=None)
@@ -46,20 +47,26 @@ def picture_axes(leaf: Space) -> tuple[int, int] | None:
 
 
 class Convolution(eqx.Module):
-    """As one matrix product over gathered patches.
+    """A 2-D convolution without padding. Every back end uses the same weight layout."""
 
-    On the CPU, XLA's own convolution takes four to eight times as long to learn with.
-    """
-
-    dense: Any  # A layer whose weight is [size * size * channels, filters].
+    dense: Any
+    """A layer whose weight is [span, span, stride, stride, channels, filters], reshaped to
+    [size * size * channels, filters], where span is size / stride."""
     size: int = eqx.field(static=True)
     stride: int = eqx.field(static=True)
-    """It divides `size`."""
+    """It must divide `size`."""
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[N, height, width, channels] -> [N, height', width', filters]"""
-        # Each square of stride x stride pixels becomes one cell, so there is less to gather.
         stride, span = self.stride, self.size // self.stride
+        if not runtime.is_on_cpu():
+            kernel = self.dense.weight.reshape(span, span, stride, stride, -1).swapaxes(1, 2)
+            kernel = kernel.reshape(self.size, self.size, x.shape[-1], -1)
+            axes = "NHWC", "HWIO", "NHWC"
+            y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", None, None, axes)
+            return jnp.add(y, self.dense.bias)
+        # On the CPU, one matrix product over gathered patches trains four to eight times faster.
+        # Each square of stride x stride pixels becomes one cell, so there is less to gather.
         count, rows, columns = len(x), x.shape[1] // stride, x.shape[2] // stride
         x = x[:, : rows * stride, : columns * stride].reshape(count, rows, stride, columns, -1)
         cells = x.swapaxes(2, 3).reshape(count, rows * columns, -1)
@@ -69,7 +76,7 @@ class Convolution(eqx.Module):
 
 
 class ResidualStage(eqx.Module):
-    """One of the three stages of IMPALA's deep network. It halves the sides."""
+    """One of the three stages of IMPALA's ResNet. It halves the height and width."""
 
     entry: Convolution
     blocks: tuple[tuple[Convolution, Convolution], ...]
@@ -91,30 +98,26 @@ class CNN(eqx.Module):
     def __init__(
         self, rng: np.random.Generator, leaf: Space, axes: tuple[int, int], name: CnnName
     ) -> None:
-        def convolution(
-            channels: int, filters: int, size: int, stride: int, gain: float
-        ) -> Convolution:
+        def conv(channels: int, filters: int, size: int, stride: int, gain: float) -> Convolution:
             return Convolution(Dense(rng, size * size * channels, filters, gain), size, stride)
 
         sides = np.array([leaf.shape[axis] for axis in axes])
         channels, layers = leaf.size // int(sides.prod()), list[Convolution | ResidualStage]()
-        fitting = (d for d in _DESIGNS.values() if d.smallest_side <= sides.min())
-        design = next(fitting) if name == "auto" else _DESIGNS[name]
-        for filters, size, stride in design.layers:
+        fitting = (d for d in _ARCHITECTURES.values() if d.smallest_side <= sides.min())
+        architecture = next(fitting) if name == "auto" else _ARCHITECTURES[name]
+        for filters, size, stride in architecture.layers:
             if sides.min() < size:
-                raise InputError(
-                    f"A picture of {leaf.shape} is too small for cnn={name}. Use auto."
-                )
-            entry, channels = convolution(channels, filters, size, stride, 2**0.5), filters
-            if design.is_residual:
-                a, b, c, d = (convolution(filters, filters, 3, 1, gain) for gain in (1.4, 0.3) * 2)
+                raise InputError(f"An image of {leaf.shape} is too small for cnn={name}. Use auto.")
+            entry, channels = conv(channels, filters, size, stride, 2**0.5), filters
+            if architecture.is_residual:
+                a, b, c, d = (conv(filters, filters, 3, 1, gain) for gain in (1.4, 0.3) * 2)
                 layers.append(ResidualStage(entry, ((a, b), (c, d))))
                 sides = (sides + 1) // 2
             else:
                 layers.append(entry)
                 sides = (sides - size) // stride + 1
         self.layers, self.axes = tuple(layers), axes
-        self.dense = Dense(rng, int(sides.prod()) * channels, design.width, gain=1.0)
+        self.dense = Dense(rng, int(sides.prod()) * channels, architecture.width, gain=1.0)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[N, *leaf.shape] -> [N, width]"""

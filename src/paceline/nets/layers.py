@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from paceline.nets import runtime
+
 Activation = Literal["tanh", "relu", "silu", "elu", "linear"]
 
 _ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
@@ -22,22 +24,22 @@ _ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
 
 
 @jax.custom_vjp
-def product(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`x @ weight`, with a quicker gradient: [..., inputs] -> [..., outputs]"""
+def _cpu_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """`x @ weight`, with a gradient that is faster on the CPU."""
     return x @ weight
 
 
-def _product_gradients(inputs: tuple[Any, Any], slope: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """XLA's fast CPU kernels take no transposed left side, so the narrower one is copied so."""
+def _cpu_matmul_vjp(inputs: tuple[Any, Any], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """XLA's fast CPU kernels take no transposed left operand, so copy the narrower one."""
     x, weight = inputs
-    apart: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier
-    rows, slopes = (y.reshape(math.prod(y.shape[:-1]), y.shape[-1]) for y in (x, slope))
-    if rows.shape[1] <= slopes.shape[1]:
-        return slope @ weight.T, apart(rows.T) @ slopes
-    return slope @ weight.T, apart(apart(slopes.T) @ rows).T
+    copied: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier  # Prevents fusion.
+    rows, grads = (y.reshape(math.prod(y.shape[:-1]), y.shape[-1]) for y in (x, grad))
+    if rows.shape[1] <= grads.shape[1]:
+        return grad @ weight.T, copied(rows.T) @ grads
+    return grad @ weight.T, copied(copied(grads.T) @ rows).T
 
 
-product.defvjp(lambda x, weight: (x @ weight, (x, weight)), _product_gradients)
+_cpu_matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _cpu_matmul_vjp)
 
 
 class Dense(eqx.Module):
@@ -47,12 +49,13 @@ class Dense(eqx.Module):
     def __init__(self, rng: np.random.Generator, inputs: int, outputs: int, gain: float) -> None:
         scale = gain / np.sqrt(inputs)
         self.weight = rng.normal(0, scale, (inputs, outputs)).astype(np.float32)
-        # Not zeros: a constant input is normalised to zero, and would leave every unit silent.
+        # Not zeros: a constant input is normalised to zero, and every unit would then output zero.
         self.bias = rng.uniform(-scale, scale, outputs).astype(np.float32)
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., inputs] -> [..., outputs]"""
-        return jnp.add(product(x, self.weight), self.bias)
+        y = _cpu_matmul(x, self.weight) if runtime.is_on_cpu() else x @ self.weight
+        return jnp.add(y, self.bias)
 
 
 class MLP(eqx.Module):

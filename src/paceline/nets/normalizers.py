@@ -12,13 +12,13 @@ from paceline.core.rows import Array, Observations
 from paceline.core.spaces import Space
 from paceline.core.specs import Spec
 from paceline.nets.distributions import one_hot
-from paceline.nets.images import picture_axes
+from paceline.nets.images import image_axes
 
 CLIP = 10.0
 """Normalised observations stay within this many deviations of the mean."""
 
 _ELEMENTS_AT_ONCE = 2**20
-_REWARD_BLOW_UP = 1e6
+_REWARD_OUTLIER_FACTOR = 1e6
 
 
 class Moments(NamedTuple):
@@ -32,7 +32,7 @@ class Moments(NamedTuple):
     def empty(cls, shape: tuple[int, ...]) -> "Moments":
         return cls(np.zeros((), np.int64), np.zeros(shape), np.zeros(shape))
 
-    def including(self, batch: Array) -> "Moments":
+    def updated(self, batch: Array) -> "Moments":
         """The moments of all earlier rows and of `batch`, [N, ...] (Chan's parallel formula)."""
         count, mean, variance = self
         rows_at_once = max(1, _ELEMENTS_AT_ONCE // mean.size)
@@ -53,7 +53,7 @@ class Moments(NamedTuple):
         return Moments(self.rows, mean, np.maximum(square - np.square(mean), 0))
 
     def deviation(self) -> Array:
-        """The standard deviation. A constant gets its own size instead, or 1 if that is less."""
+        """The standard deviation. For a constant: its magnitude, or 1 if that is larger."""
         deviation, size = np.sqrt(self.variance), np.abs(self.mean)
         return np.where(deviation > 1e-7 * size + 1e-30, deviation, np.maximum(size, 1.0))
 
@@ -63,8 +63,8 @@ class Moments(NamedTuple):
         return np.where(size > 1e-30, size, 1.0)
 
 
-def without_blow_ups(batch: Array, known: Moments, factor: float) -> Array:
-    """`batch`, [N, D], with its median in place of values `factor` times further out than most.
+def without_outliers(batch: Array, known: Moments, factor: float) -> Array:
+    """`batch`, [N, D], with the median in place of values over `factor` times the usual distance.
 
     A simulation that diverges gives huge finite values before its first infinity, and just one
     of them would set the scale for good. A column that is mostly one value is left alone.
@@ -81,7 +81,7 @@ def without_blow_ups(batch: Array, known: Moments, factor: float) -> Array:
 
 
 class Features(eqx.Module):
-    """Turns observations into floats: numbers are standardised, and categories made one-hot."""
+    """Preprocesses observations into floats: standardises numbers, and one-hots categories."""
 
     mean: dict[str, Any]
     deviation: dict[str, Any]
@@ -101,8 +101,8 @@ class Features(eqx.Module):
             elif name in self.mean:
                 x = self._standardized(name, x)
             else:
-                is_photo = leaf.dtype == "uint8" and picture_axes(leaf)
-                x = x.astype(jnp.float32) / (255 if is_photo else 1)
+                is_byte_image = leaf.dtype == "uint8" and image_axes(leaf)
+                x = x.astype(jnp.float32) / (255 if is_byte_image else 1)
             features[name] = x.reshape(-1, *feature_shape(leaf))
         return features
 
@@ -119,12 +119,12 @@ def feature_shape(leaf: Space) -> tuple[int, ...]:
 
 
 class Normalizer:
-    """An agent's statistics. They move only when `observe` is called, which only learning does."""
+    """Running statistics of observations and rewards. Only learning updates them, not acting."""
 
     def __init__(self, spec: Spec, observations: bool, rewards: bool, streams: int = 1) -> None:
         self._inputs = tuple(spec.inputs.items())
         self._obs = {
-            name: Moments.empty((_statistics(leaf),))
+            name: Moments.empty((_statistics_size(leaf),))
             for name, leaf in self._inputs
             if observations and leaf.kind in ("Box", "Sequence") and leaf.dtype != "bool"
         }
@@ -136,22 +136,24 @@ class Normalizer:
             batch = obs[name].reshape(-1, moments.mean.size)
             if dict(self._inputs)[name].kind == "Sequence":
                 batch = batch[batch.any(axis=1)]
-            self._obs[name] = moments.including(without_blow_ups(batch, moments, 1e2))
+            self._obs[name] = moments.updated(without_outliers(batch, moments, 1e2))
         self._publish()
 
     def observe_rewards(self, rewards: Array) -> None:
         """`rewards`, [N, streams], is whatever should come out with a root mean square of 1."""
         if self._scales_rewards:
-            usual = without_blow_ups(rewards, self._reward, _REWARD_BLOW_UP)
-            self._reward = self._reward.including(usual)
+            usual = without_outliers(rewards, self._reward, _REWARD_OUTLIER_FACTOR)
+            self._reward = self._reward.updated(usual)
             self._publish_reward_scale()
 
     def is_usual_reward(self, rewards: Array) -> Array:
-        """[N, streams]: false where `observe_rewards` would leave a value out, as a blow-up."""
-        return np.asarray(without_blow_ups(rewards, self._reward, _REWARD_BLOW_UP) == rewards)
+        """[N, streams]: false where `observe_rewards` would replace a value as an outlier."""
+        return np.asarray(
+            without_outliers(rewards, self._reward, _REWARD_OUTLIER_FACTOR) == rewards
+        )
 
     def revise_rewards(self, growth: Array) -> None:
-        """Values observed earlier have changed: the sum of their squares by `growth`, [streams]."""
+        """Correct earlier values: add `growth`, [streams], to the sum of their squares."""
         if self._scales_rewards:
             self._reward = self._reward.with_more_squares(growth)
             self._publish_reward_scale()
@@ -182,6 +184,8 @@ class Normalizer:
         """[streams]. Rewards are divided by it, never shifted: a shift would change the task."""
 
 
-def _statistics(leaf: Space) -> int:
-    """Pixels share one mean and deviation, since most are too steady to have their own."""
-    return 1 if picture_axes(leaf) else leaf.shape[1] if leaf.kind == "Sequence" else leaf.size
+def _statistics_size(leaf: Space) -> int:
+    """An image's pixels share one mean and deviation, since most pixels hardly vary."""
+    if image_axes(leaf):
+        return 1
+    return leaf.shape[1] if leaf.kind == "Sequence" else leaf.size

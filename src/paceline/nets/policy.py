@@ -1,4 +1,4 @@
-"""Compiled acting: normalise, encode, remember, choose. One call for each batch of actions.
+"""Compiled acting: normalise, encode, update the memory and choose, in one call for each batch.
 
 It is cached by structure, so new weights, or a second agent of the same shape, compile nothing.
 """
@@ -23,23 +23,27 @@ from paceline.nets.normalizers import Features
 _SMALL = 4096  # Elements. Copying this many out of a vector is quicker than passing an array.
 
 
-class Perception(Protocol):
-    """The part of an agent that turns observations and its memory into what the head reads."""
+class PolicyTrunk(Protocol):
+    """The part of an agent that turns observations and recurrent state into the head's input."""
 
     @property
     def spec(self) -> Spec: ...
 
     @property
     def memory(self) -> int:
-        """Columns of an agent's memory beyond these are an exploration rule's, and are kept."""
+        """The recurrent state's width. Any further columns belong to an exploration rule."""
 
     @property
-    def noise_columns(self) -> int: ...
+    def noise_columns(self) -> int:
+        """How many uniform random numbers it uses for each row."""
+
+    def flops(self) -> float:
+        """The encoder's FLOPs for one row."""
 
     def __call__(self, inputs: Inputs, memory: Any, noise: Any = None) -> tuple[jax.Array, Any]:
-        """[N, width], and the memory after seeing. `noise` is uniform, or None."""
+        """[N, width], and the memory after this observation. `noise` is uniform, or None."""
 
-    def acted(self, x: jax.Array, memory: Any, continuous: Any, discrete: Any) -> Any:
+    def memory_after_action(self, x: jax.Array, memory: Any, continuous: Any, discrete: Any) -> Any:
         """The memory after acting."""
 
 
@@ -49,11 +53,11 @@ class Head(Protocol):
     def choose(self, x: jax.Array, mask: Any, noise: Any) -> Decision:
         """`noise` is uniform, [N, noise_columns], or None for the likeliest action."""
 
-    def review(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
+    def score(self, x: jax.Array, mask: Any, continuous: Any, discrete: Any) -> tuple[Any, Any]:
         """A score for each discrete choice, [N, choices], and the actions' `log_prob`, [N]."""
 
 
-class Review(NamedTuple):
+class ActionScores(NamedTuple):
     scores: Array
     log_prob: Array
     memory: Array
@@ -61,12 +65,12 @@ class Review(NamedTuple):
 
 class Parts(NamedTuple):
     features: Features
-    trunk: Perception
+    trunk: PolicyTrunk
     head: Head
 
 
-def noise_columns(trunk: Perception) -> int:
-    """The trunk's own, then one for each continuous element and each choice, and one to spare."""
+def noise_columns(trunk: PolicyTrunk) -> int:
+    """The trunk's, one for each continuous element and each choice, and one more for epsilon."""
     return trunk.noise_columns + trunk.spec.continuous + sum(trunk.spec.branches) + 1
 
 
@@ -75,13 +79,15 @@ def decide(parts: Parts, obs: Any, mask: Any, memory: Any, noise: Any) -> Decisi
     own, rest = (None, None) if noise is None else jnp.split(noise, [trunk.noise_columns], axis=1)
     x, memory = trunk(features(obs), memory, own)
     chosen = head.choose(x, mask, rest)
-    return chosen._replace(memory=trunk.acted(x, memory, chosen.continuous, chosen.discrete))
+    return chosen._replace(
+        memory=trunk.memory_after_action(x, memory, chosen.continuous, chosen.discrete)
+    )
 
 
 class CompiledPolicy(Sound):
-    """For a small network, the cost of a call is that of passing each argument and result.
+    """For a small network, most of a call's time goes on passing each argument and result.
 
-    So the small weights are joined into one vector, once, and the answer comes as one array.
+    So the small weights are packed into one vector, once, and the results come back as one array.
     """
 
     def __init__(self, parts: Parts, spec: Spec, noise_steps: int = 1) -> None:
@@ -108,18 +114,20 @@ class CompiledPolicy(Sound):
         """For a collector on another node, which compiles its own."""
         return CompiledPolicy, (jax.device_get(self.parts), self.spec, self.noise_steps)
 
-    def review(
+    def score(
         self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
-    ) -> Review:
-        """How the policy sees actions that it may not have chosen."""
+    ) -> ActionScores:
+        """Score given actions, which the policy need not have chosen."""
         actions = np.asarray(continuous, np.float32), np.asarray(discrete, np.int32)
-        return Review._make(map(np.asarray, _review(self.parts, obs, mask, memory, *actions)))
+        return ActionScores._make(map(np.asarray, _score(self.parts, obs, mask, memory, *actions)))
 
 
 @runtime.jit
-def _review(parts: Parts, obs: Any, mask: Any, memory: Any, *actions: Any) -> Review:
+def _score(parts: Parts, obs: Any, mask: Any, memory: Any, *actions: Any) -> ActionScores:
     x, memory = parts.trunk(parts.features(obs), memory)
-    return Review(*parts.head.review(x, mask, *actions), parts.trunk.acted(x, memory, *actions))
+    return ActionScores(
+        *parts.head.score(x, mask, *actions), parts.trunk.memory_after_action(x, memory, *actions)
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -127,22 +135,23 @@ def _compile(structure: Any, shapes: tuple[tuple[int, ...], ...]) -> tuple[Any, 
     def join(leaves: list[jax.Array]) -> jax.Array:
         return jnp.concatenate([x.ravel() for x in leaves if x.size <= _SMALL], dtype=jnp.float32)
 
-    def part(small: jax.Array, *large: jax.Array) -> Iterator[jax.Array]:
+    def unpack(small: jax.Array, *large: jax.Array) -> Iterator[jax.Array]:
         at, others = 0, iter(large)
         for shape in shapes:
-            size = math.prod(shape)
-            yield small[at : at + size].reshape(shape) if size <= _SMALL else next(others)
-            at += size * (size <= _SMALL)
+            if (size := math.prod(shape)) > _SMALL:
+                yield next(others)
+            else:
+                yield small[at : at + size].reshape(shape)
+                at += size
 
     def act(deterministic: bool, weights: tuple[jax.Array, ...], *inputs: Any) -> jax.Array:
         obs, mask, memory, keys = inputs
-        parts = jax.tree.unflatten(structure, part(*weights))
+        parts = jax.tree.unflatten(structure, unpack(*weights))
         noise = None if deterministic else uniform_noise(keys, noise_columns(parts.trunk))
         chosen = decide(parts, obs, mask, memory, noise)
         log_prob = jnp.broadcast_to(chosen.log_prob, len(mask))[:, None]
         columns = [x for x in chosen._replace(log_prob=log_prob) if np.ndim(x) and x.size]
         return jnp.concatenate(columns, axis=1, dtype=jnp.float32)
 
-    return runtime.jit(join), {
-        flag: runtime.jit(functools.partial(act, flag)) for flag in (False, True)
-    }
+    by_deterministic = {flag: runtime.jit(functools.partial(act, flag)) for flag in (False, True)}
+    return runtime.jit(join), by_deterministic

@@ -16,7 +16,7 @@ T = TypeVar("T")
 DEFAULT_THREADS = 2
 
 _COMPILER_OPTIONS = {
-    # It splits loops by the number of cores, and the edges of the pieces round differently.
+    # This pass splits loops by the number of cores, and the pieces' edges round differently.
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     # Independent parts, such as twin critics, get their own buffers and so can run side by side.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED",
@@ -56,6 +56,12 @@ def device_in_use() -> str:
     return f"{device.platform}:{device.id}"
 
 
+def is_on_cpu() -> bool:
+    """Whether code traced now will run on the CPU. JAX traces again if the device changes."""
+    device = jax.config.jax_default_device or jax.default_backend()  # type: ignore[attr-defined]
+    return bool(getattr(device, "platform", device) == "cpu")
+
+
 def jit(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """`jax.jit`, as every compiled function in Paceline should have it."""
     return jax.jit(function, compiler_options=_COMPILER_OPTIONS, **options)
@@ -87,7 +93,7 @@ def _configure(**options: object) -> None:
 
 @contextlib.contextmanager
 def _environment(**values: str) -> Iterator[None]:
-    """Only for a moment, so that workers do not inherit them."""
+    """Set environment variables temporarily, so that workers do not inherit them."""
     before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:

@@ -1,4 +1,4 @@
-"""Following a JAX trace one operation at a time, to write it out in another form."""
+"""A jaxpr interpreter, for translating a traced function into ONNX or NumPy calls."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,23 +6,16 @@ from typing import Any
 import numpy as np
 from jax.extend import core
 
-_CALLS = {
-    "jit",
-    "pjit",
-    "closed_call",
-    "custom_jvp_call",
-    "custom_vjp_call",
-    "remat2",
-    "checkpoint",
-}
+_CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
+_CALLS |= {"remat2", "checkpoint"}
 
 
 def follow(
     traced: Any, arguments: Sequence[Any], apply: Callable[[Any, list[Any]], list[Any]]
 ) -> list[Any]:
-    """The results, where `apply(equation, inputs)` gives those of each operation.
+    """Evaluate `traced`, where `apply(equation, inputs)` gives each operation's results.
 
-    Calls are followed into. Constants and empty results are NumPy arrays.
+    Nested calls are inlined. Constants and empty results are NumPy arrays.
     """
     jaxpr = getattr(traced, "jaxpr", traced)
     values = dict(zip(jaxpr.invars, arguments, strict=True))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.core.specs import Spec
-from paceline.nets.encoders import Inputs, encoding_operations, output_width
+from paceline.nets.encoders import Inputs, encoder_flops, output_width
 from paceline.nets.layers import Dense
 
 
@@ -57,8 +57,8 @@ class Trunk(eqx.Module):
         state = self.cell(self.cell.from_input(x), memory[:, : self.memory])
         return _join(x, state), _join(state, memory[:, self.memory :])
 
-    def acted(self, x: jax.Array, memory: Any, continuous: Any, discrete: Any) -> Any:
-        """Actions leave no trace in this memory."""
+    def memory_after_action(self, x: jax.Array, memory: Any, continuous: Any, discrete: Any) -> Any:
+        """A GRU's state does not depend on the action."""
         return memory
 
     def unroll(
@@ -83,8 +83,8 @@ class Trunk(eqx.Module):
         states = jax.lax.scan(step, by_time[1][0], by_time)[1].swapaxes(0, 1).reshape(len(x), -1)
         return _join(x, states), _join(states, memory[:, self.memory :])
 
-    def operations(self) -> float:
-        return encoding_operations(self.encoder, self.spec)
+    def flops(self) -> float:
+        return encoder_flops(self.encoder, self.spec)
 
 
 def _join(first: Any, second: Any) -> jax.Array:

@@ -1,4 +1,4 @@
-"""The two calls by which a hand-written loop hands over its steps, to a buffer or to a file."""
+"""`add` and `add_batch`, with which a hand-written loop stores steps in a buffer or a file."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -62,11 +62,11 @@ class Adder:
         each = [trees.unbatch(column, name, count) for name, column in columns.items()]
         for env, values in enumerate(zip(*each, strict=True)):
             step = dict(zip(columns, values, strict=True))
-            if not (resets_on_next_step and self._staging.pass_over_reset(env, step["obs"])):
+            if not (resets_on_next_step and self._staging.skip_reset_step(env, step["obs"])):
                 self.add(**step, env=env)
 
     def _on_step(self) -> None:
-        """After each step has been added."""
+        """Called after each step has been added."""
 
 
 def _flag(value: Any, name: str) -> bool:

@@ -2,18 +2,27 @@
 
 import weakref
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.replay.adder import Adder
 from paceline.replay.recording import Recording
-from paceline.replay.staging import Batch, Staging
+from paceline.replay.staging import Retrace, StagedSteps, Staging
 from paceline.replay.storage import Cursor, ReplayStorage
 from paceline.settings.base import Settings
 from paceline.settings.values import Count
 
-if TYPE_CHECKING:
-    from paceline.agents.agent import Agent
+
+class BufferReader(Protocol):
+    """What a buffer needs from the `Agent` that learns from it."""
+
+    spec: Spec
+    memory: int
+    steps: int
+
+    @property
+    def retrace(self) -> Retrace: ...
 
 
 class _Arguments(Settings):
@@ -26,16 +35,16 @@ class Buffer(ReplayStorage, Adder):
     def __init__(self, capacity: int = 1_000_000) -> None:
         super().__init__(_Arguments(capacity=capacity).capacity)
         self._staging = Staging(self.capacity)
-        self._recordings: list[Recording] = []  # These wait for an agent too.
-        self._reader: Callable[[], Agent | None] = lambda: None
-        self._cursors: weakref.WeakKeyDictionary[Agent, Cursor] = weakref.WeakKeyDictionary()
+        self._recordings: list[Recording] = []  # Stored once an agent supplies the spaces.
+        self._reader: Callable[[], BufferReader | None] = lambda: None  # A weak reference.
+        self._cursors = weakref.WeakKeyDictionary[BufferReader, Cursor]()
 
     def __len__(self) -> int:
         waiting = len(self._staging.waiting) + sum(x.steps for x in self._recordings)
         return min(super().__len__() + waiting, self.capacity)
 
     def add_episodes(self, episodes: Recording) -> None:
-        """Add what `read_episodes` returned. Its steps can be replayed, but earn no updates."""
+        """Add what `read_episodes` returned. Its steps are replayed, but trigger no updates."""
         if not isinstance(episodes, Recording):
             raise InputError("add_episodes takes what paceline.read_episodes(path) returns.")
         if episodes.steps + sum(x.steps for x in self._recordings) > self.capacity:
@@ -45,8 +54,8 @@ class Buffer(ReplayStorage, Adder):
             )
         self._recordings.append(episodes)
 
-    def open_to(self, agent: "Agent") -> Batch | None:
-        """Make "new" mean new to `agent`. Stores and returns any steps that were added by hand."""
+    def open_to(self, agent: BufferReader) -> StagedSteps | None:
+        """Switch to `agent`'s cursor for `take_new`. Stores and returns any hand-added steps."""
         spec = agent.spec
         if self.layout not in (None, (spec.row_dtype, spec.decision_dtype(agent.memory))):
             raise InputError(
@@ -56,7 +65,7 @@ class Buffer(ReplayStorage, Adder):
         if (reader := self._reader()) is not agent:
             if reader is not None:
                 self._cursors[reader] = self.cursor
-            # An agent that has learned before, such as a reloaded one, takes over from the last.
+            # A trained agent, such as a reloaded one, continues from the previous reader's cursor.
             self.cursor = self._cursors.get(agent, self.cursor if agent.steps else Cursor())
             self._reader = weakref.ref(agent)
         while self._recordings:
@@ -65,5 +74,5 @@ class Buffer(ReplayStorage, Adder):
             return None
         batch = self._staging.take(spec, agent.memory, agent.retrace)
         self.steps += batch.dropped
-        self.amend_masks(self.extend(batch.segment)[batch.has_mask], batch.masks[batch.has_mask])
+        self.set_masks(self.extend(batch.segment)[batch.has_mask], batch.masks[batch.has_mask])
         return batch

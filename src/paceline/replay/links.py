@@ -1,4 +1,4 @@
-"""Pointers between the rows of a ring, kept as distances, which take half the room of ids."""
+"""Pointers between rows of the replay storage, kept as distances: half the size of ids."""
 
 import numpy as np
 
@@ -8,9 +8,10 @@ NO_ROW = -1
 
 
 class Links:
-    """For the id of each row that is held, the id of another row, or NO_ROW.
+    """Maps each stored row's id to the id of another row, or to NO_ROW.
 
-    A row too far away to be held with it may come back as another such row.
+    Distances are clipped to the storage's size, so a link to an evicted row may come back as a
+    different evicted row.
     """
 
     def __init__(self, slots: int) -> None:

@@ -12,7 +12,7 @@ from paceline.errors import InputError
 
 MAX_BYTES = 4 * 2**30
 """Of all the rows that are read together."""
-_OWN_SEAT = -1  # So that no recorded row is ever linked to one from a live env.
+_RECORDED_ENV = -1  # An env index of its own, so no recorded row is linked to a live env's.
 
 
 @dataclass(frozen=True)
@@ -22,13 +22,13 @@ class Recording:
     spec: Spec = field(repr=False)
     rows: Records = field(repr=False)
     actions: Records = field(repr=False)
-    """What led to each row."""
+    """The action that led to each row."""
     source: str = "The recording"
-    """Where it came from."""
+    """Where it came from, for messages."""
 
     @classmethod
     def of(cls, spec: Spec, rows: Records, actions: Records, source: str) -> "Recording":
-        """From rows in any order among seats. An episode that just stops counts as truncated."""
+        """From rows of interleaved agents. An episode with no final row counts as truncated."""
         order = np.lexsort((rows["agent"], rows["env"]))
         status, env, agent = (rows[key][order] for key in ("status", "env", "agent"))
         follows = np.zeros(len(order), np.bool_)
@@ -40,7 +40,7 @@ class Recording:
         status[~follows] = Status.FIRST
         kept = follows | leads_on
         rows, actions = rows[order[kept]], actions[order[kept]]
-        rows["status"], rows["env"] = status[kept], _OWN_SEAT
+        rows["status"], rows["env"] = status[kept], _RECORDED_ENV
         rows["agent"] = rows["group"] = rows["team"] = 0
         rows["reward"][rows["status"] == Status.FIRST] = 0
         actions[rows["status"] == Status.FIRST] = np.zeros((), actions.dtype)
@@ -51,14 +51,12 @@ class Recording:
         first = parts[0]
         for part in parts[1:]:
             part.require_fit(first.spec, first.source)
-        rows, actions = (
-            np.concatenate(x) for x in zip(*((p.rows, p.actions) for p in parts), strict=True)
-        )
-        return cls(first.spec, rows, actions, source)
+        rows = np.concatenate([part.rows for part in parts])
+        return cls(first.spec, rows, np.concatenate([part.actions for part in parts]), source)
 
     @property
     def observation_space(self) -> Space:
-        """For `build`."""
+        """For `Algorithm.build`."""
         return self.spec.observations
 
     @property
@@ -77,25 +75,25 @@ class Recording:
         return [float(x) for x in np.add.reduceat(rewards, starts)] if len(starts) else []
 
     def segment(self, spec: Spec, memory: int) -> Segment:
-        """For an agent's buffer. What the agent would have remembered is left blank."""
+        """The rows in a buffer's format. The recurrent states are zeros."""
         self.require_fit(spec, "the agent")
         decisions = np.zeros(len(self.rows), spec.decision_dtype(memory))
         decisions["action"], decisions["round"] = self.actions, np.arange(len(decisions))
         return Segment(self.rows, decisions)
 
-    def require_fit(self, spec: Spec, owner: str) -> None:
+    def require_fit(self, spec: Spec, whose: str) -> None:
         for part, ours, theirs in (
             ("observations", self.spec.observations, spec.observations),
             ("actions", self.spec.actions, spec.actions),
         ):
             if not ours.is_like(theirs):
                 raise InputError(
-                    f"{self.source} has {part} of {ours}, and {owner} has {theirs}. Use a "
+                    f"{self.source} has {part} of {ours}, and {whose} has {theirs}. Use a "
                     "recording of the same env."
                 )
 
     def first_flaw(self) -> tuple[int, str] | None:
-        """The first row whose values could not have been recorded, and what is wrong with it."""
+        """The index of the first row with an invalid value, and what is wrong with it."""
         spec, rows, actions = self.spec, self.rows, self.actions
         flaws = {"the reward is not finite": ~np.isfinite(rows["reward"])}
         for name, leaf in spec.inputs.items():
@@ -115,14 +113,14 @@ class Recording:
         return f"step {row - starts[-1]:,} of episode {len(starts):,}"
 
     def allow_chosen(self) -> None:
-        """A person may press what a mask forbids, and the step is then no less of an example."""
+        """Unmask each recorded action. A human player may press what the mask forbids."""
         starts = self.spec.branch_starts
         steps = np.flatnonzero(self.rows["status"] != Status.FIRST)
         self.rows["mask"][steps[:, None] - 1, starts + self.actions["discrete"][steps]] = True
 
 
 def blank(spec: Spec, count: int, source: str) -> tuple[Records, Records]:
-    """Room for `count` rows and their actions, if that is within the limit."""
+    """Zeroed arrays for `count` rows and their actions. Refuses more than `MAX_BYTES`."""
     leaves = [leaf.size for leaf in spec.inputs.values()]
     if min(leaves) <= 0:
         raise InputError(

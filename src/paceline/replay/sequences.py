@@ -1,4 +1,4 @@
-"""Replay as stretches of one seat's rows, first rows included, for an agent that models its env."""
+"""Sampling sequences of one agent slot's rows, first rows included, to train a world model."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from paceline.replay.links import NO_ROW
 from paceline.replay.storage import ReplayStorage
 
 
-class History(NamedTuple):
+class SequenceBatch(NamedTuple):
     """Every array starts with [length, sequences]. A row has the action that led to it."""
 
     obs: Observations
@@ -21,35 +21,36 @@ class History(NamedTuple):
     restarts: Array
     """True where a row does not follow from the one before it."""
     memory: Array
-    """What the agent brought to the row: zeros at an episode's first."""
+    """The recurrent state before the row's observation: zeros at an episode's start."""
 
 
 def sample_rows(
-    ring: ReplayStorage, rng: np.random.Generator, count: int, length: int, fresh: int = 0
+    storage: ReplayStorage, rng: np.random.Generator, count: int, length: int, fresh: int = 0
 ) -> tuple[Array, Array]:
-    """Ids, and where they jump to another place. Both are [length, count].
+    """Row ids, and a flag where a row does not follow the previous one. Both are [length, count].
 
-    The first `fresh` sequences lie among the newest rows. One that runs out goes on at random.
+    The first `fresh` sequences start among the newest rows. A sequence that runs out of rows
+    jumps to a random one.
     """
-    ring.sample(rng, 1)  # Refuses a ring that has no step.
-    held = ring.ids
+    storage.sample(rng, 1)  # Raises if no step is stored.
+    held = storage.ids
     ids, jumps = np.empty((length, count), np.int64), np.ones((length, count), np.bool_)
-    ids[0] = _random_rows(ring, rng, count, held)
-    newest = held[-2 * length * ring.seats : -length * ring.seats]
-    if fresh and (ring.statuses(np.array(newest, np.int64)) != Status.LOST).any():
-        ids[0, :fresh] = _random_rows(ring, rng, min(fresh, count), newest)
+    ids[0] = _random_rows(storage, rng, count, held)
+    newest = held[-2 * length * storage.agent_slots : -length * storage.agent_slots]
+    if fresh and (storage.statuses(np.array(newest, np.int64)) != Status.LOST).any():
+        ids[0, :fresh] = _random_rows(storage, rng, min(fresh, count), newest)
     for at in range(1, length):
-        later = ring.next_rows(ids[at - 1])
-        jumps[at] = (later == NO_ROW) | (ring.statuses(later) == Status.LOST)
+        later = storage.next_rows(ids[at - 1])
+        jumps[at] = (later == NO_ROW) | (storage.statuses(later) == Status.LOST)
         if jumps[at].any():
-            later[jumps[at]] = _random_rows(ring, rng, int(jumps[at].sum()), held)
+            later[jumps[at]] = _random_rows(storage, rng, int(jumps[at].sum()), held)
         ids[at] = later
     return ids, jumps
 
 
-def history(ring: ReplayStorage, ids: Array, jumps: Array) -> History:
-    rows, decisions = ring.records(ids)
-    return History(
+def read_sequences(storage: ReplayStorage, ids: Array, jumps: Array) -> SequenceBatch:
+    rows, decisions = storage.records(ids)
+    return SequenceBatch(
         obs=observations(rows),
         mask=rows["mask"],
         continuous=decisions["action"]["continuous"],
@@ -61,10 +62,10 @@ def history(ring: ReplayStorage, ids: Array, jumps: Array) -> History:
     )
 
 
-class Refreshed:
-    """Recurrent states that learning has worked out anew, beside rows that never change.
+class RecurrentStateCache:
+    """Recurrent states recomputed during training, by row id. The stored rows never change.
 
-    They are not saved: after a resume, the rows' own states serve until they are replayed again.
+    They are not checkpointed: after a resume, a row's stored state is used until it is replayed.
     """
 
     def __init__(self, slots: int, width: int) -> None:
@@ -74,14 +75,16 @@ class Refreshed:
         self._ids[ids % len(self._ids)], self._states[ids % len(self._ids)] = ids, states
 
     def get(self, ids: Array, stored: Array) -> Array:
-        """`stored`, [..., width], wherever nothing newer is known."""
+        """The cached states, [..., width], or `stored` where there is none."""
         slots = ids % len(self._ids)
         return np.where((self._ids[slots] == ids)[..., None], self._states[slots], stored)
 
 
-def _random_rows(ring: ReplayStorage, rng: np.random.Generator, count: int, among: range) -> Array:
-    """Never the blank row that a fault leaves."""
+def _random_rows(
+    storage: ReplayStorage, rng: np.random.Generator, count: int, among: range
+) -> Array:
+    """Uniform ids, except those of the blank rows that env failures leave."""
     ids = rng.integers(among.start, among.stop, count)
-    while (is_blank := ring.statuses(ids) == Status.LOST).any():
+    while (is_blank := storage.statuses(ids) == Status.LOST).any():
         ids[is_blank] = rng.integers(among.start, among.stop, int(is_blank.sum()))
     return ids

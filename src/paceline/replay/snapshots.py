@@ -1,4 +1,4 @@
-"""A ring at one moment, for another thread to save while the ring goes on filling."""
+"""A snapshot of the replay storage, which another thread saves while steps are still added."""
 
 import threading
 from typing import NamedTuple

@@ -1,4 +1,4 @@
-"""Steps added by hand. They wait here, as the user gave them, until an agent says their spaces."""
+"""Steps added by hand. They are kept as given until an agent supplies the spaces to encode them."""
 
 import collections
 import itertools
@@ -20,16 +20,15 @@ from paceline.errors import InputError
 _BLOCK = 64
 
 Retrace = Callable[[Observations, Array, Array, Array, Array], Decision]
-"""(obs, mask, memory, continuous, discrete) -> what a policy notes if it takes those actions."""
+"""(obs, mask, memory, continuous, discrete) -> those actions' `log_prob`, and the next memory."""
+
+EnvSlot = tuple[int, int]
+"""An env's index, and an agent's slot within that env."""
 
 
-Seat = tuple[int, int]
-"""An env's number, and an agent's within it."""
-
-
-class Step(NamedTuple):
+class PendingStep(NamedTuple):
     number: int
-    seat: Seat
+    slot: EnvSlot
     group: int
     round: int
     obs: Any
@@ -43,44 +42,46 @@ class Step(NamedTuple):
     """The number of the step that ended where this one begins."""
 
 
-class Batch(NamedTuple):
+class StagedSteps(NamedTuple):
     segment: Segment
     masks: Array
-    """[steps, choices]. A step's own mask may be news to the row that it begins from."""
+    """[steps, choices]. Each step's starting mask, which a row stored earlier may lack."""
     has_mask: Array  # [steps]
     dropped: int
-    """Steps that newer ones pushed out while they waited."""
+    """How many waiting steps were evicted by newer ones."""
 
 
-class Table:
-    """One env's agents. Each holds a seat while it plays, so ever new names take no more room."""
+class SlotAssigner:
+    """Assigns slots to one env's agents. Slots are reused, so new names take no more memory."""
 
     def __init__(self, number: int) -> None:
         self.number, self.round = number, 0
-        self._seats: dict[Hashable, int] = {}
-        self._stepped: dict[Hashable, bool] = {}  # In this round, and whether for the last time.
+        self._slots: dict[Hashable, int] = {}
+        self._stepped: dict[Hashable, bool] = {}  # Agents seen in this round: did each finish?
         self._is_opening = True  # In an episode's first round, more agents may be still to come.
 
-    def seat(self, agent: Hashable, is_last: bool) -> Seat:
-        """For the agent's next step. A round ends when an agent steps again, or all have left."""
-        have_all_left = sum(self._stepped.values()) == len(self._seats) and not self._is_opening
+    def slot(self, agent: Hashable, is_last: bool) -> EnvSlot:
+        """The slot for this step. A round ends when an agent steps again, or all have finished."""
+        have_all_left = sum(self._stepped.values()) == len(self._slots) and not self._is_opening
         if agent in self._stepped or have_all_left:
-            self._seats = {k: x for k, x in self._seats.items() if not self._stepped.get(k)}
-            self.round, self._stepped, self._is_opening = self.round + 1, {}, not self._seats
-        if agent not in self._seats:
-            taken = set(self._seats.values())
-            self._seats[agent] = next(n for n in itertools.count() if n not in taken)
+            self._slots = {k: x for k, x in self._slots.items() if not self._stepped.get(k)}
+            self.round, self._stepped, self._is_opening = self.round + 1, {}, not self._slots
+        if agent not in self._slots:
+            taken = set(self._slots.values())
+            self._slots[agent] = next(n for n in itertools.count() if n not in taken)
         self._stepped[agent] = is_last
-        return self.number, self._seats[agent]
+        return self.number, self._slots[agent]
 
 
 class Staging:
     def __init__(self, capacity: int) -> None:
-        self.waiting: collections.deque[Step] = collections.deque(maxlen=capacity)
+        self.waiting: collections.deque[PendingStep] = collections.deque(maxlen=capacity)
         self._added = self._dropped = 0
-        self._tables: dict[Hashable, Table] = {}
-        self._latest: dict[Seat, Step] = {}
-        self._taken: dict[Seat, tuple[Step, Array]] = {}  # The last step stored, and the memory.
+        self._assigners: dict[Hashable, SlotAssigner] = {}
+        self._latest: dict[EnvSlot, PendingStep] = {}
+        self._stored: dict[
+            EnvSlot, tuple[PendingStep, Array]
+        ] = {}  # The last step stored, and the memory.
 
     def add(
         self,
@@ -94,12 +95,14 @@ class Staging:
         next_mask: Any,
     ) -> None:
         (env, agent), reward = who, _number(reward)
-        table = self._tables.get(env) or self._tables.setdefault(env, Table(len(self._tables)))
-        seat = table.seat(agent, is_last=status != Status.MIDDLE)
-        last = self._latest.get(seat)
+        assigner = self._assigners.get(env) or self._assigners.setdefault(
+            env, SlotAssigner(len(self._assigners))
+        )
+        slot = assigner.slot(agent, is_last=status != Status.MIDDLE)
+        last = self._latest.get(slot)
         was_running = last is not None and last.status == Status.MIDDLE
         continues = last is not None and was_running and trees.are_equal(obs, last.next_obs)
-        if was_running and not continues and _is_one_array(obs, next_obs):
+        if was_running and not continues and _shares_memory(obs, next_obs):
             raise InputError(
                 "obs and next_obs hold the same array: the env reuses it, so obs has been "
                 "overwritten. Keep obs = copy.deepcopy(next_obs), and likewise after reset."
@@ -107,52 +110,56 @@ class Staging:
         obs = last.next_obs if last and continues else trees.copy(obs)
         mask, action, next_obs, next_mask = trees.copy((mask, action, next_obs, next_mask))
         values = obs, mask, action, reward, status, next_obs, next_mask
-        place = seat, int(agent is not None), table.round
-        self._latest[seat] = Step(
+        place = slot, int(agent is not None), assigner.round
+        self._latest[slot] = PendingStep(
             self._added, *place, *values, last.number if last and continues else None
         )
         self._added += 1
         self._dropped += len(self.waiting) == self.waiting.maxlen
-        self.waiting.append(self._latest[seat])
+        self.waiting.append(self._latest[slot])
 
-    def pass_over_reset(self, env: Hashable, obs: Any) -> bool:
-        """Whether `obs` is the end of the env's last episode, from which no step can begin."""
-        last = self._latest.get((self._tables[env].number, 0)) if env in self._tables else None
+    def skip_reset_step(self, env: Hashable, obs: Any) -> bool:
+        """Whether `obs` is the final observation of the env's last episode. True only once."""
+        last = (
+            self._latest.get((self._assigners[env].number, 0)) if env in self._assigners else None
+        )
         if last is None or last.status == Status.MIDDLE or not trees.are_equal(obs, last.next_obs):
             return False
-        del self._latest[last.seat]
+        del self._latest[last.slot]
         return True
 
-    def take(self, spec: Spec, memory: int, retrace: Retrace) -> Batch:
+    def take(self, spec: Spec, memory: int, retrace: Retrace) -> StagedSteps:
         """The waiting steps as rows. One that does not fit `spec` is dropped, with an error."""
         steps = list(self.waiting)
         before, after, decisions = self._encode(steps, spec, memory)
         continues = self._continuity(steps)
-        self._annotate(steps, continues, before, decisions, retrace)
+        self._retrace(steps, continues, before, decisions, retrace)
         self.waiting.clear()
         for step, state in zip(steps, decisions["memory"], strict=True):
-            self._taken[step.seat] = step, state
+            self._stored[step.slot] = step, state
 
-        # Each step gives its own last row, and before that its first, if that is not yet held.
+        # Each step adds its last row, and its first too unless the previous step added that.
         is_kept = np.stack([~continues, np.ones_like(continues)], axis=1)
         rows = np.zeros(is_kept.shape, spec.row_dtype)
-        led_here = np.zeros(is_kept.shape, decisions.dtype)
-        rows[:, 0], rows[:, 1], led_here[:, 1] = before, after, decisions
-        led_here["round"] = np.array([step.round for step in steps])[:, None] + [0, 1]
+        row_decisions = np.zeros(is_kept.shape, decisions.dtype)
+        rows[:, 0], rows[:, 1], row_decisions[:, 1] = before, after, decisions
+        row_decisions["round"] = np.array([step.round for step in steps])[:, None] + [0, 1]
         has_mask = np.array([step.mask is not None for step in steps])
         dropped, self._dropped = self._dropped, 0
-        return Batch(Segment(rows[is_kept], led_here[is_kept]), before["mask"], has_mask, dropped)
+        return StagedSteps(
+            Segment(rows[is_kept], row_decisions[is_kept]), before["mask"], has_mask, dropped
+        )
 
-    def _continuity(self, steps: list[Step]) -> Array:
-        """False also where the previous step was dropped before it could be stored."""
-        previous = {seat: step for seat, (step, _) in self._taken.items()}
+    def _continuity(self, steps: list[PendingStep]) -> Array:
+        """Whether each step continues its slot's previous one. False if that one was dropped."""
+        previous = {slot: step for slot, (step, _) in self._stored.items()}
         continues = np.zeros(len(steps), np.bool_)
         for at, step in enumerate(steps):
-            last, previous[step.seat] = previous.get(step.seat), step
+            last, previous[step.slot] = previous.get(step.slot), step
             continues[at] = last is not None and last.number == step.follows
         return continues
 
-    def _encode(self, steps: list[Step], spec: Spec, memory: int) -> tuple[Records, ...]:
+    def _encode(self, steps: list[PendingStep], spec: Spec, memory: int) -> tuple[Records, ...]:
         codec, action_codec = ObservationCodec.of(spec), ActionCodec.of(spec)
         before, after = np.zeros((2, len(steps)), spec.row_dtype)
         decisions = np.zeros(len(steps), spec.decision_dtype(memory))
@@ -160,50 +167,41 @@ class Staging:
             try:
                 mask, is_final = codec.mask(step.obs, step.mask), step.status != Status.MIDDLE
                 next_mask = codec.mask(step.next_obs, step.next_mask, is_final)
-                seat, pairs = (
-                    (*step.seat, step.group, 0),
-                    codec.stack([step.obs, step.next_obs]).values(),
-                )
-                before[at] = *seat, 0, 0, Status.FIRST, mask, *(pair[0] for pair in pairs)
-                after[at] = (
-                    *seat,
-                    step.reward,
-                    0,
-                    step.status,
-                    next_mask,
-                    *(pair[1] for pair in pairs),
-                )
+                who = *step.slot, step.group, 0  # env, agent, group, team
+                obs, next_obs = zip(*codec.stack([step.obs, step.next_obs]).values(), strict=True)
+                before[at] = *who, 0, 0, Status.FIRST, mask, *obs
+                after[at] = *who, step.reward, 0, step.status, next_mask, *next_obs
                 decisions["action"][at] = action_codec.encode(step.action, mask)
             except InputError as error:
                 del self.waiting[at]
                 raise InputError(f"Step {step.number + 1:,} is left out. {error}") from None
         return before, after, decisions
 
-    def _annotate(
+    def _retrace(
         self,
-        steps: list[Step],
+        steps: list[PendingStep],
         continues: Array,
         before: Records,
         decisions: Records,
         retrace: Retrace,
     ) -> None:
-        """Fill in the log-probabilities and memories that the user did not have to carry."""
+        """Compute the log-probabilities and recurrent states, which `add` does not ask for."""
         actions, width = decisions["action"], decisions["memory"].shape[1]
 
         def retrace_rows(rows: slice, memory: Array, block: int) -> None:
             chosen = actions["continuous"][rows], actions["discrete"][rows]
             inputs = observations(before[rows]), before["mask"][rows], memory, *chosen
-            noted = in_blocks(retrace, block, len(memory), *inputs)
-            decisions["log_prob"][rows], decisions["memory"][rows] = noted.log_prob, noted.memory
+            scored = in_blocks(retrace, block, len(memory), *inputs)
+            decisions["log_prob"][rows], decisions["memory"][rows] = scored.log_prob, scored.memory
 
         if not width:
             retrace_rows(slice(None), decisions["memory"], _BLOCK)
             return
-        states = {seat: state for seat, (_, state) in self._taken.items()}
+        states = {slot: state for slot, (_, state) in self._stored.items()}
         for at, step in enumerate(steps):
-            state = states[step.seat] if continues[at] else np.zeros(width, np.float32)
+            state = states[step.slot] if continues[at] else np.zeros(width, np.float32)
             retrace_rows(slice(at, at + 1), state[None], 1)
-            states[step.seat] = decisions["memory"][at]
+            states[step.slot] = decisions["memory"][at]
 
 
 def _number(reward: Any) -> float:
@@ -218,11 +216,11 @@ def _number(reward: Any) -> float:
     return number
 
 
-def _is_one_array(obs: Any, next_obs: Any) -> bool:
+def _shares_memory(obs: Any, next_obs: Any) -> bool:
     pairs = zip((obs, *trees.leaves(obs)), (next_obs, *trees.leaves(next_obs)), strict=False)
-    return any(
-        np.shares_memory(a, b)
-        if isinstance(a, np.ndarray)
-        else a is b and isinstance(a, dict | list)
-        for a, b in pairs
-    )
+    for a, b in pairs:
+        if isinstance(a, np.ndarray) and np.shares_memory(a, b):
+            return True
+        if a is b and isinstance(a, dict | list):
+            return True
+    return False

@@ -37,7 +37,7 @@ class Transitions(NamedTuple):
 
 
 class StepOrigins(NamedTuple):
-    """Whose steps these are, and when they were taken. Every array is [N]."""
+    """The agent and the rounds that each step belongs to. Every array is [N]."""
 
     env: Array
     agent: Array
@@ -52,25 +52,25 @@ class StepOrigins(NamedTuple):
 
 
 class Cursor(NamedTuple):
-    """How much of a ring has been taken."""
+    """How many rows and steps a reader has taken with `take_new`."""
 
     rows: int = 0
     steps: int = 0
 
 
 def slots_for(capacity: int, row_bytes: int) -> int:
-    """Room for `capacity` steps, and for the rows that only begin an episode.
+    """How many rows to allocate for `capacity` steps. Each episode needs one extra, its first.
 
-    That is enough for any episodes if it is cheap, or else for episodes of 16 steps or more.
+    If rows are small there is room for episodes of any length, else for those of 16 steps or more.
     """
     return capacity + min(capacity + 1024, max(capacity // _SPARE_SHARE, _SPARE_BYTES // row_bytes))
 
 
 class ReplayStorage:
-    """The latest `capacity` steps, as rows linked into one chain for each seat of each env.
+    """A circular buffer of the latest `capacity` steps. Each agent slot's rows form a linked list.
 
-    Rows never change once added. Each has an id that counts up for ever, and a step goes by the
-    id of the row that completed it. An episode's first observation takes a row but is no step.
+    Rows never change once added. Row ids count up for ever, and a step's id is that of the row
+    that completed it. An episode's first observation takes a row but is not a step.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -80,13 +80,14 @@ class ReplayStorage:
         self.cursor = Cursor()
         self._start = self._end = 0  # The ids of the oldest row held, and of the next to come.
         self._held, self._slots = 0, 1
-        self._latest: dict[tuple[int, int], tuple[int, bool]] = {}  # By seat: id, and if running.
+        # For each (env, agent): its latest row's id, and whether that episode is still running.
+        self._latest: dict[tuple[int, int], tuple[int, bool]] = {}
         self._priorities: SumTree | None = None
-        self._lent: list[weakref.ref[Block]] = []
+        self._shared_blocks: list[weakref.ref[Block]] = []
         self._rows: Records = np.zeros(0, np.void)
         self._decisions: Records = np.zeros(0, np.void)
         self._previous = Links(1)  # In the same episode.
-        self._next = Links(1)  # In the same seat, whatever the episode.
+        self._next = Links(1)  # In the same agent slot, across episodes.
 
     def __len__(self) -> int:
         return self._held
@@ -111,17 +112,17 @@ class ReplayStorage:
         return np.concatenate(parts)
 
     def preload(self, segment: Segment) -> None:
-        """Store recorded steps. A learner will take them in, but they earn it no updates."""
+        """Store recorded steps. `take_new` returns them, but they do not count towards updates."""
         steps = self.steps
         self.extend(segment)
         self.steps = steps
 
     def revisit(self, steps: int) -> None:
-        """Count `steps` as new although no row has come, as offline learning does."""
+        """Count `steps` as new without adding rows, so that offline learning makes updates."""
         self.steps += steps
 
-    def amend_masks(self, ids: Array, masks: Array) -> None:
-        """Set the masks that the steps `ids` began from. Only a hand-filled ring needs this."""
+    def set_masks(self, ids: Array, masks: Array) -> None:
+        """Set the masks that the steps `ids` began from. Only hand-added steps need this."""
         is_held = (ids >= self._start) & self._is_step(ids)
         self._rows["mask"][self._previous[ids[is_held]] % self._slots] = masks[is_held]
 
@@ -136,12 +137,12 @@ class ReplayStorage:
         return Cursor(self._end, self.steps)
 
     def skip_new(self) -> int:
-        """Pass over the new steps, which stay in the ring. Returns how many they were."""
+        """Mark the new steps as taken, and return their number. They stay available for replay."""
         skipped, self.cursor = self.new_steps, self.end
         return skipped
 
     def by_episode(self, ids: Array) -> tuple[Array, Array]:
-        """`ids` with each episode's steps adjacent, and whether each leads on to the next."""
+        """`ids` sorted by episode, and whether the next id is the same episode's next step."""
         slots = ids % self._slots
         ids = ids[np.lexsort((ids, self._rows["agent"][slots], self._rows["env"][slots]))]
         return ids, np.append(self._previous[ids[1:]] == ids[:-1], False)[: len(ids)]
@@ -167,10 +168,10 @@ class ReplayStorage:
     def sample_sequences(
         self, rng: np.random.Generator, count: int, length: int
     ) -> tuple[Array, Array]:
-        """Ids, and whether each breaks with the one before it. Both are [count, length].
+        """Step ids, and a flag where a step does not follow the previous one: [count, length].
 
-        A sequence runs on into its seat's next episode, so there is no padding, and the first
-        steps of an episode are drawn as often as any other.
+        A sequence continues into its agent slot's next episode, so there is no padding, and the
+        first steps of an episode are drawn as often as any other.
         """
         ids = np.empty((count, length), np.int64)
         ids[:, 0] = self.sample(rng, count)
@@ -216,12 +217,12 @@ class ReplayStorage:
 
     @property
     def ids(self) -> range:
-        """Of the rows that are held."""
+        """The ids of the stored rows."""
         return range(self._start, self._end)
 
     @property
-    def seats(self) -> int:
-        """How many chains have been begun."""
+    def agent_slots(self) -> int:
+        """How many (env, agent) pairs have added rows."""
         return len(self._latest)
 
     def records(self, ids: Array) -> Segment:
@@ -231,7 +232,7 @@ class ReplayStorage:
         return np.asarray(self._rows["status"][ids % self._slots])
 
     def next_rows(self, ids: Array) -> Array:
-        """The row after each in its seat, whatever its episode, or NO_ROW."""
+        """The next row of the same agent slot, across episodes, or NO_ROW."""
         return self._next[ids]
 
     def steps_during(self, ids: Array) -> Array:
@@ -258,7 +259,7 @@ class ReplayStorage:
         return np.asarray(self._rows["group_reward"][ids % self._slots])
 
     def memories(self, ids: Array) -> Array:
-        """[..., memory], as each step left it."""
+        """The recurrent state after each step, [..., memory]."""
         return np.asarray(self._decisions["memory"][ids % self._slots])
 
     def rewards(self, ids: Array) -> Array:
@@ -281,7 +282,9 @@ class ReplayStorage:
             view = Segment(self._rows[slot : slot + size], self._decisions[slot : slot + size])
             blocks.append(Block(start, view))
             start += size
-        self._lent = [ref for ref in self._lent if ref()] + [weakref.ref(b) for b in blocks]
+        self._shared_blocks = [ref for ref in self._shared_blocks if ref()] + [
+            weakref.ref(b) for b in blocks
+        ]
         counters = {"start": self._start, "steps": self.steps}
         counters |= {"taken_end": self.cursor.rows, "taken_steps": self.cursor.steps}
         ids = None if self._priorities is None else np.arange(self._start, self._end)
@@ -290,16 +293,15 @@ class ReplayStorage:
     def restore(
         self, counters: dict[str, Any], blocks: Iterable[Segment], priorities: Array | None
     ) -> None:
-        """Fill an empty ring from the parts of a snapshot."""
+        """Fill an empty storage from the parts of a snapshot."""
         self._start = self._end = counters["start"]
         for block in blocks:
             self.extend(block)
         self.steps = counters["steps"]
         self.cursor = Cursor(counters["taken_end"], counters["taken_steps"])
         if priorities is not None:
-            self.prioritize(
-                np.arange(self._start, self._end), priorities[self._start - counters["start"] :]
-            )
+            kept = priorities[self._start - counters["start"] :]
+            self.prioritize(np.arange(self._start, self._end), kept)
 
     def _is_step(self, ids: Array) -> Array:
         return np.asarray(self._previous[ids] >= self._start)
@@ -323,15 +325,17 @@ class ReplayStorage:
         return ids[is_step]
 
     def _link(self, rows: Records) -> tuple[Array, Array]:
-        """For each new row: the id of its seat's previous row, and whether the two make a step."""
+        """For each new row: the id of its agent's previous row, and whether the two make a step."""
         earlier, is_step = [], []
-        seats = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
+        agent_slots = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
         statuses = rows["status"].tolist()
-        for row_id, (seat, status) in enumerate(zip(seats, statuses, strict=True), self._end):
-            latest, was_running = self._latest.get(seat, (NO_ROW, False))
+        for row_id, (agent_slot, status) in enumerate(
+            zip(agent_slots, statuses, strict=True), self._end
+        ):
+            latest, was_running = self._latest.get(agent_slot, (NO_ROW, False))
             earlier.append(latest)
             is_step.append(was_running and Status.FIRST < status < Status.LOST)
-            self._latest[seat] = row_id, status <= Status.MIDDLE
+            self._latest[agent_slot] = row_id, status <= Status.MIDDLE
         return np.array(earlier, np.int64), np.array(is_step, np.bool_)
 
     def _evict_before(self, start: int) -> None:
@@ -343,15 +347,15 @@ class ReplayStorage:
         self._start, self._held = start, self._held - len(lost)
         if self._priorities is not None:
             self.prioritize(lost, np.zeros(len(lost)))
-        if self._lent:
-            blocks = [block for ref in self._lent if (block := ref())]
+        if self._shared_blocks:
+            blocks = [block for ref in self._shared_blocks if (block := ref())]
             for block in blocks:
                 if block.start < start:
                     block.detach()
-            self._lent = [weakref.ref(block) for block in blocks if block.start >= start]
+            self._shared_blocks = [weakref.ref(block) for block in blocks if block.start >= start]
 
     def _tree(self) -> SumTree:
-        """Priorities cost nothing until somebody asks for them."""
+        """Built on first use, so that uniform replay does not pay for it."""
         if self._priorities is None:
             self._priorities = SumTree(self._slots)
             ids = np.arange(self._start, self._end)

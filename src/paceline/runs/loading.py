@@ -175,12 +175,9 @@ def initialize(agent: Agent, state: Archive) -> None:
 
     if not spec.has_spaces_of(agent.spec):
         raise misfit("env", spec, agent.spec)
-    differing = [
-        k
-        for k in agent.algorithm.structural_keys
-        if saved["settings"].get(k, own.get(k)) != own.get(k)
-    ]
-    if differing and saved["algo"] in (agent.algorithm.name, "bc"):
-        raise misfit(differing[0], saved["settings"][differing[0]], own.get(differing[0]))
-    if not agent.adopt(saved["algo"], state.arrays):
+    if not agent.can_start_from(saved["algo"], state.arrays):
         raise misfit("algo", saved["algo"], agent.algorithm.name)
+    for key in agent.algorithm.structural_keys:
+        if (theirs := saved["settings"].get(key, own.get(key))) != own.get(key):
+            raise misfit(key, theirs, own.get(key))
+    agent.start_from(state.arrays)

@@ -1,4 +1,4 @@
-"""DreamerV3's settings, and the agent that feeds it sequences from replay."""
+"""DreamerV3's settings, and the agent, which samples sequences from replay."""
 
 import math
 import weakref
@@ -10,10 +10,9 @@ from pydantic import Field, model_validator
 
 from paceline.agents.agent import Cadence
 from paceline.algos.dreamerv3 import losses, maths, predictions
-from paceline.algos.dreamerv3.heads import Actor, Networks
-from paceline.algos.dreamerv3.losses import WEIGHTS
+from paceline.algos.dreamerv3.heads import DreamerActor, DreamerNetworks
+from paceline.algos.dreamerv3.losses import LOSS_WEIGHTS
 from paceline.algos.dreamerv3.sizes import SIZES, SizeName
-from paceline.algos.shared.network_agent import Context
 from paceline.algos.shared.replay_agent import ReplayAgent
 from paceline.algos.shared.settings import GradientAlgorithm
 from paceline.core import seeds
@@ -21,22 +20,24 @@ from paceline.core.codecs import ActionCodec
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets import runtime
+from paceline.nets.gradient_steps import Context, cached_partial
 from paceline.nets.normalizers import Normalizer
-from paceline.replay import sequences as histories
+from paceline.nets.optimizers import DEFAULT, Optimizer
+from paceline.replay import sequences
 from paceline.replay.buffer import Buffer
-from paceline.replay.sequences import History, Refreshed
+from paceline.replay.sequences import RecurrentStateCache, SequenceBatch
 from paceline.settings.base import SettingError
 from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare, Schedule
 from paceline.settings.values import Count, Whole
 
-_MOST_REFRESHED_BYTES = 2**30
+_MOST_CACHE_BYTES = 2**30
 
 
 class DreamerV3(GradientAlgorithm):
     """The defaults suit a CPU. The preset "paper" has the paper's."""
 
     structural_keys = ("size",)
-    losses = "loss", "value_mean", "entropy", "kl", *WEIGHTS
+    losses = "loss", "value_mean", "entropy", "kl", *LOSS_WEIGHTS
 
     size: SizeName = "tiny"
     """tiny, 1M to 200M, or XS to XL."""
@@ -53,7 +54,7 @@ class DreamerV3(GradientAlgorithm):
     """Gradient steps over which the rate rises to `lr`."""
     gamma: LiveShare = 1 - 1 / 333
     gae_lambda: LiveShare = 0.95
-    """Of the lambda returns."""
+    """The lambda of the lambda returns."""
     entropy_coef: LiveNonNegative = 3e-4
     tau: LiveShare = 0.02
     """How far the slow critic moves at each gradient step."""
@@ -74,16 +75,17 @@ class DreamerV3(GradientAlgorithm):
 
     def _reconciled(self, values: dict[str, Any]) -> dict[str, Any]:
         """Wider layers need a lower rate."""
-        usual, share = (
-            type(self).model_fields["lr"].default,
-            SIZES["tiny"].width / SIZES[values["size"]].width,
-        )
-        if self._were_chosen("lr") or getattr(lr := values["lr"], "start", lr) != usual.start:
+        default, lr = type(self).model_fields["lr"].default, values["lr"]
+        if self._were_chosen("lr") or getattr(lr, "start", lr) != default.start:
             return values
-        ends = {"start": share * usual.start, "end": share * usual.end}
-        return values | {
-            "lr": lr.model_copy(update=ends) if isinstance(lr, Schedule) else share * lr
-        }
+        scale = SIZES["tiny"].width / SIZES[values["size"]].width
+        if not isinstance(lr, Schedule):
+            return values | {"lr": scale * lr}
+        ends = {"start": scale * default.start, "end": scale * default.end}
+        return values | {"lr": lr.model_copy(update=ends)}
+
+    def optimizers(self) -> dict[str, Optimizer]:
+        return {DEFAULT: maths.laprop}
 
     def cadence(self, step: int = 0) -> Cadence:
         ratio = self.live_values(step)["training_ratio"] / (self.batch_size * self.batch_length)
@@ -98,20 +100,20 @@ class DreamerV3(GradientAlgorithm):
         return DreamerAgent(self, spec, seed)
 
 
-class DreamerAgent(ReplayAgent[Networks]):
+class DreamerAgent(ReplayAgent[DreamerNetworks]):
     algorithm: DreamerV3
 
     def __init__(self, dreamer: DreamerV3, spec: Spec, seed: int) -> None:
         runtime.start()
-        networks = Networks.new(seeds.generator(seed, "weights"), spec, SIZES[dreamer.size])
+        networks = DreamerNetworks.new(seeds.generator(seed, "weights"), spec, SIZES[dreamer.size])
         self._rows_per_step = dreamer.batch_length * (1 + dreamer.horizon / 2)
-        self._refreshed = weakref.WeakKeyDictionary[Buffer, Refreshed]()
-        slow = losses.Slow(networks.critic, np.zeros(2, np.float32))
+        self._state_caches = weakref.WeakKeyDictionary[Buffer, RecurrentStateCache]()
+        slow = losses.MovingAverages(networks.critic, np.zeros(2, np.float32))
         super().__init__(dreamer, spec, seed, networks, slow)
 
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> float:
         """The discounted return that the agent expects from `obs`."""
-        x, _ = self._perceive(obs, state, mask)
+        x, _ = self._encode(obs, state, mask)
         return float(maths.bin_mean(self.state.weights.critic(x))[0])
 
     def pictures(self, buffer: Buffer) -> dict[str, Array]:
@@ -119,54 +121,48 @@ class DreamerAgent(ReplayAgent[Networks]):
         if buffer.layout is None or not len(buffer):  # Hand-added steps wait for `learn`.
             return {}
         rng = seeds.generator(self.seed, "pictures", self.updates)
-        _, history = self._sample(buffer, rng, 1, predictions.EXAMPLES, predictions.LENGTH)
-        history = jax.tree.map(lambda x: x[0], history)
-        return predictions.draw(
-            predictions.forecast(self.state.weights, self.normalizer.features, history)
-        )
+        _, batch = self._sample(buffer, rng, (1, predictions.EXAMPLES, predictions.LENGTH))
+        batch = jax.tree.map(lambda x: x[0], batch)
+        forecast = predictions.forecast(self.state.weights, self.normalizer.features, batch)
+        return predictions.plot(forecast)
 
     def twin(self) -> Self:
         twin = super().twin()
-        twin._refreshed = weakref.WeakKeyDictionary()
+        twin._state_caches = weakref.WeakKeyDictionary()
         return twin
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
         dreamer, rng = self.algorithm, self._generator()
-        # Enough of the sequences are fresh that each new step is soon replayed.
+        # Start enough sequences among the newest rows that each new step is soon replayed.
         share = 1 / (self.cadence.updates_per_step * dreamer.batch_length)
         fresh = math.floor((self.updates + count) * share) - math.floor(self.updates * share)
         shape = count, dreamer.batch_size, dreamer.batch_length
-        ids, history = self._sample(
-            buffer, rng, *shape, min(fresh, count * dreamer.batch_size // 2)
-        )
-        lesson = losses.Lesson(history, rng.integers(2**32, size=(count, 2), dtype=np.uint32))
+        ids, batch = self._sample(buffer, rng, shape, min(fresh, count * dreamer.batch_size // 2))
+        inputs = losses.DreamerBatch(batch, rng.integers(2**32, size=(count, 2), dtype=np.uint32))
         context.settings["lr_warmup"] = np.float32(dreamer.lr_warmup)
-        outputs = self._descend(losses.gradient_step_for(dreamer.horizon), lesson, context)
-        self._states_beside(buffer).put(ids, outputs["memory"])
+        outputs = self._train(
+            cached_partial(losses.gradient_step, dreamer.horizon), inputs, context
+        )
+        self._state_cache(buffer).put(ids, outputs["memory"])
         return outputs
 
     def _sample(
-        self,
-        buffer: Buffer,
-        rng: np.random.Generator,
-        count: int,
-        sequences: int,
-        length: int,
-        fresh: int = 0,
-    ) -> tuple[Array, History]:
-        """Ids, and their rows. Every array starts with [count, length, sequences]."""
-        drawn = histories.sample_rows(buffer, rng, count * sequences, length, fresh)
-        ids, jumps = (x.reshape(length, sequences, count).transpose(2, 0, 1) for x in drawn)
-        history = histories.history(buffer, ids, jumps)
-        stored = history.memory[..., : self.state.weights.trunk.memory]
-        return ids, history._replace(memory=self._states_beside(buffer).get(ids, stored))
+        self, buffer: Buffer, rng: np.random.Generator, shape: tuple[int, int, int], fresh: int = 0
+    ) -> tuple[Array, SequenceBatch]:
+        """Ids, and their rows. Every array starts with [count, length, batch_size]."""
+        count, batch_size, length = shape
+        drawn = sequences.sample_rows(buffer, rng, count * batch_size, length, fresh)
+        ids, jumps = (x.reshape(length, batch_size, count).transpose(2, 0, 1) for x in drawn)
+        batch = sequences.read_sequences(buffer, ids, jumps)
+        stored = batch.memory[..., : self.state.weights.trunk.memory]
+        return ids, batch._replace(memory=self._state_cache(buffer).get(ids, stored))
 
-    def _states_beside(self, buffer: Buffer) -> Refreshed:
-        if buffer not in self._refreshed:
+    def _state_cache(self, buffer: Buffer) -> RecurrentStateCache:
+        if buffer not in self._state_caches:
             width = self.state.weights.trunk.memory
-            slots = min(2 * buffer.capacity, _MOST_REFRESHED_BYTES // (4 * width))
-            self._refreshed[buffer] = Refreshed(slots, width)
-        return self._refreshed[buffer]
+            slots = min(2 * buffer.capacity, _MOST_CACHE_BYTES // (4 * width))
+            self._state_caches[buffer] = RecurrentStateCache(slots, width)
+        return self._state_caches[buffer]
 
-    def _head(self) -> Actor:
+    def _head(self) -> DreamerActor:
         return self.state.weights.actor

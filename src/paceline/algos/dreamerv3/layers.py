@@ -13,15 +13,15 @@ _DENSE_WIDTH = 256
 _DENSE_ROWS = 8
 
 
-def initial(rng: np.random.Generator, shape: tuple[int, ...], gain: float = 1.0) -> Array:
-    """A normal cut off at two deviations, with variance 1 / inputs. Those are `shape[-2]`."""
+def truncated_normal(rng: np.random.Generator, shape: tuple[int, ...], gain: float = 1.0) -> Array:
+    """A normal truncated at two deviations, with variance 1 / fan-in. The fan-in is `shape[-2]`."""
     values = rng.standard_normal(shape, np.float32)
     while (is_far := np.abs(values) > 2).any():
         values[is_far] = rng.standard_normal(int(is_far.sum()), np.float32)
     return values * np.float32(gain * 1.1368 / np.sqrt(shape[-2]))
 
 
-def activate(x: jax.Array, scale: Any) -> jax.Array:
+def norm_silu(x: jax.Array, scale: Any) -> jax.Array:
     size = jnp.mean(jnp.square(x), axis=-1, keepdims=True)
     return jax.nn.silu(x * jax.lax.rsqrt(size + 1e-4) * scale)
 
@@ -33,7 +33,7 @@ class Linear(eqx.Module):
     def __init__(
         self, rng: np.random.Generator, inputs: int, outputs: int, gain: float = 1.0
     ) -> None:
-        self.weight = initial(rng, (inputs, outputs), gain)
+        self.weight = truncated_normal(rng, (inputs, outputs), gain)
         self.bias = np.zeros(outputs, np.float32)
 
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -41,7 +41,7 @@ class Linear(eqx.Module):
 
 
 class BlockLinear(eqx.Module):
-    """Each block of the inputs feeds only its own block of the outputs."""
+    """A block-diagonal linear layer: each block of inputs feeds only its own block of outputs."""
 
     weight: Any  # [blocks, inputs, outputs]
     shared_weight: Any  # [shared, blocks * outputs]
@@ -50,14 +50,15 @@ class BlockLinear(eqx.Module):
     def __init__(
         self, rng: np.random.Generator, blocks: int, inputs: int, outputs: int, shared: int = 0
     ) -> None:
-        self.weight, rest = np.split(initial(rng, (blocks, inputs + shared, outputs)), [inputs], 1)
+        weight = truncated_normal(rng, (blocks, inputs + shared, outputs))
+        self.weight, rest = np.split(weight, [inputs], axis=1)
         self.shared_weight = np.hstack(list(rest)) if shared else None
         self.bias = np.zeros(blocks * outputs, np.float32)
 
     def __call__(self, own: jax.Array, shared: Any = None) -> jax.Array:
         """[N, blocks * inputs] -> [N, blocks * outputs]. Every block reads all of `shared` too."""
         blocks, inputs, outputs = self.weight.shape
-        # One product, zeros and all, beats many tiny ones, if enough rows share its making.
+        # With enough rows, building the full matrix for one product beats many tiny products.
         if own.shape[1] <= _DENSE_WIDTH and len(own) >= _DENSE_ROWS:
             dense = np.eye(blocks, dtype=np.float32)[:, None, :, None] * self.weight[:, :, None]
             y = own @ dense.reshape(blocks * inputs, blocks * outputs)
@@ -67,7 +68,7 @@ class BlockLinear(eqx.Module):
         return jnp.asarray(y if shared is None else y + shared @ self.shared_weight)
 
 
-class Hidden(eqx.Module):
+class HiddenLayer(eqx.Module):
     linear: Linear
     scale: Any
 
@@ -75,13 +76,13 @@ class Hidden(eqx.Module):
         self.linear, self.scale = Linear(rng, inputs, outputs), np.ones(outputs, np.float32)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return activate(self.linear(x), self.scale)
+        return norm_silu(self.linear(x), self.scale)
 
 
-class Stack(eqx.Module):
+class NormedMLP(eqx.Module):
     """Hidden layers, and then a linear one if it has `outputs`."""
 
-    layers: tuple[Hidden | Linear, ...]
+    layers: tuple[HiddenLayer | Linear, ...]
 
     def __init__(
         self,
@@ -92,7 +93,7 @@ class Stack(eqx.Module):
         outputs: int = 0,
         gain: float = 1.0,
     ) -> None:
-        hidden = [Hidden(rng, width if at else inputs, width) for at in range(count)]
+        hidden = [HiddenLayer(rng, width if at else inputs, width) for at in range(count)]
         self.layers = (*hidden, Linear(rng, width, outputs, gain)) if outputs else (*hidden,)
 
     def __call__(self, x: jax.Array) -> jax.Array:

@@ -1,10 +1,9 @@
-"""One gradient step: model real sequences, imagine on from each of their states, and learn to act.
+"""One gradient step: fit the world model, imagine from each real state, and train the actor-critic.
 
 The losses share one backward pass. T and B are the length and the number of the sequences,
 N = T * B, and H is the horizon.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,16 +13,15 @@ import optax
 from jax.lax import stop_gradient
 
 from paceline.algos.dreamerv3 import maths
-from paceline.algos.dreamerv3.heads import Networks
-from paceline.algos.dreamerv3.layers import Stack
-from paceline.algos.dreamerv3.rssm import merged
-from paceline.algos.shared.network_agent import Context, State
+from paceline.algos.dreamerv3.heads import DreamerNetworks
+from paceline.algos.dreamerv3.layers import NormedMLP
+from paceline.algos.dreamerv3.rssm import flatten_time
 from paceline.core.rows import Array
 from paceline.nets.distributions import action_vector, noise_from
-from paceline.nets.gradient_steps import Outputs
-from paceline.replay.sequences import History
+from paceline.nets.gradient_steps import Context, Outputs, TrainState
+from paceline.replay.sequences import SequenceBatch
 
-WEIGHTS = {
+LOSS_WEIGHTS = {
     "reconstruction_loss": 1.0,
     "reward_loss": 1.0,
     "continuation_loss": 1.0,
@@ -36,22 +34,20 @@ WEIGHTS = {
 }
 
 
-class Lesson(NamedTuple):
-    """The input to one gradient step."""
-
-    history: History
+class DreamerBatch(NamedTuple):
+    sequences: SequenceBatch
     key: Array  # [2] uint32
 
 
-class Slow(NamedTuple):
-    """What moves by averaging, and not by gradients."""
+class MovingAverages(NamedTuple):
+    """The state that is updated by moving averages rather than by gradients."""
 
-    critic: Stack
-    return_range: Any  # [2]
+    critic: NormedMLP
+    return_range: Any  # [2], the 5th and 95th percentiles, which scale the advantages
 
 
-class Dream(NamedTuple):
-    """[H, N, ...]: the states, and what was chosen in each. The first are real."""
+class Trajectory(NamedTuple):
+    """Imagined states, and the action taken in each: [H, N, ...]. The first states are real."""
 
     states: jax.Array
     mask: jax.Array
@@ -59,57 +55,60 @@ class Dream(NamedTuple):
     discrete: jax.Array
 
 
-def model_losses(networks: Networks, lesson: Lesson, context: Context) -> tuple[jax.Array, Outputs]:
-    """Also gives the states, [T, B, width]."""
-    world, flat = networks.trunk, jax.tree.map(merged, lesson.history)
+def world_model_losses(
+    networks: DreamerNetworks, batch: SequenceBatch, key: Array, context: Context
+) -> tuple[jax.Array, Outputs]:
+    """The posterior states, [T, B, width], and the losses."""
+    world, flat = networks.trunk, jax.tree.map(flatten_time, batch)
     inputs = context.features(flat.obs)
-    noise = noise_from(lesson.key, 0, len(flat.reward), world.noise_columns)
-    observed = world.observe(inputs, lesson.history, noise)
-    states, posterior = merged(observed.states), merged(observed.posterior)
+    noise = noise_from(key, 0, len(flat.reward), world.noise_columns)
+    by_time, posterior = world.observe(inputs, batch, noise)
+    states, posterior = flatten_time(by_time), flatten_time(posterior)
     prior = world.prior(states[:, : world.memory])
     dynamics, representation = maths.kl_terms(posterior, prior)
-    goes_on = context.settings["gamma"] * ~flat.terminated
+    discount = context.settings["gamma"] * ~flat.terminated
     outputs = {
         "reconstruction_loss": networks.decoder.loss(states, inputs),
         "reward_loss": maths.cross_entropy(networks.reward(states), maths.two_hot(flat.reward)),
         "continuation_loss": maths.binary_cross_entropy(
-            networks.continuation(states)[:, 0], goes_on
+            networks.continuation(states)[:, 0], discount
         ),
         "mask_loss": maths.binary_cross_entropy(networks.forbidden(states), ~flat.mask).sum(-1),
         "dynamics_loss": dynamics,
         "representation_loss": representation,
-        "kl": maths.divergence(posterior, prior),
+        "kl": maths.kl_divergence(posterior, prior),
     }
-    return observed.states, {key: jnp.mean(x) for key, x in outputs.items()}
+    return by_time, {key: jnp.mean(x) for key, x in outputs.items()}
 
 
 def imagine(
-    networks: Networks, start: jax.Array, mask: jax.Array, key: Any, horizon: int
-) -> tuple[Dream, jax.Array]:
-    """Also gives the state that the last action leads to."""
+    networks: DreamerNetworks, start: jax.Array, mask: jax.Array, key: Any, horizon: int
+) -> tuple[Trajectory, jax.Array]:
+    """Roll the policy out in the model from `start`. Also returns the final state, [N, width]."""
     world, spec = networks.trunk, networks.trunk.spec
 
-    def step(carry: Any, at: jax.Array) -> tuple[Any, Dream]:
+    def step(carry: Any, at: jax.Array) -> tuple[Any, Trajectory]:
         state, mask = carry
         noise = noise_from(key, 2 * at + 1, len(start), spec.continuous + sum(spec.branches))
         continuous, discrete = networks.actor(state, mask).sample(noise)
         action = action_vector(jnp.clip(continuous, -1, 1), discrete, spec.branches)
         noise = noise_from(key, 2 * at + 2, len(start), world.noise_columns)
         later = world.imagine(state, action, noise)
-        return (later, networks.forbidden(later) <= 0), Dream(state, mask, continuous, discrete)
+        next_mask = networks.forbidden(later) <= 0
+        return (later, next_mask), Trajectory(state, mask, continuous, discrete)
 
-    (last, _), dream = jax.lax.scan(step, (start, mask), jnp.arange(horizon))
-    return dream, last
+    (last, _), trajectory = jax.lax.scan(step, (start, mask), jnp.arange(horizon))
+    return trajectory, last
 
 
 def critic_loss(logits: jax.Array, returns: jax.Array, slow_value: jax.Array) -> jax.Array:
-    """Towards the returns, and towards the slow critic, which steadies it."""
+    """Two-hot cross-entropy to the returns, and to the slow critic's value as a regulariser."""
     wanted = maths.two_hot(returns) + maths.two_hot(slow_value)
     return maths.cross_entropy(logits, stop_gradient(wanted))
 
 
-class Appraisal(NamedTuple):
-    """What imagination says of the real states."""
+class ImaginedTargets(NamedTuple):
+    """From imagination: the lambda return and slow value of each real state, and the new range."""
 
     returns: jax.Array  # [N]
     slow_value: jax.Array  # [N]
@@ -117,13 +116,18 @@ class Appraisal(NamedTuple):
 
 
 def imagination_losses(
-    networks: Networks, slow: Slow, dream: Dream, last: jax.Array, settings: dict[str, Any]
-) -> tuple[Appraisal, Outputs]:
-    """The actor's and the critic's. No gradient reaches the world model from here."""
-    fixed, states, count = stop_gradient(networks), merged(dream.states), len(last)
+    networks: DreamerNetworks,
+    slow: MovingAverages,
+    trajectory: Trajectory,
+    last: jax.Array,
+    settings: dict[str, Any],
+) -> tuple[ImaginedTargets, Outputs]:
+    """The actor's and the critic's losses. No gradient reaches the world model from here."""
+    states, mask, continuous, discrete = map(flatten_time, trajectory)
+    fixed, count = stop_gradient(networks), len(last)
 
     def of_all(read: Callable[[jax.Array], jax.Array], known: Any = None) -> jax.Array:
-        """[H + 1, N]"""
+        """`read` of every state and the last, [H + 1, N]. `known` is `read(states)`, if given."""
         own = read(states) if known is None else known
         return jnp.concatenate([own, read(last)]).reshape(-1, count)
 
@@ -132,67 +136,55 @@ def imagination_losses(
     reward = of_all(lambda x: maths.bin_mean(fixed.reward(x)))
     discount = of_all(lambda x: jax.nn.sigmoid(fixed.continuation(x)[:, 0]))
     returns = maths.lambda_returns(reward[1:], discount[1:], value[1:], settings["gae_lambda"])
-    weight = jnp.cumprod(discount[:-1], axis=0).ravel()
+    weight = jnp.cumprod(discount[:-1], axis=0).ravel()  # Discounts each step, endings included.
 
     span = maths.return_range(slow.return_range, returns)
     advantage = (returns - value[:-1]).ravel() / jnp.maximum(1, span[1] - span[0])
-    choices = networks.actor(states, merged(dream.mask))
-    log_prob = choices.log_prob(merged(dream.continuous), merged(dream.discrete))
-    gain = log_prob * advantage + settings["entropy_coef"] * choices.entropy()
+    policy = networks.actor(states, mask)
+    log_prob = policy.log_prob(continuous, discrete)
+    objective = log_prob * advantage + settings["entropy_coef"] * policy.entropy()  # REINFORCE
     slow_value = maths.bin_mean(slow.critic(states))
-    return Appraisal(returns[0], slow_value[:count], span), {
-        "policy_loss": -jnp.mean(weight * gain),
+    return ImaginedTargets(returns[0], slow_value[:count], span), {
+        "policy_loss": -jnp.mean(weight * objective),
         "value_loss": jnp.mean(weight * critic_loss(logits, returns.ravel(), slow_value)),
-        "entropy": jnp.mean(choices.entropy()),
+        "entropy": jnp.mean(policy.entropy()),
         "value_mean": jnp.mean(value[0]),
     }
 
 
 def replay_value_loss(
-    critic: Stack, states: jax.Array, history: History, seen: Appraisal, settings: dict[str, Any]
+    critic: NormedMLP,
+    states: jax.Array,
+    batch: SequenceBatch,
+    targets: ImaginedTargets,
+    settings: dict[str, Any],
 ) -> jax.Array:
-    """The critic also learns from the real rewards, up to the imagined returns that follow them."""
-    imagined, slow_value = (x.reshape(states.shape[:2]) for x in (seen.returns, seen.slow_value))
-    leads_on = jnp.pad(~history.restarts[1:], [(0, 1), (0, 0)])  # [T, B]
-    discount = settings["gamma"] * ~history.terminated
+    """The critic's loss on real rewards, with lambda returns that bootstrap from imagined ones."""
+    imagined, slow_value = (x.reshape(states.shape[:2]) for x in targets[:2])
+    leads_on = jnp.pad(~batch.restarts[1:], [(0, 1), (0, 0)])  # [T, B]
+    discount = settings["gamma"] * ~batch.terminated
     trace = settings["gae_lambda"] * leads_on
-    returns = maths.lambda_returns(history.reward[1:], discount[1:], imagined[1:], trace[1:])
-    terms = critic_loss(critic(merged(states[:-1])), returns.ravel(), slow_value[:-1].ravel())
+    returns = maths.lambda_returns(batch.reward[1:], discount[1:], imagined[1:], trace[1:])
+    terms = critic_loss(critic(flatten_time(states[:-1])), returns.ravel(), slow_value[:-1].ravel())
     return jnp.mean(terms * leads_on[:-1].ravel())
 
 
-def loss(
-    networks: Networks, slow: Slow, lesson: Lesson, context: Context, horizon: int
-) -> tuple[jax.Array, tuple[Outputs, jax.Array]]:
-    """With the outputs, and the new range of returns."""
-    history, settings = lesson.history, context.settings
-    states, outputs = model_losses(networks, lesson, context)
-    fixed, starts = stop_gradient((networks, merged(states)))
-    dream, last = imagine(fixed, starts, merged(history.mask), lesson.key, horizon)
-    seen, imagined = imagination_losses(networks, slow, dream, last, settings)
-    outputs |= imagined | {
-        "replay_value_loss": replay_value_loss(networks.critic, states, history, seen, settings),
-        "memory": states[..., : networks.trunk.memory],
-    }
-    total = sum((scale * outputs[key] for key, scale in WEIGHTS.items()), jnp.zeros(()))
-    return total, ({"loss": total, **outputs}, seen.return_range)
+def gradient_step(
+    horizon: int, state: TrainState[DreamerNetworks], inputs: DreamerBatch, context: Context
+) -> tuple[TrainState[DreamerNetworks], Outputs]:
+    (batch, key), settings, slow = inputs, context.settings, state.target
 
+    def loss(networks: DreamerNetworks) -> Outputs:
+        states, terms = world_model_losses(networks, batch, key, context)
+        fixed, starts = stop_gradient((networks, flatten_time(states)))
+        trajectory, last = imagine(fixed, starts, flatten_time(batch.mask), key, horizon)
+        targets, imagined = imagination_losses(networks, slow, trajectory, last, settings)
+        replay_value = replay_value_loss(networks.critic, states, batch, targets, settings)
+        terms |= imagined | {"replay_value_loss": replay_value}
+        total = sum((scale * terms[name] for name, scale in LOSS_WEIGHTS.items()), jnp.zeros(()))
+        memory = states[..., : networks.trunk.memory]
+        return {"loss": total, **terms, "memory": memory, "return_range": targets.return_range}
 
-@functools.cache
-def gradient_step_for(horizon: int) -> Callable[..., Any]:
-    def gradient_step(
-        state: State[Networks], lesson: Lesson, context: Context
-    ) -> tuple[State[Networks], Outputs]:
-        gradients, (outputs, span) = jax.grad(loss, has_aux=True)(
-            state.weights, state.target, lesson, context, horizon
-        )
-        settings = context.settings
-        warmth = jnp.minimum(1, (state.optimizer.count + 1) / settings["lr_warmup"])
-        lr = warmth * settings["lr"]
-        weights, optimizer = maths.laprop_step(state.weights, state.optimizer, gradients, lr)
-        slow = Slow(
-            optax.incremental_update(weights.critic, state.target.critic, settings["tau"]), span
-        )
-        return State(weights, optimizer, slow), outputs
-
-    return gradient_step
+    state, outputs = state.minimize(loss, settings)
+    critic = optax.incremental_update(state.weights.critic, slow.critic, settings["tau"])
+    return state._replace(target=MovingAverages(critic, outputs.pop("return_range"))), outputs

@@ -1,17 +1,19 @@
 """Dreamer's transforms, returns and optimiser, as pure functions.
 
-A stochastic state is [..., classes, variables]: with the classes not last, a softmax over them
-runs along whole vectors.
+A stochastic state is [..., classes, variables]. The classes are not the last axis, so that a
+softmax over them vectorises across the variables.
 """
 
-from typing import Any, TypeVar
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from jax.flatten_util import ravel_pytree
 
-Weights = TypeVar("Weights")
+from paceline.nets.optimizers import flat_moments
 
 UNIFORM_SHARE = 0.01
 FREE_NATS = 1.0
@@ -33,13 +35,13 @@ def two_hot(x: Any, bins: Any = BINS) -> jax.Array:
 
 
 def bin_mean(logits: jax.Array, bins: Any = BINS) -> jax.Array:
-    """[..., bins] -> [...], for symmetric bins.
+    """The expected value of a distribution over symmetric bins: [..., bins] -> [...].
 
-    Those sum to zero, so the outermost odds can be taken from all. Else the huge bins, which no
-    target has reached, would fail to cancel by their rounding.
+    The bins sum to zero, so subtracting the outermost probability from all changes nothing. It
+    stops the huge bins, which no target has reached, from leaving a large rounding error.
     """
-    odds = jnp.exp(logits - jnp.max(logits, axis=-1, keepdims=True))
-    return jnp.sum((odds - odds[..., :1]) * bins, axis=-1) / jnp.sum(odds, axis=-1)
+    probs = jnp.exp(logits - jnp.max(logits, axis=-1, keepdims=True))
+    return jnp.sum((probs - probs[..., :1]) * bins, axis=-1) / jnp.sum(probs, axis=-1)
 
 
 def cross_entropy(logits: jax.Array, weights: jax.Array) -> jax.Array:
@@ -50,39 +52,36 @@ def binary_cross_entropy(logits: jax.Array, chance: Any) -> jax.Array:
     return jnp.asarray(jax.nn.softplus(logits) - chance * logits)
 
 
-def mixed_odds(logits: jax.Array) -> jax.Array:
-    """A softmax over the classes, with a little of the uniform so that no divergence explodes."""
+def unimix_probs(logits: jax.Array) -> jax.Array:
+    """A softmax over the classes, mixed with 1% of uniform so that no KL becomes infinite."""
     uniform = 1 / logits.shape[-2]
     return (1 - UNIFORM_SHARE) * jax.nn.softmax(logits, axis=-2) + UNIFORM_SHARE * uniform
 
 
-def draw(odds: jax.Array, uniform: jax.Array) -> jax.Array:
-    """One-hot samples, by a race of exponentials. Gradients pass straight through to `odds`."""
-    fixed = jax.lax.stop_gradient(odds)
-    speeds = fixed / -jnp.log(uniform.reshape(odds.shape))
-    has_won = speeds >= (1 - 1e-6) * jnp.max(speeds, axis=-2, keepdims=True)
-    return has_won.astype(jnp.float32) + (odds - fixed)
+def sample_one_hot(probs: jax.Array, uniform: jax.Array) -> jax.Array:
+    """Samples as argmax(p / Exp(1)), which is Gumbel-max, with straight-through gradients."""
+    fixed = jax.lax.stop_gradient(probs)
+    scores = fixed / -jnp.log(uniform.reshape(probs.shape))
+    is_max = scores >= (1 - 1e-6) * jnp.max(scores, axis=-2, keepdims=True)
+    return is_max.astype(jnp.float32) + (probs - fixed)
 
 
-def divergence(first: jax.Array, second: jax.Array) -> jax.Array:
+def kl_divergence(first: jax.Array, second: jax.Array) -> jax.Array:
     """KL(first || second), summed over the variables."""
     return jnp.sum(first * (jnp.log(first) - jnp.log(second)), axis=(-2, -1))
 
 
 def kl_terms(posterior: jax.Array, prior: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The dynamics loss, which moves the prior, and the representation loss: the posterior."""
-    stop = jax.lax.stop_gradient
-    dynamics, representation = (
-        divergence(stop(posterior), prior),
-        divergence(posterior, stop(prior)),
-    )
+    """The dynamics loss, which trains the prior, and the representation loss, the posterior."""
+    dynamics = kl_divergence(jax.lax.stop_gradient(posterior), prior)
+    representation = kl_divergence(posterior, jax.lax.stop_gradient(prior))
     return jnp.maximum(dynamics, FREE_NATS), jnp.maximum(representation, FREE_NATS)
 
 
 def lambda_returns(reward: Any, discount: Any, value: Any, trace: Any) -> jax.Array:
     """R[t] = reward[t] + discount[t] * ((1 - trace[t]) * value[t] + trace[t] * R[t + 1]).
 
-    All are [T, N], and each is of the state that step t leads to. The last value closes the sum.
+    All are [T, N], and describe the state that step t leads to. The last value bootstraps.
     """
 
     def earlier(later: jax.Array, step: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
@@ -98,19 +97,25 @@ def return_range(known: jax.Array, returns: jax.Array) -> jax.Array:
     return 0.99 * known + 0.01 * jnp.percentile(returns, jnp.array([5, 95]))
 
 
-def clipped(gradient: jax.Array, weight: jax.Array) -> jax.Array:
-    """No longer than 0.3 of the weight's own length."""
+def clip_adaptively(gradient: jax.Array, weight: jax.Array) -> jax.Array:
+    """Adaptive gradient clipping: to 0.3 of the weight's norm."""
     limit = 0.3 * jnp.maximum(jnp.linalg.norm(weight.ravel()), 1e-3)
     return gradient / jnp.maximum(1, jnp.linalg.norm(gradient.ravel()) / limit)
 
 
-def laprop_step(
-    weights: Weights, optimizer: Any, gradients: Weights, lr: Any
-) -> tuple[Weights, Any]:
-    """Adam's state, used in the other order: scale first, then momentum (arXiv:2002.04839)."""
-    flat, unflatten = ravel_pytree(jax.tree.map(clipped, gradients, weights))
-    count = optimizer.count + 1
-    nu = 0.999 * optimizer.nu + 0.001 * jnp.square(flat)
-    mu = 0.9 * optimizer.mu + 0.1 * flat / (jnp.sqrt(nu / (1 - 0.999**count)) + 1e-20)
-    moves = unflatten(mu * (lr / (1 - 0.9**count)))
-    return jax.tree.map(jnp.subtract, weights, moves), type(optimizer)(count, mu, nu)
+def laprop(settings: Mapping[str, Any]) -> optax.GradientTransformation:
+    """LaProp (arXiv:2002.04839), which is Adam with the scaling before the momentum.
+
+    Gradients are clipped first, and the rate rises to `lr` over `lr_warmup` steps.
+    """
+
+    def update(gradients: Any, state: Any, weights: Any) -> tuple[Any, Any]:
+        flat, unflatten = ravel_pytree(jax.tree.map(clip_adaptively, gradients, weights))
+        count = state.count + 1
+        lr = jnp.minimum(1, count / settings["lr_warmup"]) * settings["lr"]
+        nu = 0.999 * state.nu + 0.001 * jnp.square(flat)
+        mu = 0.9 * state.mu + 0.1 * flat / (jnp.sqrt(nu / (1 - 0.999**count)) + 1e-20)
+        steps = unflatten(mu * (lr / (1 - 0.9**count)))
+        return jax.tree.map(jnp.negative, steps), optax.ScaleByAdamState(count, mu, nu)
+
+    return optax.GradientTransformation(flat_moments, update)

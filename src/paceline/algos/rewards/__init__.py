@@ -1,1 +1,1 @@
-"""Learned rewards. Each is a model that pays for steps, and has a loss of its own."""
+"""Reward models. Each computes a reward for steps, and is trained with a loss of its own."""

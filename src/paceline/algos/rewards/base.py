@@ -1,19 +1,29 @@
 """What the reward models have in common."""
 
-from collections.abc import Mapping
+from abc import abstractmethod
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from paceline.algos.shared.network_agent import Context, State
 from paceline.core.rows import Array, Observations
 from paceline.nets import runtime
-from paceline.nets.gradient_steps import Outputs, adam_step
+from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.replay.storage import Transitions
 
 
-class Steps(NamedTuple):
+class RewardSettings(Protocol):
+    """The algorithm's settings that shape the models."""
+
+    gail_hidden: tuple[int, ...]
+    gail_actions: bool
+    gail_bottleneck: bool
+    curiosity_hidden: tuple[int, ...]
+    rnd_hidden: tuple[int, ...]
+
+
+class RewardInputs(NamedTuple):
     """Every array starts with [B]."""
 
     obs: Observations
@@ -23,32 +33,30 @@ class Steps(NamedTuple):
     terminated: Array
 
     @classmethod
-    def of(cls, steps: Transitions) -> "Steps":
+    def of(cls, steps: Transitions) -> "RewardInputs":
         return cls(*(getattr(steps, name) for name in cls._fields))
 
 
-class Lesson(NamedTuple):
-    """The input to one gradient step."""
-
-    own: Steps
-    shown: Any
-    """As many demonstrated steps, for a model that imitates."""
+class RewardBatch(NamedTuple):
+    own: RewardInputs
+    demos: Any  # As many demonstrated steps, or None if the model needs none.
     key: Array  # [2] uint32
 
 
-class Model(Protocol):
-    encoder_count: ClassVar[int]
+class RewardModel(eqx.Module):
+    encoder_count: ClassVar[int] = 1
     """How many encoders its constructor takes, each with its own initial weights."""
-    imitates: ClassVar[bool]
-    is_episodic: ClassVar[bool]
-    """Otherwise its rewards are reckoned to go on after a termination, so that an agent has no
-    reason to seek one or to put one off."""
+    needs_demos: ClassVar[bool] = False
+    is_episodic: ClassVar[bool] = False
+    """If false, its return bootstraps through terminations, so it favours no episode length."""
 
-    def reward(self, steps: Steps, context: Context) -> jax.Array:
+    @abstractmethod
+    def reward(self, steps: RewardInputs, context: Context) -> jax.Array:
         """[B]"""
 
-    def loss(self, lesson: Lesson, context: Context) -> Outputs:
-        """Its "loss" is minimised, and the rest is reported."""
+    @abstractmethod
+    def loss(self, batch: RewardBatch, context: Context) -> Outputs:
+        """Its "loss" is minimised, and the rest are metrics."""
 
 
 class Rewards(NamedTuple):
@@ -56,17 +64,14 @@ class Rewards(NamedTuple):
 
 
 @runtime.jit
-def pay(models: tuple[Model, ...], steps: Steps, context: Context) -> Rewards:
+def predict_rewards(
+    models: tuple[RewardModel, ...], context: Context, steps: RewardInputs
+) -> Rewards:
     return Rewards(jnp.stack([model.reward(steps, context) for model in models], axis=-1))
 
 
 def gradient_step(
-    state: State[Any], lesson: Lesson, context: Context
-) -> tuple[State[Any], Outputs]:
-    def loss(model: Model) -> tuple[jax.Array, Mapping[str, jax.Array]]:
-        outputs = model.loss(lesson, context)
-        return outputs["loss"], outputs
-
-    gradients, outputs = jax.grad(loss, has_aux=True)(state.weights)
-    lr = context.settings["lr"]
-    return State(*adam_step(state.weights, state.optimizer, gradients, lr)), outputs
+    state: TrainState[Any], batch: RewardBatch, context: Context
+) -> tuple[TrainState[Any], Outputs]:
+    settings = {"lr": context.settings["lr"]}  # The policy's `max_grad_norm` must not apply.
+    return state.minimize(lambda model: model.loss(batch, context), settings)

@@ -1,4 +1,4 @@
-"""An exploration rule of the user's own: plain Python, with the last word on each action."""
+"""A user's exploration rule: a plain Python function that can replace each action."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Choice:
 
     obs: Any
     action: Any
-    """The agent's own: a draw from its policy, or for DQN the greedy one."""
+    """The agent's own action: a sample from its policy, or for DQN the greedy one."""
     scores: Array
     """For each discrete choice: its Q-value (DQN) or log-probability. -inf where forbidden."""
     mask: Array
@@ -32,12 +32,12 @@ class Choice:
     """As many floats as the rule's `memory` attribute says, to change in place. Each episode
     starts from zeros."""
     steps: int
-    """How many the agent has learned from."""
+    """How many steps the agent has learned from."""
     settings: Mapping[str, float]
-    """The live ones, such as `epsilon`, as they stand."""
+    """The current values of the live settings, such as `epsilon`."""
 
 
-class Rule:
+class ExplorationRule:
     def __init__(self, part: Part) -> None:
         self.name = part.name
         self.call: Callable[[Choice], Any] = part.instance("exploration rule")
@@ -50,11 +50,11 @@ class Rule:
 
 
 @dataclass(frozen=True)
-class Exploring(Sound):
+class PolicyWithRule(Sound):
     """A `Policy` whose actions pass through a rule, unless they are to be deterministic."""
 
     policy: CompiledPolicy
-    rule: Rule
+    rule: ExplorationRule
     spec: Spec
     steps: int
     settings: Mapping[str, float]
@@ -68,8 +68,9 @@ class Exploring(Sound):
             return own
         codec, actions = ActionCodec.of(self.spec), np.empty(len(mask), self.spec.action_dtype)
         actions["continuous"], actions["discrete"] = own.continuous, own.discrete
-        scores = self.policy.review(obs, mask, memory, own.continuous, own.discrete).scores
+        scores = self.policy.score(obs, mask, memory, own.continuous, own.discrete).scores
         scores, after = np.where(mask, scores, -np.inf), np.array(own.memory)
+        own_width = after.shape[1] - self.rule.memory  # The rule's memory follows the network's.
         for row, proposed in enumerate(codec.decode(actions)):
             choice = Choice(
                 obs=self.spec.observations.assemble(obs[k][row].copy() for k in self.spec.inputs),
@@ -77,7 +78,7 @@ class Exploring(Sound):
                 scores=scores[row],
                 mask=mask[row].copy(),
                 rng=np.random.default_rng(held(keys[row], self.noise_steps)),
-                memory=after[row, after.shape[1] - self.rule.memory :],
+                memory=after[row, own_width:],
                 steps=self.steps,
                 settings=self.settings,
             )
@@ -87,9 +88,6 @@ class Exploring(Sound):
             except InputError as error:
                 raise InputError(f"From the exploration rule {self.rule.name}: {error}") from None
         chosen = actions["continuous"], actions["discrete"]
-        review, agents = (
-            self.policy.review(obs, mask, memory, *chosen),
-            after.shape[1] - self.rule.memory,
-        )
-        after[:, :agents] = review.memory[:, :agents]  # It may depend on the action.
-        return Decision(*chosen, review.log_prob, after)
+        final = self.policy.score(obs, mask, memory, *chosen)
+        after[:, :own_width] = final.memory[:, :own_width]  # It may depend on the action.
+        return Decision(*chosen, final.log_prob, after)

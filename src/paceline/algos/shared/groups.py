@@ -1,7 +1,7 @@
-"""Who was in an agent's group at each of its steps, and what the group earned. Pure NumPy.
+"""The members of an agent's group at each of its steps, and the group's reward. Pure NumPy.
 
-N steps have 2N observations: number n is the one that step n began from, and N + n the one that it
-led to. Members may come, go and decide at different times, so each is seen as it last reported.
+N steps have 2N observations: index n is step n's `obs`, and N + n is its `next_obs`. Members may
+join, leave and act at different times, so each is represented by its latest observation.
 """
 
 from typing import NamedTuple
@@ -14,57 +14,57 @@ from paceline.replay.storage import StepOrigins
 NOBODY = -1
 
 
-class Company(NamedTuple):
+class GroupIndices(NamedTuple):
     now: Array
-    """[N, size]. The observations of the members as the step began, the agent's own first."""
+    """[N, size]. The members' observation indices when the step began, the agent's own first."""
     later: Array
-    """[N, size]. The same when it ended. An agent that has terminated is not among them."""
+    """[N, size]. The same when it ended, without agents that have terminated. NOBODY pads."""
 
 
-def company(steps: StepOrigins, continues: Array, size: int) -> Company:
-    """A group larger than `size` is seen only in part."""
-    began, ended, span = _instants(steps)
-    seats, group = int(steps.agent.max()) + 1, _groups(steps)
-    seat = steps.env.astype(np.int64) * seats + steps.agent
+def company(steps: StepOrigins, continues: Array, size: int) -> GroupIndices:
+    """A group larger than `size` is cut to that many members."""
+    began, ended, span = _times(steps)
+    slots, group = int(steps.agent.max()) + 1, _groups(steps)
+    slot = steps.env.astype(np.int64) * slots + steps.agent
 
-    # An observation stands until the next. The last of a chain does too, if the agent plays on.
+    # An observation is current until the agent's next. So is its last, if the agent plays on.
     is_last = ~continues & (steps.status != Status.TERMINATED)
-    stands = np.flatnonzero(np.append(np.ones_like(continues), is_last))
-    since = np.tile(seat, 2) * span + np.append(began, ended)
-    until = np.tile(seat, 2) * span + np.append(ended, np.where(steps.is_open, span, ended + 1))
-    stands = stands[np.argsort(since[stands])]
+    current = np.flatnonzero(np.append(np.ones_like(continues), is_last))
+    since = np.tile(slot, 2) * span + np.append(began, ended)
+    until = np.tile(slot, 2) * span + np.append(ended, np.where(steps.is_open, span, ended + 1))
+    current = current[np.argsort(since[current])]
 
-    def members(instant: Array) -> Array:
-        others = (seat - steps.agent)[:, None] + np.arange(seats)
-        asked = others * span + instant[:, None]  # [N, seats]
-        found = stands[np.searchsorted(since[stands], asked, side="right") - 1]
+    def members(time: Array) -> Array:
+        others = (slot - steps.agent)[:, None] + np.arange(slots)
+        asked = others * span + time[:, None]  # [N, slots]
+        found = current[np.searchsorted(since[current], asked, side="right") - 1]
         is_there = (since[found] <= asked) & (asked < until[found])
         is_there &= np.tile(group, 2)[found] == group[:, None]
-        rank = np.where(is_there, others != seat[:, None], 2)
+        rank = np.where(is_there, others != slot[:, None], 2)
         order = np.argsort(rank, axis=1, kind="stable")[:, :size]
         chosen = np.take_along_axis(np.where(is_there, found, NOBODY), order, axis=1)
         return np.pad(chosen, [(0, 0), (0, size - chosen.shape[1])], constant_values=NOBODY)
 
-    return Company(members(began | 1), members(ended + (continues | steps.is_open)))
+    return GroupIndices(members(began | 1), members(ended + (continues | steps.is_open)))
 
 
 def earnings(steps: StepOrigins, rewards: Array) -> Array:
-    """[N, streams]: the sum of the rewards that each step's group got while it lasted."""
-    began, ended, span = _instants(steps)
+    """[N, streams]: the sum of the rewards that each step's group received during the step."""
+    began, ended, span = _times(steps)
     origin = _groups(steps) * span
     order = np.argsort(origin + ended, kind="stable")
     totals = np.cumsum(np.pad(rewards[order], [(1, 0), (0, 0)]), axis=0, dtype=np.float64)
     before, after = (
-        totals[np.searchsorted((origin + ended)[order], origin + instant, side="right")]
-        for instant in (began, ended)
+        totals[np.searchsorted((origin + ended)[order], origin + time, side="right")]
+        for time in (began, ended)
     )
     return np.asarray(after - before, np.float32)
 
 
-def _instants(steps: StepOrigins) -> tuple[Array, Array, int]:
-    """When each step began and ended, and a bound on those.
+def _times(steps: StepOrigins) -> tuple[Array, Array, int]:
+    """The times at which each step began and ended, and an upper bound on those.
 
-    A round has two instants: endings come first, and then any new episodes begin.
+    Round r has two times: steps end at 2r, and new episodes begin at 2r + 1.
     """
     ranks = np.unique([steps.first_round, steps.last_round], return_inverse=True)[1].reshape(2, -1)
     return 2 * ranks[0] + steps.is_first, 2 * ranks[1], 2 * int(ranks.max()) + 2

@@ -3,56 +3,57 @@
 import copy
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import jax
 import numpy as np
 
 from paceline.agents.agent import Agent, Progress
-from paceline.algos.shared.exploration import Exploring, Rule
+from paceline.algos.shared.exploration import ExplorationRule, PolicyWithRule
 from paceline.algos.shared.settings import GradientAlgorithm
 from paceline.core.policy import Decision, Policy
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.errors import DivergedError, InputError
 from paceline.nets import gradient_steps
+from paceline.nets.gradient_steps import Context, GradientStep, TrainState, Tree
 from paceline.nets.normalizers import Features
-from paceline.nets.policy import CompiledPolicy, Head, Parts, Perception
+from paceline.nets.policy import CompiledPolicy, Head, Parts, PolicyTrunk
+from paceline.nets.trunk import Trunk
+from paceline.replay.storage import Transitions
+from paceline.settings.schedule import Schedule
 
 # A compiled call cannot be interrupted, so each is kept to some tens of milliseconds.
-_OPERATIONS_PER_CALL = 4e9
+_FLOPS_PER_CALL = 4e9
 _MOST_UPDATES_PER_CALL = 256
-
-
-class Trunk(Perception, Protocol):
-    def operations(self) -> float:
-        """The arithmetic in one row that a count of weights would miss."""
 
 
 class HasTrunk(Protocol):
     @property
-    def trunk(self) -> Trunk: ...
+    def trunk(self) -> PolicyTrunk: ...
 
 
 Weights = TypeVar("Weights", bound=HasTrunk)
-Tree = TypeVar("Tree")
 
 
-class State(NamedTuple, Generic[Tree]):
-    """What a gradient step changes."""
+class StepBatch(NamedTuple):
+    """What the policy saw and did in B steps. With memory, the rows are consecutive sequences."""
 
-    weights: Tree
-    optimizer: Any
-    target: Any = None
-    """A slow copy of some of the weights, for algorithms that have one."""
+    obs: Observations
+    mask: Array
+    memory: Array
+    restarts: Array  # [B], true where a row does not follow from the one before it
+    continuous: Array
+    discrete: Array
 
+    @classmethod
+    def of(cls, steps: Transitions, restarts: Array) -> "StepBatch":
+        return cls(steps.obs, steps.mask, steps.memory, restarts, steps.continuous, steps.discrete)
 
-class Context(NamedTuple):
-    """What a gradient step only reads. Numbers are traced, so changing one compiles nothing."""
-
-    features: Features
-    settings: dict[str, Any]
+    def encode(self, trunk: Trunk, features: Features) -> tuple[jax.Array, Any]:
+        """The trunk's output, [B, width], and the memory afterwards."""
+        return trunk.unroll(features(self.obs), self.memory, self.restarts)
 
 
 class NetworkAgent(Agent, Generic[Weights]):
@@ -69,17 +70,19 @@ class NetworkAgent(Agent, Generic[Weights]):
         target: Any = None,
     ) -> None:
         super().__init__(algorithm, spec, seed)
-        self._rule = Rule(algorithm.exploration) if algorithm.exploration else None
+        self._rule = ExplorationRule(algorithm.exploration) if algorithm.exploration else None
         self.cadence = algorithm.cadence()
         self.memory = weights.trunk.memory + (self._rule.memory if self._rule else 0)
-        self.state: State[Weights] = new_state(weights, target)
+        numbers = {k: v for k, v in algorithm if isinstance(v, int | float | Schedule)}
+        settings = {k: v.start if isinstance(v, Schedule) else v for k, v in numbers.items()}
+        self.state = TrainState.new(weights, algorithm.optimizers(), settings, target)
         self.normalizer = algorithm.new_normalizer(weights.trunk.spec)
         self.updates_per_call = self._choose_updates_per_call()
         self._policy: tuple[tuple[Any, ...], CompiledPolicy] | None = None
 
     @abstractmethod
     def _head(self) -> Head:
-        """The current weights' way of acting."""
+        """The part of the current weights that chooses actions."""
 
     @property
     def _noise_steps(self) -> int:
@@ -88,16 +91,16 @@ class NetworkAgent(Agent, Generic[Weights]):
     def policy(self) -> Policy:
         if self._rule is None:
             return self.compiled_policy()
-        facts = self.spec, self.steps, self.live_settings(), self._noise_steps
-        return Exploring(self.compiled_policy(), self._rule, *facts)
+        current = self.spec, self.steps, self.live_settings(), self._noise_steps
+        return PolicyWithRule(self.compiled_policy(), self._rule, *current)
 
     def retrace(
         self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
     ) -> Decision:
         if not self.state.weights.trunk.memory and self.cadence.replay_size is not None:
-            return Decision(continuous, discrete)  # Replay has no use for likelihoods.
-        review = self.compiled_policy().review(obs, mask, memory, continuous, discrete)
-        return Decision(continuous, discrete, review.log_prob, review.memory)
+            return Decision(continuous, discrete)  # Off-policy learning needs no `log_prob`.
+        scored = self.compiled_policy().score(obs, mask, memory, continuous, discrete)
+        return Decision(continuous, discrete, scored.log_prob, scored.memory)
 
     def twin(self) -> Self:
         twin = copy.copy(self)  # Weights are immutable, so they can be shared.
@@ -114,7 +117,7 @@ class NetworkAgent(Agent, Generic[Weights]):
                 found = f"shape {arrays[name].shape}" if name in arrays else "nothing"
                 raise InputError(
                     f"The saved agent does not fit this one: for {name} of shape {own.shape} it "
-                    f"has {found}. Use the same algorithm, spaces, networks and reward signals."
+                    f"has {found}. Use the same algorithm, spaces, networks and reward models."
                 )
         self.state = from_arrays(self.state, arrays)
         self.normalizer.restore({k.removeprefix("normalizer/"): v for k, v in arrays.items()})
@@ -129,31 +132,28 @@ class NetworkAgent(Agent, Generic[Weights]):
             cached = self._policy = (*sources, state, self.algorithm), policy
         return cached[1]
 
-    def _perceive(self, obs: Any, state: Any, mask: Any) -> tuple[jax.Array, Array]:
+    def _encode(self, obs: Any, state: Any, mask: Any) -> tuple[jax.Array, Array]:
         """The trunk's output for one of the env's own observations, and its mask."""
         states = None if state is None else np.asarray(state)[None]
         batch, masks, memory = self._inputs([obs], [mask], states)
         return self.state.weights.trunk(self.normalizer.features(batch), memory)[0], masks
 
     def _context(self) -> Context:
-        """Every real-valued setting, with schedules as they stand."""
+        """With every float setting, and schedules evaluated at the current step."""
         settings = {key: value for key, value in self.algorithm if isinstance(value, float)}
         settings |= self.live_settings()
         return Context(self.normalizer.features, {k: np.float32(v) for k, v in settings.items()})
 
-    def _descend(
-        self, step: Callable[..., Any], batches: Any, context: Context
-    ) -> dict[str, Array]:
+    def _train(self, step: GradientStep[Any], batches: Any, context: Context) -> dict[str, Array]:
         """One gradient step for each of `batches`, [up to updates_per_call, ...], in one call."""
-        self.state, outputs = self._descended(step, self.state, batches, context)
+        self.state, outputs = self._trained(step, self.state, batches, context)
         return outputs
 
-    def _descended(
-        self, step: Callable[..., Any], state: State[Tree], batches: Any, context: Context
-    ) -> tuple[State[Tree], dict[str, Array]]:
-        after, outputs = gradient_steps.descend(
-            step, state, batches, context, self.updates_per_call
-        )
+    def _trained(
+        self, step: GradientStep[Tree], state: Tree, batches: Any, context: Context
+    ) -> tuple[Tree, dict[str, Array]]:
+        """The same for any `state`. Returns the new one."""
+        after, outputs = gradient_steps.run(step, state, batches, context, self.updates_per_call)
         if after is None:
             raise DivergedError(
                 f"The loss became NaN or infinite near step {self.steps:,}. "
@@ -167,16 +167,12 @@ class NetworkAgent(Agent, Generic[Weights]):
 
     def _choose_updates_per_call(self) -> int:
         """From the settings alone, since it decides which rows are sampled together."""
-        forward = 2 * self.state.optimizer.mu.size + self.state.weights.trunk.operations()
-        operations = 3 * forward * self.algorithm.batch_size * self._rows_per_step
-        most = max(1, min(int(_OPERATIONS_PER_CALL / operations), _MOST_UPDATES_PER_CALL))
+        weights = self.state.weights
+        forward = 2 * sum(x.size for x in jax.tree.leaves(weights)) + weights.trunk.flops()
+        flops = 3 * forward * self.algorithm.batch_size * self._rows_per_step
+        most = max(1, min(int(_FLOPS_PER_CALL / flops), _MOST_UPDATES_PER_CALL))
         usual = math.ceil(self.cadence.segment_steps * self.cadence.updates_per_step * (1 - 1e-9))
         return math.ceil(usual / math.ceil(usual / most))
-
-
-def new_state(weights: Tree, target: Any = None) -> State[Tree]:
-    state: State[Tree] = jax.device_put(State(weights, gradient_steps.adam_init(weights), target))
-    return state
 
 
 def to_arrays(tree: Any) -> dict[str, Array]:

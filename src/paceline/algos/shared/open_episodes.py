@@ -1,4 +1,4 @@
-"""Completes the statistics of returns that a rollout's end cut short.
+"""Corrects the statistics of returns for episodes that span several rollouts.
 
 Rewards are scaled by the root mean square of the discounted returns. A rollout holds only part of
 each return, and a smaller part the more envs share it. So two sums are kept for each unfinished

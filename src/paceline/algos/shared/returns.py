@@ -52,6 +52,6 @@ def n_step_returns(
 
 
 def importance_weights(log_prob_now: Array, log_prob_when_acting: Array, cap: float = 2.0) -> Array:
-    """How much likelier each action has become. Capped, so that no stale row can dominate."""
+    """The ratio of new to acting probability, capped so that no stale row can dominate."""
     log_weights = np.minimum(log_prob_now - log_prob_when_acting, np.float32(np.log(cap)))
     return np.asarray(np.exp(log_weights))

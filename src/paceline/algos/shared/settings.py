@@ -1,20 +1,20 @@
 """The settings that mean the same in every algorithm that has them. Each gives its own defaults."""
 
 from abc import abstractmethod
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from paceline.agents.agent import Cadence
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm, Cadence
 from paceline.core import seeds
 from paceline.core.specs import Spec
 from paceline.nets import runtime
-from paceline.nets.encoders import StandardEncoder, UsersEncoder, as_entities
+from paceline.nets.encoders import CustomEncoder, StandardEncoder, as_entities
 from paceline.nets.images import CnnName
 from paceline.nets.layers import Activation
 from paceline.nets.normalizers import Normalizer
+from paceline.nets.optimizers import DEFAULT, Optimizer, adam
 from paceline.nets.trunk import Trunk
 from paceline.settings.base import SettingError
 from paceline.settings.parts import OptionalPart
@@ -31,21 +31,28 @@ class GradientAlgorithm(Algorithm):
     """Rows in one gradient step; for DreamerV3, sequences. For A2C and IMPALA it follows
     `rollout_steps`."""
     exploration: OptionalPart = None
-    """A function of your own that has the last word on each action."""
+    """A function of your own that can replace each action."""
 
     @abstractmethod
     def cadence(self, step: int = 0) -> Cadence:
-        """With schedules as they stand at `step`."""
+        """With schedules evaluated at `step`."""
 
     @abstractmethod
     def new_normalizer(self, spec: Spec) -> Normalizer: ...
+
+    def optimizers(self) -> dict[str, Optimizer]:
+        """For each part of the networks, such as "critic", a function that builds its transform.
+
+        Use module-level functions: compiled code is cached by their identity.
+        """
+        return {DEFAULT: adam}
 
 
 class NetworkAlgorithm(GradientAlgorithm):
     """Its networks are an encoder, any memory, and dense layers."""
 
-    structural_keys = (
-        *("hidden", "activation", "cnn", "entities", "memory", "dueling"),
+    structural_keys: ClassVar[tuple[str, ...]] = (
+        *("hidden", "activation", "cnn", "entities", "memory"),
         *("normalize", "normalize_rewards"),
     )
 
@@ -54,12 +61,12 @@ class NetworkAlgorithm(GradientAlgorithm):
     activation: Activation
     """`tanh`, `relu`, `silu`, `elu` or `linear`."""
     normalize: bool = True
-    """Standardise observations, and clip them at 10. A picture's pixels share their statistics;
+    """Standardise observations, and clip them at 10. An image's pixels share their statistics;
     with this off, bytes are divided by 255."""
     cnn: CnnName = "auto"
-    """The network for each picture, if the observation has any."""
+    """The network for each image, if the observation has any."""
     entities: bool = False
-    """Read each table of floats as a set of things, one in each row that is not all zeros."""
+    """Read each 2-D float array as a set of entities, one in each row that is not all zeros."""
     memory: Annotated[Whole, Field(le=16_384)] = 0
     """The width of the recurrent state."""
     sequence_length: Count = 16
@@ -100,14 +107,14 @@ class NetworkAlgorithm(GradientAlgorithm):
         runtime.start()
         if self.encoder is None:
             return StandardEncoder(rng, spec, self.cnn)
-        return UsersEncoder(self.encoder, spec, seed)
+        return CustomEncoder(self.encoder, spec, seed)
 
     def new_normalizer(self, spec: Spec) -> Normalizer:
         return Normalizer(spec, self.normalize, rewards=False)
 
 
 class ValueAlgorithm(NetworkAlgorithm):
-    """It learns what observations or actions are worth."""
+    """It learns a value function, of observations or of actions."""
 
     gamma: LiveShare = 0.99
     """The discount on the env's reward."""
@@ -117,7 +124,7 @@ class ValueAlgorithm(NetworkAlgorithm):
 
     @property
     def signals(self) -> tuple[str, ...]:
-        """The learned rewards in use. Each has a stream, after the env's own."""
+        """The reward models in use. Each adds a reward stream, after the env's own."""
         return ()
 
     def streams(self, spec: Spec) -> int:
@@ -127,8 +134,8 @@ class ValueAlgorithm(NetworkAlgorithm):
         return Normalizer(spec, self.normalize, bool(self.normalize_rewards), self.streams(spec))
 
 
-class GuidedAlgorithm(ValueAlgorithm):
-    """It can also be paid by learned rewards, and drawn towards demonstrations."""
+class RewardModelAlgorithm(ValueAlgorithm):
+    """It can also learn from reward models (GAIL, curiosity, RND), and clone demonstrations."""
 
     extrinsic: LiveNonNegative = 1.0
     """The strength of the env's own reward."""
@@ -141,9 +148,9 @@ class GuidedAlgorithm(ValueAlgorithm):
     gail_hidden: Widths = (128, 128)
     """Its model's hidden layers."""
     gail_actions: bool = True
-    """Judge the actions too, and not only where they lead."""
+    """The discriminator sees the action, rather than the change in the observation."""
     gail_bottleneck: bool = False
-    """Limit what the discriminator can see, which keeps it from winning outright."""
+    """Put a variational bottleneck in the discriminator, so that it cannot become too strong."""
     curiosity: Strength = None
     """The strength of a reward for steps whose outcome was hard to predict."""
     curiosity_gamma: Share = 0.99
@@ -163,12 +170,12 @@ class GuidedAlgorithm(ValueAlgorithm):
     signal_updates: Positive = 1.0
     """Gradient steps of those three for each one of the policy. A fraction works."""
     cloning: Strength = None
-    """The weight of a loss for choosing unlike the demonstrations. A schedule anneals it."""
+    """The weight of a behavioural cloning loss on the demonstrations. A schedule anneals it."""
     cloning_batch_size: Count | None = None
     """Demonstrated steps in each gradient step: by default `batch_size`."""
 
     @model_validator(mode="after")
-    def _guides_are_in_use(self) -> Self:
+    def _reward_settings_are_in_use(self) -> Self:
         for name in (name for name in (*SIGNALS, "cloning") if getattr(self, name) is None):
             own = (key for key in type(self).model_fields if key.startswith(f"{name}_"))
             self._refuse_changes(f"unless {name} has a strength", *own)

@@ -1,21 +1,18 @@
-"""What DQN and SAC share: values learned from replayed steps, against a target network."""
+"""Temporal-difference learning: n-step batches from replay, and a target network's settings."""
 
 import math
 from typing import Annotated, Any, NamedTuple, Self
 
-import jax
 import numpy as np
 from pydantic import Field, model_validator
 
 from paceline.agents.agent import Cadence, Progress
-from paceline.algos.shared.network_agent import Weights
+from paceline.algos.shared.network_agent import StepBatch, Weights
 from paceline.algos.shared.replay_agent import ReplayAgent
 from paceline.algos.shared.returns import n_step_returns
 from paceline.algos.shared.settings import ValueAlgorithm
 from paceline.algos.shared.value_agent import ValueAgent
 from paceline.core.rows import Array, Observations
-from paceline.nets.normalizers import Features
-from paceline.nets.trunk import Trunk
 from paceline.replay.buffer import Buffer
 from paceline.replay.links import NO_ROW
 from paceline.replay.storage import Transitions
@@ -36,9 +33,9 @@ class TDAlgorithm(ValueAlgorithm):
     n_step: Count = 1
     """How many real rewards a target sums before it bootstraps."""
     noise_steps: Annotated[Count, Field(le=2**20)] = 1
-    """Steps for which each draw of exploration noise is kept. More go further in one direction."""
+    """Steps for which each sample of exploration noise is kept. More explore further."""
     tau: LiveShare
-    """How far the target network moves each time that it does. For SAC that is at every update."""
+    """The step size of each target network update. SAC makes one at every gradient step."""
 
     @model_validator(mode="after")
     def _replay_settings_agree(self) -> Self:
@@ -60,50 +57,37 @@ class TDAlgorithm(ValueAlgorithm):
         return Cadence(self.update_every, ratio, self.warmup_steps, self.replay_size)
 
 
-class Batch(NamedTuple):
+class TDBatch(NamedTuple):
     """Replayed steps, each spanning up to `n_step` real ones."""
 
-    obs: Observations
-    mask: Array
-    memory: Array
-    restarts: Array  # [B], true where a row does not follow from the one before it
-    continuous: Array
-    discrete: Array
+    steps: StepBatch
     reward: Array  # [B, streams], discounted, summed and normalised
     discount: Array  # [B, streams], on the value of `next_obs`; zero after termination
     next_obs: Observations
     next_mask: Array
 
-    def before(self, trunk: Trunk, features: Features) -> tuple[jax.Array, Any]:
-        """The trunk's output for `obs`, and the memory afterwards."""
-        return trunk.unroll(features(self.obs), self.memory, self.restarts)
-
-    def after(self, trunk: Trunk, features: Features, memory: Any) -> jax.Array:
-        """Its output for `next_obs`, given that memory."""
-        return trunk(features(self.next_obs), memory)[0]
-
 
 class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
     algorithm: TDAlgorithm
-    _paid: dict[str, Array] = {}  # noqa: RUF012
+    _reward_metrics: dict[str, Array] = {}  # noqa: RUF012
 
     @property
     def _noise_steps(self) -> int:
         return self.algorithm.noise_steps
 
-    def _take_in(self, steps: Transitions) -> None:
-        super()._take_in(steps)
+    def _observe(self, steps: Transitions) -> None:
+        super()._observe(steps)
         rewards = self._rewards(steps)
-        self.normalizer.observe_rewards(self._measured(rewards))
-        self._paid = self._reward_means(rewards)
+        self.normalizer.observe_rewards(self._scale_inputs(rewards))
+        self._reward_metrics = self._reward_means(rewards)
 
     def _progress(self, outputs: dict[str, Array], remaining: int) -> Progress:
-        value_mean = self._in_envs_units(outputs["value_mean"])
-        return super()._progress(outputs | self._paid | {"value_mean": value_mean}, remaining)
+        outputs = outputs | {"value_mean": self._in_envs_units(outputs["value_mean"])}
+        return super()._progress(outputs | self._reward_metrics, remaining)
 
     def _sample(
         self, buffer: Buffer, rng: np.random.Generator, count: int, by_priority: bool = False
-    ) -> tuple[Array, Batch]:
+    ) -> tuple[Array, TDBatch]:
         """Ids, and their steps. Every array's shape starts with [count, batch_size]."""
         algorithm, shape = self.algorithm, (count, self.algorithm.batch_size)
         if algorithm.memory:
@@ -115,20 +99,11 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
         chains, ids = buffer.follow(ids.ravel(), algorithm.n_step), ids.reshape(shape)
         steps = buffer.transitions(ids, last_ids=chains.max(axis=1).reshape(shape))
         rewards, happened = buffer.rewards(chains), chains != NO_ROW
-        if algorithm.signals:  # Paid afresh, since their models have moved on.
+        if algorithm.signals:  # Recomputed, since the reward models have been trained since.
             each = buffer.transitions(np.where(happened, chains, chains[:, :1]).ravel())
             rewards = self._rewards(each).reshape(*chains.shape, -1)
-        ends = self._ends(steps.terminated.ravel())
+        ends = self._stream_ends(steps.terminated.ravel())
         reward, discount = n_step_returns(self._weighted(rewards), happened, ends, self._gammas())
-        return ids, Batch(
-            obs=steps.obs,
-            mask=steps.mask,
-            memory=steps.memory,
-            restarts=restarts.reshape(shape),
-            continuous=steps.continuous,
-            discrete=steps.discrete,
-            reward=reward.reshape(*shape, -1),
-            discount=discount.reshape(*shape, -1),
-            next_obs=steps.next_obs,
-            next_mask=steps.next_mask,
-        )
+        n_step = reward.reshape(*shape, -1), discount.reshape(*shape, -1)
+        batch = StepBatch.of(steps, restarts.reshape(shape))
+        return ids, TDBatch(batch, *n_step, steps.next_obs, steps.next_mask)
