@@ -86,7 +86,7 @@ def members(name, kind):
     elif kind not in RETURNED and inspect.isfunction(kind.__init__):
         yield from arguments(name, kind.__init__)
     own = [base for base in kind.__mro__ if base.__module__.startswith("paceline")]
-    listed = next((x.split() for base, x in DOCUMENTED.items() if issubclass(kind, base)), None)
+    listed = next((x.split() for base, x in DOCUMENTED.items() if base in kind.__mro__), None)
     if pl.Algorithm in own[1:]:
         return
     for key in {key for base in own for key in vars(base)} if listed is None else listed:

@@ -4,6 +4,8 @@ Names are imported on first use, so that `import paceline` costs a worker nothin
 """
 
 import importlib
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -50,48 +52,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "A2C": "algos.a2c",
-    "Agent": "agents.agent",
-    "Algorithm": "agents.algorithm",
-    "BC": "algos.bc",
-    "Buffer": "replay.buffer",
-    "Cadence": "agents.agent",
-    "DQN": "algos.dqn",
-    "Decision": "core.policy",
-    "DreamerV3": "algos.dreamerv3",
-    "EpisodeWriter": "datasets.writer",
-    "IMPALA": "algos.impala",
-    "InputError": "errors",
-    "Live": "settings.schedule",
-    "POCA": "algos.poca",
-    "PPO": "algos.ppo",
-    "Progress": "agents.agent",
-    "RunError": "errors",
-    "RunLog": "runs.run_log",
-    "SAC": "algos.sac",
-    "Schedule": "settings.schedule",
-    "SimpleQ": "algos.simpleq",
-    "Simulator": "envs.interface",
-    "Spec": "core.specs",
-    "StepStatus": "envs.interface",
-    "StepWriter": "envs.interface",
-    "Trainer": "training.trainer",
-    "UnityEnv": "envs.unity.settings",
-    "VectorEnv": "tools.vector_env",
-    "check": "tools.check",
-    "evaluate": "tools.evaluate",
-    "export": "tools.export",
-    "load": "runs.loading",
-    "plan": "tools.plan",
-    "read_episodes": "datasets.reading",
-    "record": "tools.record",
-    "report": "tools.reports.report",
-    "set": "runs.edits",
-    "status": "runs.status",
-    "sweep": "tools.sweeps.sweep",
-    "train": "training.trainer",
-}
+# The imports above are the only list of public names. This finds each name's module in them.
+_SOURCE = Path(__file__).read_text(encoding="utf-8")
+_HOMES = {name: home for home, name in re.findall(r"from paceline\.(\S+) import (\w+) as", _SOURCE)}
 
 __all__ = [name for name in _HOMES if name != "set"]  # A star must not hide the built-in.
 

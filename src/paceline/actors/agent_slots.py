@@ -34,7 +34,9 @@ class AgentSlots:
         self._block = min(self.count, _SPARSE_BLOCK if spec.has_sparse_slots else LARGEST_BLOCK)
         self._last = np.zeros(self.count, spec.decision_dtype(memory))
         self._blank = np.zeros((), self._last.dtype)
-        self._in_order = np.arange(self.count, dtype=np.int32).tobytes()
+        # When exactly these slots act, each is at its position already and no padding is needed.
+        in_order = np.arange(self.count, dtype=np.int32).tobytes()
+        self._in_order = None if spec.has_sparse_slots else in_order
         # Each slot has a fixed position in a batch of `_block` rows. Envs fill their lowest slots
         # first, so sparse envs start at staggered positions, where they seldom collide.
         stride = _SPARSE_STRIDE if spec.has_sparse_slots else spec.max_agents
@@ -67,7 +69,7 @@ class AgentSlots:
             keys = self._keys.take(slots) + 1
             self._keys.put(slots, keys)
             inputs = observations(rows), rows["mask"].copy(), previous["memory"], as_pairs(keys)
-            if matchmaker is None and len(rows) == self.count and self._are_in_order(slots):
+            if matchmaker is None and slots.tobytes() == self._in_order:
                 decide(policy, self._spec, inputs, deterministic, self._block, chosen)
             else:
                 everyone = [(policy, list(range(len(rows))))]
@@ -88,9 +90,6 @@ class AgentSlots:
         segment, self._last[own] = chunk.unpack(self._spec, self._last[own], first_round)
         self._keys[own] += np.uint64(chunk.rounds)
         return segment
-
-    def _are_in_order(self, slots: Array) -> bool:
-        return not self._spec.has_sparse_slots and slots.tobytes() == self._in_order
 
     def _decide_padded(
         self,

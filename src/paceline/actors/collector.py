@@ -9,9 +9,10 @@ import numpy as np
 
 from paceline.actors.agent_slots import AgentSlots
 from paceline.actors.policy_snapshot import Match, Matchmaker, PolicySnapshot
+from paceline.agents.agent import Agent
 from paceline.core import seeds
 from paceline.core.batching import select
-from paceline.core.rows import Records, Segment, are_all_middle, completes_step
+from paceline.core.rows import Records, Segment, are_all_middle, blank_segment, completes_step
 from paceline.supervision.threads import WatchedThread
 from paceline.worker_rollouts.actor import MIN_ROUNDS, RolloutLength
 from paceline.worker_rollouts.numpy_policy import NumpyPolicy
@@ -62,7 +63,6 @@ class LocalCollector:
         snapshot: PolicySnapshot,
         seed: int,
         thread: WatchedThread,
-        *,
         first_round: int = 0,
         in_lockstep: bool = True,
         deterministic: bool = False,
@@ -133,7 +133,7 @@ class LocalCollector:
         nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
         segments = {name: Segment.merge(parts[name] or [nothing[name]]) for name in parts}
         matches = [match for x in self._matchmakers.values() for match in x.take_matches()]
-        return RolloutBatch(segments, counts, self._pool.info.take(), matches)
+        return RolloutBatch(segments, counts, self._pool.state.info.take(), matches)
 
     def _roll_out(
         self, snapshot: PolicySnapshot, actions: Mapping[str, Records], rounds: int
@@ -171,6 +171,25 @@ class LocalCollector:
             steps = len(rows) if are_all_middle(rows) else int(completes_step(rows).sum())
             self._counts[name] += steps
             self.steps += steps
+
+
+class OfflineCollector:
+    """For offline learning: it gives no rows, but counts steps, which schedule the updates."""
+
+    def __init__(self, agents: Mapping[str, Agent]) -> None:
+        self.steps, self.seconds = 0, {"env": 0.0, "acting": 0.0}
+        self._each = 0  # Each policy's steps since the last cut.
+        blank = {name: blank_segment(x.spec, x.memory) for name, x in agents.items()}
+        self._empty = {name: Segment(x.rows[:0], x.decisions[:0]) for name, x in blank.items()}
+
+    def advance(self, snapshot: PolicySnapshot, steps: float, pacer: Pacing) -> None:
+        pacer.before_rounds(1, 1)
+        each = math.ceil(steps / len(self._empty))
+        self._each, self.steps = self._each + each, self.steps + each * len(self._empty)
+
+    def cut(self) -> RolloutBatch:
+        each, self._each = self._each, 0
+        return RolloutBatch(self._empty, dict.fromkeys(self._empty, each), {}, [], each)
 
 
 def burst_rounds(delay: float, most: int) -> int:

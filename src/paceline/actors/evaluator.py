@@ -178,12 +178,12 @@ def _play_episode(pool: Pool, rounds: Iterator[Round], max_steps: int) -> Played
     For an env that resets itself, an episode is the first one of each agent that it starts with.
     """
     trackers, ended = next(rounds).trackers, list[Episode]()
-    counts_all, resets = not pool.description.resets_itself, pool.resets
+    counts_all, resets = not pool.description.resets_itself, pool.state.resets
     awaited = {(name, slot) for name, own in trackers.items() for _, slot in own.running}
     for batch, just_ended, _ in itertools.islice(rounds, max_steps):
         ended += [x for x in just_ended if counts_all or (x.policy, x.agent) in awaited]
         awaited -= {(x.policy, x.agent) for x in just_ended}
-        was_reset = pool.resets > resets
+        was_reset = pool.state.resets > resets
         if any((rows["status"] == Status.LOST).any() for rows, _ in batch.segments.values()):
             return PlayedEpisode(ended, False) if just_ended and was_reset else None
         if was_reset or not (counts_all or awaited):

@@ -10,8 +10,7 @@ from paceline.actors import buffers
 from paceline.actors.agent_slots import compile_acting
 from paceline.actors.cluster.remote_collector import RemoteCollector
 from paceline.actors.cluster.remote_pool import RemotePool
-from paceline.actors.collector import Collector, LocalCollector
-from paceline.actors.offline import OfflineCollector
+from paceline.actors.collector import Collector, LocalCollector, OfflineCollector
 from paceline.actors.policy_snapshot import PolicySnapshot
 from paceline.agents.agent import Agent
 from paceline.config import demos
@@ -26,11 +25,12 @@ from paceline.replay.buffer import Buffer
 from paceline.replay.recording import Recording
 from paceline.supervision.threads import WatchedThread
 from paceline.workers import system
-from paceline.workers.faults import Halted, Supervision
+from paceline.workers.faults import Supervision
 from paceline.workers.pool import Pool
 from paceline.workers.transport import EnvDescription
 
 Agents = Mapping[str, Agent]
+_ROUNDS_PER_STEP = 2**20  # A resumed run's rounds must number above those already in the replay.
 
 
 class CollectorFactory(ABC):
@@ -107,8 +107,7 @@ class CollectorFactory(ABC):
     def heartbeat(self) -> None:
         """Call between two pieces of a long load, to restart the stall timeout."""
         self._thread.begin("loading steps")
-        if self._supervision.halt.is_set():
-            raise Halted
+        self._supervision.raise_if_halted()
 
     def close(self, is_hurried: bool = False) -> None:
         if self.pool is not None:
@@ -150,14 +149,10 @@ class LocalEnvs(CollectorFactory):
         memories = {name: agent.memory for name, agent in agents.items()}
         for name, spec in self.pool.description.specs.items():
             compile_acting(snapshot.policies[name], spec, memories[name], self.pool.envs, False)
+        seed, first_round = self._seed("actions", steps), steps * _ROUNDS_PER_STEP
+        lockstep = self._config.settings.pace != "realtime"
         return LocalCollector(
-            self.pool,
-            memories,
-            snapshot,
-            self._seed("actions", steps),
-            self._thread,
-            first_round=_first_round(steps),
-            in_lockstep=self._config.settings.pace != "realtime",
+            self.pool, memories, snapshot, seed, self._thread, first_round, lockstep
         )
 
 
@@ -174,7 +169,7 @@ class ClusterEnvs(CollectorFactory):
     def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> RemoteCollector:
         assert self.pool is not None
         memories = {name: agent.memory for name, agent in agents.items()}
-        seed, first_round = self._seed("actions", steps), _first_round(steps)
+        seed, first_round = self._seed("actions", steps), steps * _ROUNDS_PER_STEP
         return RemoteCollector(self.pool, memories, snapshot, seed, self._thread, first_round)
 
 
@@ -206,16 +201,14 @@ class Recordings(CollectorFactory):
         return EnvDescription(specs, None, dict.fromkeys(specs, (0,)))
 
     def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> OfflineCollector:
-        return OfflineCollector({k: x for k, x in agents.items() if not self._is_frozen(k)})
+        policy = self._config.policy
+        return OfflineCollector({k: x for k, x in agents.items() if not policy(k).role.frozen})
 
     def new_buffer(self, agent: Agent, episodes: Recording | None) -> Buffer:
         return Buffer(len(episodes.rows) if episodes else 1)
 
     def read_demos(self, policy: str, spec: Spec | None) -> Recording | None:
         return self._read_early.pop(policy, None) or super().read_demos(policy, spec)
-
-    def _is_frozen(self, name: str) -> bool:
-        return self._config.policy(name).role.frozen
 
 
 def collector_factory(
@@ -227,8 +220,3 @@ def collector_factory(
     if config.settings.offline:
         return Recordings(config, supervision, thread, describe_evaluation_env)
     return (ClusterEnvs if config.settings.cluster else LocalEnvs)(config, supervision, thread)
-
-
-def _first_round(steps: int) -> int:
-    """Later than any round before a resume, so that the replay keeps its order."""
-    return steps << 20

@@ -34,5 +34,5 @@ def play_rounds(
         batch = collector.cut()
         ended = [x for k, own in trackers.items() for x in own.add(batch.segments[k].rows, 0, k)]
         yield Round(batch, ended, trackers)
-        pool.raise_if_halted()
+        pool.supervision.raise_if_halted()
         collector.play(snapshot)

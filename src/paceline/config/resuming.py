@@ -85,8 +85,7 @@ def _resumed_policy(
     warnings: list[str],
 ) -> PolicyConfig:
     kept = {key: earlier[key] for key in Role.model_fields}
-    if "frozen" in asked:
-        _require_same("frozen", kept["frozen"], asked["frozen"])
+    _require_same("frozen", kept["frozen"], asked.get("frozen"))
     kept["steps"] = asked.get("steps") or kept["steps"]
     kept["demos"] = asked.get("demos") or kept["demos"]
     if Role(**kept).plays_as_saved:

@@ -38,8 +38,7 @@ class RunConfig:
 
     @property
     def workers(self) -> int:
-        instances = math.ceil(self.envs / self.source.instance_size)
-        return min(self.settings.workers or 0, instances)
+        return min(self.settings.workers or 0, math.ceil(self.envs / self.source.instance_size))
 
     @property
     def title(self) -> str:

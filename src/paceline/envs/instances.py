@@ -58,11 +58,7 @@ class _Copier:
         return copy.deepcopy(self._env, {key: x.build() for key, x in self._blueprints.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return functools.partial, (_load_copy, dumps(self._env))
-
-
-def _load_copy(pickled: bytes) -> Any:
-    return pickle.loads(pickled)
+        return functools.partial, (pickle.loads, dumps(self._env))
 
 
 class _Blueprint(NamedTuple):

@@ -18,9 +18,8 @@ from paceline.errors import InputError, nearest
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
 
-_FORMS = "ENV is a Gymnasium id, module:callable, path/file.py:callable or {}.".format(
-    " or ".join(f"{prefix}PATH" for prefix in registry.SOURCES)
-)
+_PREFIXED = " or ".join(f"{prefix}PATH" for prefix in registry.SOURCES)
+_FORMS = f"ENV is a Gymnasium id, module:callable, path/file.py:callable or {_PREFIXED}."
 
 
 class UnknownEnvArgument(InputError):

@@ -28,26 +28,22 @@ def _inverse_erf(x: float) -> float:
     return _NORMAL.inv_cdf((x + 1) / 2) / math.sqrt(2) if abs(x) < 1 else x * math.inf
 
 
+_SAME_NAME = "abs", "add", "einsum", "exp", "expm1", "log", "square", "tanh"
 OPERATIONS: dict[str, Callable[..., Any]] = {
-    "abs": np.abs,
-    "add": np.add,
+    **{name: getattr(np, name) for name in _SAME_NAME},
     "and": np.bitwise_and,
     "argmax": lambda axis, x: x.argmax(axis).astype(np.int32),
     "broadcast": lambda spread, shape, x: np.broadcast_to(x.reshape(spread), shape),
     "cast": lambda dtype, x: x.astype(dtype),
     "concatenate": lambda axis, *parts: np.concatenate(parts, axis),
     "div": np.divide,
-    "einsum": np.einsum,
     "eq": np.equal,
     "erf_inv": _elementwise(_inverse_erf),
     "erfc": _elementwise(math.erfc),
-    "exp": np.exp,
-    "expm1": np.expm1,
     "ge": np.greater_equal,
     "gt": np.greater,
     "index": lambda index, x: x[index],
     "le": np.less_equal,
-    "log": np.log,
     "logistic": lambda x: 1 / (1 + np.exp(-x)),
     "lt": np.less,
     "max": np.maximum,
@@ -61,9 +57,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "reduce_sum": lambda axes, x: np.add.reduce(x, axes, x.dtype),
     "reshape": lambda shape, x: x.reshape(shape),
     "select": lambda condition, if_false, if_true: np.where(condition, if_true, if_false),
-    "square": np.square,
     "sub": np.subtract,
-    "tanh": np.tanh,
     "transpose": lambda axes, x: x.transpose(axes),
 }
 

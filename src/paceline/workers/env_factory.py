@@ -33,11 +33,10 @@ class PickledEnvFactory(NamedTuple):
 
     def open(self) -> EnvSource:
         source: EnvSource = pickle.loads(self.source)
-        if self.registrations:
+        for spec in map(pickle.loads, self.registrations):
             import gymnasium
 
-            for spec in map(pickle.loads, self.registrations):
-                gymnasium.registry.setdefault(spec.id, spec)
+            gymnasium.registry.setdefault(spec.id, spec)
         return source
 
 

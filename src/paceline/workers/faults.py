@@ -1,7 +1,8 @@
-"""Env faults, and the timeouts that detect them."""
+"""Env faults, the timeouts that detect them, and when to try a failed env again."""
 
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -9,6 +10,8 @@ from paceline.core.events import Event, Notify
 from paceline.errors import InputError
 from paceline.workers import stacks
 from paceline.workers.heartbeat import NO_ENV, Call
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 2.0
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,10 @@ class Supervision:
     """Receives what the envs print."""
     halt: threading.Event
     """Setting it makes any wait raise Halted."""
+
+    def raise_if_halted(self) -> None:
+        if self.halt.is_set():
+            raise Halted
 
 
 class Halted(Exception):
@@ -81,3 +88,33 @@ class Fault:
         message = f"{self.message.rstrip('.')}. {outcome}".rstrip()
         kind = "slow" if self.kind == "slow" else "fault"
         return Event(kind, message, facts=facts, stack=self.stack_text)
+
+
+class Retries:
+    """Counts each env's failures since it last made progress."""
+
+    def __init__(self, retry_time: float) -> None:
+        self._retry_time = retry_time
+        self._streaks: dict[int, tuple[int, float]] = {}  # How many, and when the first was.
+        self.has_seen_progress = False
+        self.not_before = 0.0
+
+    def progressed(self, envs: Iterable[int]) -> None:
+        for env in envs:
+            self.clear(env)
+            self.has_seen_progress = True
+
+    def clear(self, env: int) -> None:
+        self._streaks.pop(env, None)
+
+    def failed(self, env: int) -> int | None:
+        """Schedule the next try. If there is to be none, returns the number of failures."""
+        now = time.monotonic()
+        failures, since = self._streaks.get(env, (0, now))
+        self._streaks[env] = failures + 1, since
+        if failures >= 2 and now - since >= self._retry_time:
+            return failures + 1
+        if failures:  # The first retry is immediate.
+            pause = min(_FIRST_PAUSE * 2 ** min(failures - 1, 10), _LONGEST_PAUSE)
+            self.not_before = max(self.not_before, now + pause)
+        return None

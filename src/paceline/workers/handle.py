@@ -19,10 +19,9 @@ from paceline.errors import EnvQuit, InputError, RunError
 from paceline.worker_rollouts.actor import RolloutBuffer, RolloutChunk
 from paceline.workers import stacks, system
 from paceline.workers.env_server import Reply
-from paceline.workers.faults import ContractError, Fault, Halted, Supervision
+from paceline.workers.faults import ContractError, Fault, Halted, Retries, Supervision
 from paceline.workers.heartbeat import NO_ENV, Call, CurrentCall
 from paceline.workers.process import STOPPED_EXIT_CODE
-from paceline.workers.retries import Retries
 from paceline.workers.runners import Runner
 from paceline.workers.transport import EnvDescription, lost_rows, map_rows
 
@@ -43,6 +42,7 @@ class PoolState:
     description: EnvDescription | None = None
     restarts: int = 0
     resets: int = 0
+    """How often an env has been reset because all its agents had ended."""
     messages: dict[int, bytes] = field(default_factory=dict)
     """The latest from each instance."""
     chunks: list[RolloutChunk] = field(default_factory=list)
@@ -191,9 +191,7 @@ class WorkerHandle:
         pool = self._pool
         if reply.description is not None:
             if pool.description not in (None, reply.description):
-                raise InputError(
-                    "The env's copies have different spaces. Give every copy the same."
-                )
+                raise InputError("The env's copies have different spaces. Give all the same.")
             pool.description = reply.description
             self._rows = map_rows(runner.rows_file, reply.description.specs, len(self.envs))
             self._rollout_buffer = RolloutBuffer(runner.rows_file)

@@ -49,6 +49,9 @@ class Heartbeat:
         slots = self._slots
         slots[0], slots[1], slots[2] = time.monotonic(), call, env
 
+    def restart_timer(self) -> None:
+        self._slots[0] = time.monotonic()
+
     def read(self) -> CurrentCall:
         return CurrentCall(self._slots[0], int(self._slots[1]), int(self._slots[2]))
 

@@ -15,7 +15,7 @@ from paceline.envs.source import EnvSource
 from paceline.worker_rollouts.actor import RolloutChunk, RolloutRequest
 from paceline.workers import process_tree, system
 from paceline.workers.env_factory import PickledEnvFactory
-from paceline.workers.faults import Halted, Supervision
+from paceline.workers.faults import Supervision
 from paceline.workers.handle import PoolState, WorkerHandle
 from paceline.workers.heartbeat import NO_ENV, Call
 from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
@@ -49,15 +49,13 @@ class Pool:
         share: range | None = None,
     ) -> None:
         """`share` has the indices of the envs to run here, if the rest run on other nodes."""
-        self.envs, self._share, self._supervision = envs, share or range(envs), supervision
+        self.envs, self._share, self.supervision = envs, share or range(envs), supervision
         self._processes = min(workers, len(self._share[:: source.instance_size]))
         if workers and isinstance(source, EnvSource):
             source = PickledEnvFactory.pack(source)
         self._source, self._launches = source, itertools.count()
         self._reaper: process_tree.Reaper | None = None
-        self._state = PoolState(seed, source.instance_size, supervision, self._launch)
-        self.info = self._state.info
-        """The numbers in the envs' `info`."""
+        self.state = PoolState(seed, source.instance_size, supervision, self._launch)
         self.workers: list[WorkerHandle] = []
         self._answered: list[tuple[WorkerHandle, dict[str, int]]] = []  # With their row counts.
         self._rows: dict[str, Records] = {}
@@ -65,17 +63,12 @@ class Pool:
 
     @property
     def description(self) -> EnvDescription:
-        assert self._state.description is not None, "known after `open`"
-        return self._state.description
+        assert self.state.description is not None, "known after `open`"
+        return self.state.description
 
     @property
     def restarts(self) -> int:
-        return self._state.restarts
-
-    @property
-    def resets(self) -> int:
-        """How often an env has been reset because all its agents had ended."""
-        return self._state.resets
+        return self.state.restarts
 
     @property
     def longest_wait(self) -> float:
@@ -84,23 +77,19 @@ class Pool:
 
     def open(self, env_params: Any = None) -> EnvDescription:
         """Start the envs with these parameters, and wait for their first rows."""
-        self.raise_if_halted()  # The thread that would close the workers may have gone.
+        self.supervision.raise_if_halted()  # Else nothing might be left to close the workers.
         if env_params is not None:
             self.broadcast(env_params)
         self._reaper = process_tree.Reaper() if self._processes else None
         shares = [1] * max(1, self._processes)
-        for envs in split_envs(self._share, self._state.instance_size, shares):
-            self.workers.append(WorkerHandle(envs, self._state))
+        for envs in split_envs(self._share, self.state.instance_size, shares):
+            self.workers.append(WorkerHandle(envs, self.state))
         self.wait()
         return self.description
 
-    def raise_if_halted(self) -> None:
-        if self._supervision.halt.is_set():
-            raise Halted
-
     def wait(self, for_all: bool = True) -> list[WorkerHandle]:
         """Wait until all the workers have answered, or else any. Returns those that have."""
-        selector, timeout = self._state.selector, _POLL_SECONDS if for_all else 0.0
+        selector, timeout = self.state.selector, _POLL_SECONDS if for_all else 0.0
         busy = workers = self.workers
         while True:
             # A worker that has answered can still die, so all are looked at again at the end.
@@ -113,7 +102,7 @@ class Pool:
                 key.data.read()
             timeout = _POLL_SECONDS
             if elapsed := self._poll_clock():
-                self.raise_if_halted()
+                self.supervision.raise_if_halted()
                 for worker in workers:
                     worker.supervise(elapsed)
 
@@ -131,7 +120,7 @@ class Pool:
         return self._take_rows(behind), {env: w.rounds_left for w in behind for env in w.envs}
 
     def take_chunks(self) -> list[RolloutChunk]:
-        chunks, self._state.chunks = self._state.chunks, []
+        chunks, self.state.chunks = self.state.chunks, []
         return chunks
 
     def send(
@@ -165,11 +154,11 @@ class Pool:
 
     def broadcast(self, message: Any) -> None:
         """Send a message to every instance, and to any that starts or restarts later."""
-        self._state.broadcast = pickle_message(message)
+        self.state.broadcast = pickle_message(message)
 
     def take_messages(self) -> dict[int, Any]:
         """By instance, the last that each has sent since the previous call."""
-        messages, self._state.messages = self._state.messages, {}
+        messages, self.state.messages = self.state.messages, {}
         return {index: pickle.loads(message) for index, message in messages.items()}
 
     def reset(self, seeds: Sequence[int]) -> None:
@@ -184,13 +173,9 @@ class Pool:
             entry: dict[str, Any] = {"envs": list(worker.envs), "doing": "restarting"}
             if runner := worker.runner:
                 now = runner.heartbeat.read()
-                entry |= {
-                    "pid": runner.pid,
-                    "doing": Call.NAMES[now.call]
-                    + ("" if now.env == NO_ENV else f" of env {now.env}"),
-                    "seconds": runner.heartbeat.seconds_in_call(),
-                    "stack": runner.stack(),
-                }
+                env = "" if now.env == NO_ENV else f" of env {now.env}"
+                entry |= {"pid": runner.pid, "doing": Call.NAMES[now.call] + env}
+                entry |= {"seconds": runner.heartbeat.seconds_in_call(), "stack": runner.stack()}
             report.append(entry)
         return report
 
@@ -212,7 +197,7 @@ class Pool:
             if self._reaper is not None:
                 self._reaper.close()
                 self._reaper = None
-            self._state.selector.close()
+            self.state.selector.close()
 
     def _take_rows(self, workers: list[WorkerHandle]) -> dict[str, Records]:
         answers = [(worker, worker.take_rows()) for worker in workers]
@@ -236,7 +221,7 @@ class Pool:
         threads = str(max(1, system.usable_cores() // self._processes))
         environment = dict.fromkeys(_THREAD_VARIABLES, threads) | dict(os.environ)
         environment[process_tree.MARK_VARIABLE] = f"{self._reaper.mark}.{next(self._launches)}."
-        limits = self._supervision.limits
+        limits = self.supervision.limits
         # Often enough that a stuck call is in the stack dump by the time it is reported.
         dump_every = min(0.5, limits.warn_after / 4, limits.step_timeout / 4)
-        return ProcessRunner(envs, self._source, environment, dump_every, self._supervision.show)
+        return ProcessRunner(envs, self._source, environment, dump_every, self.supervision.show)

@@ -42,13 +42,12 @@ class Runner(ABC):
     @abstractmethod
     def stack(self) -> stacks.Stack: ...
 
-    @abstractmethod
-    def interrupt(self) -> None:
-        """Ask the server to abandon its call and close its envs."""
+    def interrupt(self) -> None:  # noqa: B027
+        """Ask a process to abandon its call and close its envs. A thread cannot be asked."""
 
-    @abstractmethod
     def exit_status(self) -> tuple[int | None, stacks.Stack]:
         """The exit code, and the stack at the moment of death where that is known."""
+        return None, []
 
     def track_children(self) -> bool:
         """Whether the envs have started processes. `release` is sure to end those seen here."""
@@ -149,21 +148,13 @@ class ThreadRunner(Runner):
     def stack(self) -> stacks.Stack:
         return stacks.of_thread(self._thread.ident)
 
-    def interrupt(self) -> None:
-        """A thread cannot be interrupted. It leaves when its call returns."""
-
-    def exit_status(self) -> tuple[int | None, stacks.Stack]:
-        return None, []
-
     def _serve(self, source: EnvSource, rows_file: int, envs: range) -> None:
         channel = Channel(self._their_socket, timeout=None)  # Ends when the pool disconnects.
         try:
             with contextlib.suppress(OSError):
                 channel.send(None)
-            server = EnvServer(
-                lambda: source, rows_file, self.heartbeat, envs, source.instance_size
-            )
-            server.serve(channel)
+            size = source.instance_size
+            EnvServer(lambda: source, rows_file, self.heartbeat, envs, size).serve(channel)
         finally:
             channel.close()
             os.close(rows_file)

@@ -67,6 +67,4 @@ def _plain(walk: Iterable[tuple[FrameType, int]]) -> Stack:
 
 
 def _unescape(path: str) -> str:
-    if "\\x" not in path and "\\u" not in path:
-        return path
     return re.sub(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})", lambda m: chr(int(m[1] or m[2], 16)), path)

@@ -35,14 +35,15 @@ class Cluster:
         import ray
 
         self.ray, self._address, self._halt = ray, address, halt
+        context = ray.get_runtime_context
         with self._lock:
             if not ray.is_initialized():
                 self._join()
                 self._joined.append(address)
-            elif address not in ("auto", *self._joined, self._current_address()):
+            elif address not in ("auto", *self._joined, at := context().gcs_address):
                 raise InputError(
-                    f"This process has joined the cluster at {self._current_address()}, so it "
-                    f"cannot join {address}. Give cluster=auto for the first."
+                    f"This process has joined the cluster at {at}, "
+                    f"so it cannot join {address}. Give cluster=auto for the first."
                 )
             self._users.add(id(self))
 
@@ -82,9 +83,6 @@ class Cluster:
                 self._joined.clear()
                 with contextlib.suppress(RunError):
                     _with_timeout(self.ray.shutdown)
-
-    def _current_address(self) -> str:
-        return str(self.ray.get_runtime_context().gcs_address)
 
     def _free(self) -> dict[str, int]:
         if self._address.startswith("ray://"):  # A client sees only the totals.

@@ -16,7 +16,7 @@ from paceline.core import seeds
 from paceline.core.events import Event
 from paceline.errors import InputError, RunError
 from paceline.workers.env_factory import PickledEnvFactory
-from paceline.workers.faults import Halted, Supervision
+from paceline.workers.faults import Supervision
 from paceline.workers.pool import split_envs
 from paceline.workers.transport import EnvDescription
 
@@ -107,8 +107,7 @@ class RemotePool:
             shard.remote.send(*own)
         while busy := [shard for shard in self._shards if shard.calls]:
             self._cluster.wait([shard.remote for shard in busy], 0.1)
-            if self._supervision.halt.is_set():
-                raise Halted
+            self._supervision.raise_if_halted()
             for shard in busy:
                 try:
                     if (status := shard.remote.answer()) is not None:

@@ -107,9 +107,7 @@ class RemoteWorker:
         assert pool is not None
         for name, spec in pool.description.specs.items():  # Before any env is kept waiting.
             compile_acting(snapshot.policies[name], spec, memories[name], pool.envs, False)
-        self._collector = LocalCollector(
-            pool, memories, snapshot, seed, self._thread, first_round=first_round
-        )
+        self._collector = LocalCollector(pool, memories, snapshot, seed, self._thread, first_round)
         self._snapshot = snapshot
 
     def _play(

@@ -4,7 +4,6 @@ import collections
 import itertools
 import time
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 from paceline.core.rows import Status
@@ -87,8 +86,8 @@ class Game(Simulator):
         slots = self._rules.max_agents or max(_FEWEST_SLOTS, 2 << len(agents).bit_length())
         self.specs, teams = {}, dict[str, tuple[int, ...]]()
         for key, behaviour in sorted(self._behaviours.items()):
-            spec = Spec(behaviour.observations, behaviour.actions, slots, 1, group)
-            spec = replace(spec, has_sparse_slots=True, export_form="unity")
+            spaces = behaviour.observations, behaviour.actions
+            spec = Spec(*spaces, slots, 1, group, has_sparse_slots=True, export_form="unity")
             if self.specs.setdefault(name := self._policy(key), spec) != spec:
                 raise InputError(f"{key} differs from the rest of {name}. Give it its own name.")
             teams[name] = tuple(sorted({*teams.get(name, ()), behaviour.team}))

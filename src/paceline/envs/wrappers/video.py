@@ -49,9 +49,8 @@ class VideoWrapper(SimulatorWrapper):
             image = None
         except Exception as error:
             if isinstance(cause := error.__cause__, ImportError) and cause.name == "pygame":
-                raise InputError(
-                    f"This env draws with pygame. {install_command('video')}"
-                ) from None
+                fix = install_command("video")
+                raise InputError(f"This env draws with pygame. {fix}") from None
             trace = "".join(traceback.format_exception(error)[2:]).rstrip()
             raise InputError(f"render() failed. Fix it, or leave out --video.\n{trace}") from None
         rate = (getattr(self._own, "metadata", None) or {}).get("render_fps")
