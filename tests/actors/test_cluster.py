@@ -40,7 +40,7 @@ def test_an_address_where_nothing_listens_is_refused(nodes, out):
     assert not out.exists()
 
 
-def test_a_request_that_cannot_be_met_fails_with_both_figures(nodes):
+def test_a_request_that_cannot_be_met_fails_with_both_numbers(nodes):
     with pytest.raises(pl.InputError, match="needs 7 CPUs, and the cluster has 3"):
         helpers.train(toys.Match, workers=7, cluster=nodes.address)
 
