@@ -4,7 +4,7 @@ PEERS := .venv-peers
 BIN := $(VENV)/bin
 PYTEST := env -u PYTHONDONTWRITEBYTECODE $(BIN)/pytest -q -n 2 --dist loadgroup
 
-.PHONY: demo test test-all lint bench
+.PHONY: demo test test-slow test-all lint bench
 
 demo: $(VENV)/.installed
 	$(BIN)/paceline train CartPole-v1 --out runs/demo --force
@@ -12,6 +12,9 @@ demo: $(VENV)/.installed
 
 test: $(VENV)/.installed-dev
 	$(PYTEST) -m 'not slow'
+
+test-slow: $(VENV)/.installed-dev
+	$(PYTEST) -m slow
 
 test-all: $(VENV)/.installed-dev
 	$(PYTEST)

@@ -34,7 +34,7 @@ SMALL_FLAGS = [word for key, value in SMALL["ppo"].items() for word in ("--set",
 
 
 def slow(*values):
-    """A case that only `make test-all` runs."""
+    """A case that `make test` leaves out."""
     return pytest.param(*values, marks=pytest.mark.slow)
 
 

@@ -20,6 +20,7 @@ def final_return(script, folder):
     return float(output.splitlines()[-1].removeprefix("Return:"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.stem)
 def test_example(script, tmp_path):
     if "import torch" in script.read_text() and not importlib.util.find_spec("torch"):

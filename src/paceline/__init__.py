@@ -4,15 +4,13 @@ Names are imported on first use, so that `import paceline` costs a worker nothin
 """
 
 import importlib
-import re
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from paceline.agents.agent import Agent as Agent
+    from paceline.agents.agent import Algorithm as Algorithm
     from paceline.agents.agent import Cadence as Cadence
     from paceline.agents.agent import Progress as Progress
-    from paceline.agents.algorithm import Algorithm as Algorithm
     from paceline.algos.a2c import A2C as A2C
     from paceline.algos.bc import BC as BC
     from paceline.algos.dqn import DQN as DQN
@@ -52,9 +50,30 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-# The imports above are the only list of public names. This finds each name's module in them.
-_SOURCE = Path(__file__).read_text(encoding="utf-8")
-_HOMES = {name: home for home, name in re.findall(r"from paceline\.(\S+) import (\w+) as", _SOURCE)}
+_ALGORITHMS = "A2C", "BC", "DQN", "DreamerV3", "IMPALA", "POCA", "PPO", "SAC", "SimpleQ"
+_NAMES = {
+    **{f"algos.{name.lower()}": name for name in _ALGORITHMS},
+    **{f"tools.{name}": name for name in ("check", "evaluate", "export", "plan", "record")},
+    "agents.agent": "Agent Cadence Progress Algorithm",
+    "core.policy": "Decision",
+    "core.specs": "Spec",
+    "datasets.reading": "read_episodes",
+    "datasets.writer": "EpisodeWriter",
+    "envs.interface": "Simulator StepStatus StepWriter",
+    "envs.unity.settings": "UnityEnv",
+    "errors": "InputError RunError",
+    "replay.buffer": "Buffer",
+    "runs.edits": "set",
+    "runs.loading": "load",
+    "runs.run_log": "RunLog",
+    "runs.status": "status",
+    "settings.schedule": "Live Schedule",
+    "tools.reports.report": "report",
+    "tools.sweeps.sweep": "sweep",
+    "tools.vector_env": "VectorEnv",
+    "training.trainer": "Trainer train",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
 
 __all__ = [name for name in _HOMES if name != "set"]  # A star must not hide the built-in.
 

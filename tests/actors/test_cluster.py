@@ -11,7 +11,7 @@ import toys
 import paceline as pl
 from paceline.actors.cluster.remote_pool import spread
 from paceline.tools.sweeps.job import Job
-from paceline.tools.sweeps.remote_process import Attendant
+from paceline.tools.sweeps.remote_process import JobActor
 
 pytestmark = pytest.mark.xdist_group("cluster")
 
@@ -32,6 +32,7 @@ def test_workers_are_spread_by_the_free_cpus():
     assert spread(99, {"a": 2, "b": 1}) == {"a": 2, "b": 1}
 
 
+@pytest.mark.slow
 def test_an_address_where_nothing_listens_is_refused(nodes, out):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -40,12 +41,14 @@ def test_an_address_where_nothing_listens_is_refused(nodes, out):
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_a_request_that_cannot_be_met_fails_with_both_numbers(nodes):
     with pytest.raises(pl.InputError, match="needs 7 CPUs, and the cluster has 3"):
         helpers.train(toys.Match, workers=7, cluster=nodes.address)
 
 
-@pytest.mark.parametrize("env", [toys.Recall, helpers.slow(games.Visitors)])
+@pytest.mark.slow
+@pytest.mark.parametrize("env", [toys.Recall, games.Visitors])
 def test_three_nodes_give_the_same_weights_as_none(nodes, out, env):
     options = {"envs": 5, "memory": 4, "sequence_length": 4}
     far = helpers.train(env, cluster=nodes.address, out=out, **options).summary
@@ -54,7 +57,7 @@ def test_three_nodes_give_the_same_weights_as_none(nodes, out, env):
 
 
 def test_a_node_that_cannot_see_the_sweep_sends_its_run_back(tmp_path):
-    attendant = Attendant()
+    attendant = JobActor()
     job = Job.of("a", tmp_path / "a", lambda folder: (folder / "made").write_text("hi"), 60, None)
     answer = attendant.exchange(job, tmp_path / "no such marker")
     while answer[0] is None:
@@ -69,6 +72,7 @@ def test_a_sweep_runs_on_the_cluster(nodes, out):
     assert len(trial.scores) == 2
 
 
+@pytest.mark.slow
 def test_a_lost_nodes_envs_move_elsewhere(nodes, out):
     options = {"envs": 6, "steps": 1280, "report_every": 128, "out": out}
     with helpers.trainer(toys.Match, cluster=nodes.address, **options) as trainer:

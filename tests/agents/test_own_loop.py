@@ -46,7 +46,7 @@ def play(agent, env, buffer, steps, seed=None):
 
 
 def stored(buffer, agent):
-    buffer.open_to(agent)
+    buffer.attach(agent)
     ids, continues = buffer.by_episode(buffer.take_new())
     return buffer.transitions(ids), continues
 
@@ -143,7 +143,7 @@ def test_capacity_counts_steps_however_short_the_episodes(stores_early):
     for time in range(25):
         buffer.add([time, 0], 0, 0, [time + 1, 0], time % 4 == 0, False)
         if stores_early:
-            buffer.open_to(agent)
+            buffer.attach(agent)
     assert len(buffer) == 10
     assert stored(buffer, agent)[0].obs["obs"][:, 0].tolist() == list(range(15, 25))
     assert buffer.steps == 25
@@ -152,7 +152,7 @@ def test_capacity_counts_steps_however_short_the_episodes(stores_early):
 def test_images_are_held_once_as_bytes():
     env = toys.Everything()
     agent, buffer = build("sac", env), pl.Buffer(1000)
-    buffer.open_to(agent)
+    buffer.attach(agent)
     stored(play(agent, env, buffer, 100), agent)
     (block,) = buffer.snapshot().blocks
     images = block.read().rows["obs.camera"]
@@ -162,7 +162,7 @@ def test_images_are_held_once_as_bytes():
 def test_a_mask_given_with_one_step_reaches_the_step_before():
     agent, buffer = build("dqn", toys.Match()), pl.Buffer(10)
     buffer.add([0, 0], 0, 0, [1, 1], False, False)
-    buffer.open_to(agent)
+    buffer.attach(agent)
     buffer.add([1, 1], 1, 0, [2, 2], False, False, mask=[0, 0, 1])
     assert stored(buffer, agent)[0].next_mask.tolist() == [[0, 0, 1], [1, 1, 1]]
 
@@ -215,6 +215,7 @@ def test_other_mistakes_get_their_fix():
         build("ppo", toys.Masked()).learn(buffer)
 
 
+@pytest.mark.slow
 def test_mistakes_that_would_harm_learning_get_a_warning():
     def add_episodes(buffer):
         for _ in range(70):
@@ -301,6 +302,7 @@ def test_each_env_of_a_batch_has_its_own_memory():
     assert agent.step(obs[2], state, deterministic=True)[0] == pytest.approx(second[2], abs=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", SMALL)
 def test_a_masked_action_is_never_taken(algo):
     env, buffer = toys.Masked(), pl.Buffer(1000)

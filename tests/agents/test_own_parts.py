@@ -15,7 +15,8 @@ from learning import learn, score
 import paceline as pl
 
 
-@pytest.mark.parametrize("algo", ["ppo", helpers.slow("dqn"), helpers.slow("sac")])
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
 def test_an_encoder_is_trained_with_the_rest(algo):
     agent = learn(algo, toys.Match, {}, gamma=0.5, encoder=parts.Encoder)
     assert score(agent, toys.Match, {}) > 9
@@ -25,6 +26,7 @@ def test_an_encoder_is_trained_with_the_rest(algo):
     assert not any(np.array_equal(fresh[name], agent.arrays()[name]) for name in own)
 
 
+@pytest.mark.slow
 def test_an_encoder_is_compiled_before_the_first_step():
     with helpers.trainer(toys.Match, encoder=parts.Encoder) as trainer:
         jax.config.update("jax_log_compiles", True)  # The context manager is for one thread.
@@ -35,6 +37,7 @@ def test_an_encoder_is_compiled_before_the_first_step():
             jax.config.update("jax_log_compiles", False)
 
 
+@pytest.mark.slow
 def test_a_run_with_parts_loads_with_them_and_names_what_is_missing(out):
     def local_rule(choice):
         return choice.action
@@ -96,6 +99,7 @@ def test_a_part_that_cannot_work_is_refused_before_training(settings, message, o
     assert not out.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
 def test_a_rule_decides_each_action_but_not_the_deterministic_ones(algo):
     taken = []
@@ -126,6 +130,7 @@ def test_a_rule_cannot_take_a_masked_action():
         agent.act({"action_mask": [1, 1, 1, 0], "parts": (1, [0, 0])})
 
 
+@pytest.mark.slow
 def test_rules_and_edits_from_callbacks_repeat_on_any_number_of_workers():
     class Editor:
         def on_start(self, run):
@@ -169,6 +174,7 @@ def test_a_failing_callback_saves_the_run_and_the_others_hear_of_the_end(out):
     assert helpers.records(out / "diary.jsonl")[-1]["call"] == "end"
 
 
+@pytest.mark.slow
 def test_a_stuck_callback_is_named_with_its_stack(out):
     limits = {"stall_timeout": 4, "warn_after": 3}
     helpers.train(toys.Match)  # So that compiling cannot be what stalls.
@@ -177,6 +183,7 @@ def test_a_stuck_callback_is_named_with_its_stack(out):
     assert helpers.has_checkpoint(out)
 
 
+@pytest.mark.slow
 def test_a_whole_agent_of_ones_own_trains_resumes_and_loads(out):
     options = {"out": out, "progress": False, "envs": 4, "eval_every": 128}
     with pl.Trainer(toys.Match, parts.Tabular(), steps=256, report_every=64, **options) as trainer:

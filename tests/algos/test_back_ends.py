@@ -48,6 +48,7 @@ def test_both_forms_give_the_same_values_and_gradients(layer, shape, monkeypatch
         np.testing.assert_allclose(on_cpu, elsewhere, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_other_forms_export_and_run_in_workers(monkeypatch, tmp_path):
     monkeypatch.setattr(runtime, "is_on_cpu", lambda: False)
     # No other test has these sizes, so nothing has been traced for them yet.

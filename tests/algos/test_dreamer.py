@@ -36,6 +36,7 @@ def test_two_hot_splits_a_value_between_its_neighbours():
     assert_allclose(weights, expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_prediction_is_the_mean_bin_and_starts_at_exactly_zero():
     assert_allclose(maths.bin_mean(jnp.log(jnp.array([1, 2, 2, 1, 4])), BINS), 2.9, 1e-6)
     assert maths.bin_mean(jnp.zeros(255)) == 0
@@ -43,6 +44,7 @@ def test_the_prediction_is_the_mean_bin_and_starts_at_exactly_zero():
     assert_allclose(maths.bin_mean(jnp.log(maths.two_hot(values) + 1e-30)), values, 1e-4)
 
 
+@pytest.mark.slow
 def test_lambda_returns():
     reward, discount, value = jnp.array([[1.0, 2, 3], [0.5, 0, 0.5], [10, 20, 30]])[..., None]
     # Last: 3 + 0.5 * 30. Then an ending: 2. First: 1 + 0.5 * (0.75 * 10 + 0.25 * 2).
@@ -172,12 +174,13 @@ def played_by_hand(agent, steps):
         masks = dict.fromkeys(("mask", "next_mask"), Lamps.INFO["action_mask"])
         buffer.add(obs, action, reward, next_obs, terminated, truncated, **masks)
         obs = next_obs
-    buffer.open_to(agent)
+    buffer.attach(agent)
     return buffer
 
 
 @pytest.mark.xdist_group("dreamer")
 class TestATrainedAgent:
+    @pytest.mark.slow
     def test_its_predictions_come_true(self, trained):
         agent, rng = trained.agent, np.random.default_rng(0)
         shape = 1, 64, predictions.LENGTH
@@ -192,6 +195,7 @@ class TestATrainedAgent:
                 < 0.1 * np.std(truth) + 0.03
             )
 
+    @pytest.mark.slow
     def test_it_plays_well_and_imagines_only_allowed_actions(self, trained):
         assert pl.evaluate(trained, workers=0).return_mean >= 10
         networks, (obs, _) = trained.agent.state.weights, Lamps().reset(seed=0)
@@ -199,6 +203,7 @@ class TestATrainedAgent:
         trajectory, _ = losses.imagine(networks, state, mask, np.zeros(2, np.uint32), 3)
         assert np.asarray(trajectory.mask).reshape(3, 3).tolist() == [[True, True, False]] * 3
 
+    @pytest.mark.slow
     def test_its_images_are_logged(self, trained):
         tags = EventAccumulator(str(trained.out)).Reload().Tags()["images"]
         assert sorted(tags) == [
@@ -208,6 +213,7 @@ class TestATrainedAgent:
         truth, prediction = sheet.reshape(predictions.EXAMPLES, 2, -1).swapaxes(0, 1).astype(float)
         assert np.abs(truth - prediction).mean() < 0.2 * truth.std()
 
+    @pytest.mark.slow
     def test_it_exports_and_learns_by_hand(self, trained, tmp_path):
         agent = pl.load(trained.out)
         assert pl.export(agent, tmp_path / "a.onnx", sample=True).exists()

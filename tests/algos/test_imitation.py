@@ -108,6 +108,7 @@ def test_a_config_without_the_units_of_its_demos_resumes_and_repeats_with_no_war
         resolve("Pendulum-v1", "sac", {"actions_in_input_normalized": True})
 
 
+@pytest.mark.slow
 def test_sac_learns_offline_in_a_hand_written_loop(files):
     episodes, buffer = pl.read_episodes(files / "pushes"), pl.Buffer(1000)
     settings = {key: QUICK["sac"][key] for key in ("hidden", "batch_size", "tau")}
@@ -131,13 +132,14 @@ def test_prefilled_steps_are_replayed_but_not_counted(files):
     assert result.agent.normalizer.arrays()["obs/rows"] == 300 + 256
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algo", "imitation"),
     [
         ("ppo", {"cloning": 1}),
         ("ppo", {"gail": 1, "gail_bottleneck": True}),
-        helpers.slow("sac", {"cloning": 10}),
-        helpers.slow("sac", {"gail": 1, "n_step": 2, "signal_updates": 0.5}),
+        ("sac", {"cloning": 10}),
+        ("sac", {"gail": 1, "n_step": 2, "signal_updates": 0.5}),
     ],
     ids=["ppo cloning", "ppo gail", "sac cloning", "sac gail"],
 )
@@ -156,6 +158,7 @@ def test_gail_gives_a_termination_the_absorbing_states_return():
     assert_allclose(gail.discriminator_loss(step[1:2], step[1:2]), math.log(4 * 4 / 3), 1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["curiosity", "rnd"])
 def test_a_familiar_step_earns_less_than_a_new_one(name):
     env, buffer, tuned = toys.Corridor(), pl.Buffer(), {f"{name}_lr": 3e-3, f"{name}_hidden": [16]}

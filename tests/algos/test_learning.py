@@ -43,6 +43,7 @@ def test_learns_inside_the_action_space(algo, actions):
     assert score(learn(algo, toys.Match, kwargs, gamma=0.5), toys.Match, kwargs) > 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGOS)
 @pytest.mark.parametrize(("scale", "shift", "pay"), [(1000, 5e4, 0.01), (1e-5, 1e-3, 1e4)])
 def test_learns_at_any_scale(algo, scale, shift, pay):
@@ -51,6 +52,7 @@ def test_learns_at_any_scale(algo, scale, shift, pay):
     assert score(learn(algo, toys.Match, kwargs, gamma=0.5), toys.Match, kwargs) > 9 * pay
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings", [{"prioritized": True}, {"double": False, "dueling": False, "n_step": 1}], ids=str
 )
@@ -58,7 +60,8 @@ def test_dqn_variants_learn(settings):
     assert score(learn("dqn", toys.Match, {}, gamma=0.5, **settings), toys.Match, {}) > 9
 
 
-@pytest.mark.parametrize("pace", [helpers.slow("serial"), "realtime"])
+@pytest.mark.slow
+@pytest.mark.parametrize("pace", ["serial", "realtime"])
 def test_learns_at_the_other_paces(pace):
     kwargs = {"jitter": 1e-4}
     assert (
@@ -67,17 +70,20 @@ def test_learns_at_the_other_paces(pace):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGOS)
 def test_learns_among_allowed_actions_from_a_tree_of_observations(algo):
     assert score(learn(algo, toys.Masked, {}), toys.Masked, {}) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGOS)
 def test_memory_carries_a_cue_across_steps(algo):
     kwargs, settings = {"continuous": algo == "sac"}, {"memory": 8, "sequence_length": 8}
     assert score(learn(algo, toys.Recall, kwargs, **settings), toys.Recall, kwargs) == 1
 
 
+@pytest.mark.slow
 def test_the_cue_is_lost_without_memory():
     assert score(learn("ppo", toys.Recall, {}), toys.Recall, {}) < 0.8
 
@@ -94,11 +100,13 @@ def test_impala_learns_from_weights_that_are_far_behind():
     assert score(learn("impala", toys.Match, {}, gamma=0.5, policy_lag=8), toys.Match, {}) > 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", [*ALGOS, "a2c", "impala"])
 def test_a_time_limit_bootstraps(algo):
     assert probe(algo, toys.Constant, [[1.0]]) == pytest.approx([10], rel=0.03)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ALGOS)
 def test_the_bootstrap_uses_the_final_observation_not_the_next_episodes_first(algo):
     assert probe(algo, toys.Corridor, [0, 1, 2], cut=True) == pytest.approx([8.1, 9, 10], rel=0.04)

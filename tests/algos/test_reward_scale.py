@@ -41,6 +41,7 @@ def scale_after(algorithm, rounds_per_update, reload_from=None):
     return agent.normalizer.reward_scale
 
 
+@pytest.mark.slow
 def test_the_scale_is_that_of_whole_returns_wherever_rollouts_end(tmp_path):
     returns = []
     for chain in experience().T:
@@ -58,6 +59,7 @@ def test_the_scale_is_that_of_whole_returns_wherever_rollouts_end(tmp_path):
 FIXED_RND = {"rnd": 0.5, "rnd_gamma": 0.9, "rnd_lr": 0, "rnd_hidden": [8], "normalize": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "algorithm",
     [

@@ -25,6 +25,7 @@ def finished(tmp_path_factory):
     return out, done.stdout
 
 
+@pytest.mark.slow
 def test_the_summary(finished):
     summary = helpers.summary(finished[0])
     assert (summary["status"], summary["steps"], summary["episodes"]) == ("finished", 2000, 200)
@@ -59,6 +60,7 @@ def test_the_best_evaluation_is_kept(finished):
     assert pl.load(finished[0], "best").steps == max(scores)[1]
 
 
+@pytest.mark.slow
 def test_evaluate_prints_json_that_repeats(finished):
     arguments = "evaluate", finished[0], "--episodes", 4, "--json", "--checkpoint", "best"
     result = json.loads(run(*arguments, "--sample", "--seed", 5).stdout)
@@ -68,6 +70,7 @@ def test_evaluate_prints_json_that_repeats(finished):
     assert again.returns == result["returns"]
 
 
+@pytest.mark.slow
 def test_config_yaml_reruns_the_run(finished, tmp_path):
     assert run("train", "--config", finished[0] / "config.yaml", cwd=tmp_path).returncode == 0
     rerun = helpers.summary(tmp_path / "runs" / "Match-ppo")
@@ -79,17 +82,18 @@ def test_nothing_on_disk_is_a_pickle(finished):
         assert path.is_dir() or re.search(r"\.(jsonl?|yaml|log|safetensors)$|tfevents", path.name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
         ("train CartPol-v1", "no Gymnasium env 'CartPol-v1'. Did you mean 'CartPole-v1'"),
-        helpers.slow("train toys:Mtach", "Did you mean 'Match'"),
-        helpers.slow("train nowhere:Env", "no module 'nowhere'"),
-        helpers.slow("train missing.py:Env", "There is no file"),
-        helpers.slow("train CartPole-v1 --env-arg colour=red", "takes no argument 'colour'"),
-        helpers.slow("train Pendulum-v1 --algo dqn", "Use sac or ppo"),
+        ("train toys:Mtach", "Did you mean 'Match'"),
+        ("train nowhere:Env", "no module 'nowhere'"),
+        ("train missing.py:Env", "There is no file"),
+        ("train CartPole-v1 --env-arg colour=red", "takes no argument 'colour'"),
+        ("train Pendulum-v1 --algo dqn", "Use sac or ppo"),
         ("train CartPole-v1 --set gama=0.9", "Did you mean 'gamma'"),
-        helpers.slow("train CartPole-v1 --steps 10.5", "whole number"),
+        ("train CartPole-v1 --steps 10.5", "whole number"),
         ("train CartPole-v1 --set lr", "KEY=VALUE"),
         ("train CartPole-v1 --resume", "needs --out"),
         ("evaluate nowhere", "does not exist"),
@@ -121,7 +125,8 @@ def test_a_terminal_gets_a_bar_and_a_preset_is_announced(out):
     assert b"preset for CartPole-v1" in printed
 
 
-@pytest.mark.parametrize("pipe", ["full", helpers.slow("closed")])
+@pytest.mark.slow
+@pytest.mark.parametrize("pipe", ["full", "closed"])
 def test_training_ends_although_nobody_reads_its_output(out, pipe):
     arguments = "train", "toys:Chatty", "--steps", 512, *SMALL_FLAGS, "--out", out
     with helpers.started(*arguments, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
@@ -131,6 +136,7 @@ def test_training_ends_although_nobody_reads_its_output(out, pipe):
     assert "Finished: 512 steps" in (out / "output.log").read_text()
 
 
+@pytest.mark.slow
 def test_importing_paceline_and_running_an_env_need_no_jax():
     program = """
 import sys, toys, helpers
@@ -144,6 +150,7 @@ print("jax" in sys.modules, pool.events)
     assert helpers.run_python("-c", program).strip() == "False []"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
 def test_compiled_code_is_kept_only_where_nobody_else_can_write(tmp_path, mode, is_used):
     (cache := tmp_path / "paceline").mkdir()

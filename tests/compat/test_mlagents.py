@@ -74,7 +74,7 @@ behaviors:
     assert (a.extrinsic, a.gail, a.gail_gamma, a.gail_hidden) == (0, 0.1, 0.9, (32, 32))
     assert (a.gail_actions, a.gail_bottleneck, a.signal_updates) == (False, True, 0.25)
     assert a.cloning == pl.Schedule(start=0.5, end=0, steps=500)
-    assert (b.signals, b.rnd_lr, b.rnd_hidden) == (("curiosity", "rnd"), 1e-4, (128,) * 3)
+    assert (b.reward_models, b.rnd_lr, b.rnd_hidden) == (("curiosity", "rnd"), 1e-4, (128,) * 3)
     assert asked.settings["policies"]["A"]["demos"] == ["a.demo"]
     assert ["orders of magnitude" in note for note in asked.notes] == [True]
 

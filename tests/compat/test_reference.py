@@ -60,6 +60,7 @@ def test_each_trainer_file_is_understood_however_it_was_saved(path, tmp_path):
         assert config_of(variant) == config_of(path)
 
 
+@pytest.mark.slow
 def test_images_and_side_channels_agree_with_mlagents_envs():
     planes = np.random.default_rng(0).integers(256, size=(6, 5, 7))
     data = fake_game.png(*planes[:3]) + fake_game.png(*planes[3:])
@@ -75,6 +76,7 @@ def test_images_and_side_channels_agree_with_mlagents_envs():
     assert (side_channels.engine_frames(pl.UnityEnv()) + b"".join(ours)).hex() == frames
 
 
+@pytest.mark.slow
 def test_the_hybrid_game_trains_and_its_model_has_the_tensors_of_ml_agents_own(tmp_path):
     game = ["--env", REFERENCE / "game" / "Game", "--base-port", free_port(), "--env-args"]
     game += ["--actions", "hybrid", "--period", 2, "--report", tmp_path / "report"]

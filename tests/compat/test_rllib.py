@@ -43,6 +43,7 @@ def test_actions_in_input_normalized_describes_the_input(option):
     assert resolved_config(config).settings.actions_in_input_normalized is option
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [None, 500])
 def test_offline_sac_mentions_the_capacity_only_if_it_was_set(capacity, capsys):
     options._printed_notes.clear()
@@ -217,6 +218,7 @@ def test_the_workers_of_a_registered_env_need_no_jax():
     assert pool.events == []
 
 
+@pytest.mark.slow
 def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
     algo = small(
         evaluation_interval=6, evaluation_duration=35, evaluation_duration_unit="timesteps"
@@ -247,6 +249,7 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
         algo.train()
 
 
+@pytest.mark.slow
 def test_saving_into_one_folder_loses_nothing_and_keeps_the_envs_arguments(tmp_path):
     own = {"pay": 2, "goal": (1, 2), "walls": {(0, 1): True, 3: [tmp_path]}, "odd": {"!path": 1}}
     config = small().environment(env_config=own).evaluation(evaluation_config={"horizon": 3})
@@ -268,6 +271,7 @@ def test_saving_into_one_folder_loses_nothing_and_keeps_the_envs_arguments(tmp_p
         rllib.Algorithm.from_checkpoint(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_trial_that_fails_keeps_its_last_iteration(tmp_path):
     def stop(trial, result):
         if result["training_iteration"] == 3:
@@ -298,6 +302,7 @@ def test_algorithms_that_are_never_stopped_leave_nothing_running():
     assert len(psutil.Process().children()) == before
 
 
+@pytest.mark.slow
 def test_a_tuned_example_runs_its_grid_and_names_the_line_of_a_mistake(tmp_path, monkeypatch):
     text = """
 match-ppo:
@@ -330,6 +335,7 @@ def output_of(script, *arguments, folder):
     return helpers.run_python(EXAMPLES / script, *arguments, **options).splitlines()
 
 
+@pytest.mark.slow
 def test_the_tuner_script(tmp_path):
     assert output_of("tuner.py", folder=tmp_path)[-1] == "Iterations: 3"
 
@@ -346,12 +352,14 @@ def test_the_script_that_builds_trains_and_then_searches(tmp_path):
     assert 'tune.Tuner("DQN", param_space=config' in lines[3]
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(620)
 def test_the_script_with_ten_dreamer_runs(tmp_path):
     lines = output_of("dreamer_in_a_loop.py", 2, folder=tmp_path)
     assert lines == [f"Run {run} 2048 2048 102" for run in range(10)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 7])
 def test_more_workers_make_the_same_updates_for_each_step(workers):
     """benchmarks/rllib_scripts.py goes on until both have learned."""

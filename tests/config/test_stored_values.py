@@ -97,6 +97,7 @@ def test_arrays_of_every_dtype_come_back_from_a_checkpoint(tmp_path_factory, dty
     assert (back.dtype, back.shape, back.tobytes()) == (array.dtype, array.shape, array.tobytes())
 
 
+@pytest.mark.slow
 def test_tuple_keys_and_a_large_list_reach_the_env_in_every_tool(out):
     data = {(0, 5): [[2] * 150] * 150}
     kwargs = {"data": data, "score": "data.get((0, 5), [[0]])[-1][-1]"}
@@ -127,6 +128,7 @@ def test_a_first_release_config_is_read_as_it_was_meant(out):
     assert resolve(None, None, {}, config=path).source.kwargs["word"] == "no"
 
 
+@pytest.mark.slow
 def test_an_env_file_is_found_in_a_folder_with_an_ideographic_space(tmp_path, out):
     (folder := tmp_path / "実験\u30001").mkdir()
     shutil.copy(toys.__file__, folder / "moved_toys.py")
@@ -259,6 +261,7 @@ def test_yes_or_no_never_reaches_an_env_as_text_by_accident(tmp_path, line):
         text.read_pairs(["options={hard: no}"], "--env-arg")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tool", [pl.export, pl.record])
 def test_a_built_in_agent_imports_no_file_that_its_config_names_as_algo(tmp_path, out, tool):
     helpers.train(toys.Match, out=out)

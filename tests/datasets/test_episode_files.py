@@ -233,7 +233,7 @@ def test_a_unity_step_takes_its_action_from_the_record_after_it(tmp_path):
     agent = pl.BC(hidden=[], cnn="none").build(episodes.observation_space, episodes.action_space)
     buffer = pl.Buffer(10)
     buffer.add_episodes(episodes)
-    buffer.open_to(agent)
+    buffer.attach(agent)
     steps = buffer.transitions(buffer.take_new())
     assert steps.obs["obs.0"][:, 0].tolist() == [0, 1, 3]
     assert (steps.continuous.ravel().tolist(), steps.discrete.ravel().tolist()) == (
@@ -454,7 +454,7 @@ def test_any_damage_gives_valid_episodes_or_a_refusal_by_name(kind, own, changes
     assert peak < 2**25
     if refusal is None:
         assert episodes.steps
-        assert episodes.first_flaw() is None
+        assert episodes.first_invalid_row() is None
         assert kind != "own" or are_same(episodes, pl.read_episodes(own))
     else:
         assert str(own.parent / "damaged") in refusal

@@ -49,6 +49,7 @@ EDITS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "has_played"), [(0, False), (0, True), (1, True)])
 @pytest.mark.parametrize(("name", "edit"), EDITS, ids=[name for name, _ in EDITS])
 def test_mujoco_and_box2d_keep_their_edits(name, edit, workers, has_played):

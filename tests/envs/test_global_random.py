@@ -41,6 +41,7 @@ def test_an_env_that_seeds_itself_gets_the_numbers_that_it_would_get_alone():
     assert np.array_equal(observations(Drawing, 0, env_kwargs={"when": env.when})[:9, 1], alone)
 
 
+@pytest.mark.slow
 def test_draws_at_import_are_the_same_in_every_worker(tmp_path):
     (tmp_path / "table.py").write_text(
         "import numpy as np, user_envs\n"
@@ -52,6 +53,7 @@ def test_draws_at_import_are_the_same_in_every_worker(tmp_path):
     assert np.array_equal(observations(name, 1), observations(name, 2))
 
 
+@pytest.mark.slow
 def test_training_and_its_evaluations_repeat(tmp_path):
     found = []
     for workers in (0, 1, 2):
@@ -91,6 +93,7 @@ def test_envs_in_two_threads_of_one_process_do_not_share():
     assert np.array_equal(found, [expected, expected])
 
 
+@pytest.mark.slow
 def test_a_stuck_env_in_this_process_does_not_hold_up_others():
     entered, release = threading.Event(), threading.Event()
 

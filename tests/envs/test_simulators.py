@@ -59,6 +59,7 @@ def test_a_fault_ends_the_episodes_of_its_whole_instance(tmp_path, how, lost):
     assert np.isfinite(rows["obs"]).all()
 
 
+@pytest.mark.slow
 def test_training_survives_a_crash(tmp_path):
     kwargs = {"how": "exit", "marker": str(tmp_path / "marker")}
     summary = helpers.train("batched:", envs=8, steps=512, workers=2, env_kwargs=kwargs).summary

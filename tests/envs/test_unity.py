@@ -18,6 +18,7 @@ from paceline.envs.unity import side_channels
 FAKE_EDITOR = [sys.executable, helpers.TESTS / "fake_game.py"]
 
 
+@pytest.mark.slow
 def test_a_game_trains_evaluates_and_is_closed(build, out, tmp_path):
     game = pl.UnityEnv(build, args=["--log", tmp_path / "log"], time_scale=7, no_graphics=True)
     params = {"mass": 2.5, "wind": {"uniform": [1, 2]}}
@@ -40,6 +41,7 @@ def test_a_game_trains_evaluates_and_is_closed(build, out, tmp_path):
     assert evaluation.return_mean == pytest.approx(1 + (4 + 3 + 2) / 3, abs=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", [[], ["--old"]], ids=["channels first", "channels last"])
 def test_images_sets_and_masks_arrive_alike_from_old_and_new_games(build, flags):
     with helpers.pool_of(pl.UnityEnv(build, args=["--rich", *flags])) as pool:
@@ -61,9 +63,10 @@ def test_teams_and_behaviours_that_show_up_late_are_waited_for(build):
     assert all(metrics["updates"] for metrics in summary["policies"].values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "fault"),
-    [("crash", "crash"), helpers.slow("1000", "hang"), helpers.slow("quit", "crash")],
+    [("crash", "crash"), ("1000", "hang"), ("quit", "crash")],
 )
 def test_a_build_that_fails_is_started_again_on_its_port(build, out, how, fault):
     game = pl.UnityEnv(build, args=["--fault", how, 50], port=free_port())
@@ -90,6 +93,7 @@ def test_the_editor_may_pause_and_play_again_and_ends_the_run_by_stopping(out):
     assert "The Editor seems to be paused" in (out / "output.log").read_text()
 
 
+@pytest.mark.slow
 def test_it_listens_on_loopback_and_names_the_holder_of_a_port(build):
     with helpers.pool_of(f"unity:{build}") as pool:
         sockets = psutil.Process(pool.activity()[0]["pid"]).net_connections()

@@ -31,6 +31,7 @@ def stop_after(reports, env, algo, **options):
     return running
 
 
+@pytest.mark.slow
 def test_a_used_folder_is_refused_and_force_deletes_nothing(out):
     first = train(toys.Match, out=out).summary
     with pytest.raises(pl.InputError, match=r"--resume .* --force"):
@@ -43,6 +44,7 @@ def test_a_used_folder_is_refused_and_force_deletes_nothing(out):
     assert helpers.summary(out.with_name("run.old-1")) == first != helpers.summary(out)
 
 
+@pytest.mark.slow
 def test_resume_starts_an_empty_run_and_leaves_a_finished_one_alone(out, tmp_path):
     kwargs = {"folder": str(tmp_path)}
     first = train(toys.Parent, env_kwargs=kwargs, envs=1, out=out, resume=True)
@@ -52,6 +54,7 @@ def test_resume_starts_an_empty_run_and_leaves_a_finished_one_alone(out, tmp_pat
     assert len(helpers.noted_pids(tmp_path)) == 2  # No env was started the second time.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [{"seed": 1}, {"lr": 0.5}, {"envs": 3}, {"env_kwargs": {"pay": 2}}, {"pace": "serial"}],
@@ -66,7 +69,8 @@ def test_resume_refuses_other_changes_by_name(out, change):
     )
 
 
-@pytest.mark.parametrize("algo", ["ppo", "dqn", helpers.slow("sac")])
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
 def test_nine_stops_leave_the_schedule_and_the_updates_as_they_were(out, algo):
     options = {
         "env_kwargs": {"actions": "box" if algo == "sac" else "discrete"},
@@ -114,6 +118,7 @@ def test_resume_brings_back_everything(out, algo, more):
         assert next(iter(second)).episodes > first.summary["episodes"]
 
 
+@pytest.mark.slow
 def test_checkpoints_share_their_replay_blocks_and_old_ones_go(out, monkeypatch):
     monkeypatch.setattr(storage, "BLOCK_BYTES", 2000)
     train(
@@ -134,6 +139,7 @@ def test_checkpoints_share_their_replay_blocks_and_old_ones_go(out, monkeypatch)
     assert pl.load(out, 768).steps == 768
 
 
+@pytest.mark.slow
 def test_checkpoints_are_taken_by_time_too(out):
     train(
         toys.Timed,
@@ -145,6 +151,7 @@ def test_checkpoints_are_taken_by_time_too(out):
     assert len(saved(out)) > 1
 
 
+@pytest.mark.slow
 def test_without_replay_a_resumed_run_refills_before_it_learns(out):
     before = train(toys.Match, "dqn", out=out, save_replay=False).summary["updates"]
     assert not (out / "checkpoints" / "replay").exists()
@@ -172,6 +179,7 @@ def test_a_damaged_checkpoint_falls_back_to_the_previous_one(out, how):
     assert pl.load(out).steps == 256
 
 
+@pytest.mark.slow
 def test_a_damaged_replay_block_falls_back_too(out):
     train(toys.Match, "dqn", out=out, checkpoint_every=128)
     (block,) = archive.read_header(saved(out)[-1])["replay"]["agent"]["blocks"]
@@ -187,6 +195,7 @@ def test_a_newer_format_is_refused_rather_than_misread(tmp_path):
         pl.load(tmp_path / "policy")
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_costs_only_the_later_checkpoints(out):
     pytest.importorskip("resource")
     program = """
@@ -202,6 +211,7 @@ helpers.train(toys.Match, "dqn", out=sys.argv[1], **sizes)
     assert not list(out.rglob("*.partial"))
 
 
+@pytest.mark.slow
 def test_counters_and_schedules_go_on_past_32_bits(out):
     start, options = 2**32, {"lr": {"start": 1e-3, "end": 0, "steps": 2**33}, "out": out}
     train(toys.Match, "dqn", **options)
@@ -216,6 +226,7 @@ def test_counters_and_schedules_go_on_past_32_bits(out):
     assert helpers.records(out / "metrics.jsonl")[-1]["lr"] == pytest.approx(5e-4)
 
 
+@pytest.mark.slow
 def test_initialize_from_takes_the_weights_and_starts_counting_again(out):
     source = train(toys.Match, out=out).summary
     started = train(toys.Match, initialize_from=out, lr=0, steps=64, seed=9).summary
@@ -224,6 +235,7 @@ def test_initialize_from_takes_the_weights_and_starts_counting_again(out):
         train(toys.Match, initialize_from=out, activation="relu")
 
 
+@pytest.mark.slow
 def test_without_evaluation_the_best_is_judged_only_on_enough_episodes(out):
     assert train(toys.Match, out=out).summary["best"] is None
     with pytest.warns(UserWarning, match="Using the last"):
@@ -232,6 +244,7 @@ def test_without_evaluation_the_best_is_judged_only_on_enough_episodes(out):
     assert pl.load(out, "best", algo="ppo").steps == best["steps"] > 1080
 
 
+@pytest.mark.slow
 def test_evaluation_keeps_the_runs_env_arguments(out):
     result = train(toys.Constant, env_kwargs={"reward": 7.0}, out=out)
     in_memory = train(lambda: toys.Constant(reward=7.0))
@@ -239,6 +252,7 @@ def test_evaluation_keeps_the_runs_env_arguments(out):
         assert pl.evaluate(*arguments, episodes=1, workers=0).returns == [35]
 
 
+@pytest.mark.slow
 def test_max_time_saves_and_stops(out):
     train(toys.Match)  # So that compiling takes none of the time.
     summary = train(toys.Match, out=out, steps=10**9, max_time=3).summary
@@ -246,12 +260,14 @@ def test_max_time_saves_and_stops(out):
     assert pl.load(out).updates == summary["updates"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flag", ["resume", "force"])
 def test_two_trainers_cannot_write_one_folder(out, flag):
     with trainer(toys.Match, out=out), pytest.raises(pl.InputError, match="is being written by"):
         train(toys.Match, out=out, **{flag: True})
 
 
+@pytest.mark.slow
 def test_a_lock_from_another_host_holds_until_its_heartbeat_stops(out):
     train(toys.Match, out=out)
     theirs = out / ".lock.7"
@@ -266,6 +282,7 @@ def test_a_lock_from_another_host_holds_until_its_heartbeat_stops(out):
     assert not list(out.glob(".lock*"))
 
 
+@pytest.mark.slow
 def test_a_trainer_whose_lock_is_gone_stops_writing(out):
     with trainer(toys.Match, out=out, steps=10**9, checkpoint_every=10**9) as running:
         helpers.wait_until((out / "status.json").exists)
@@ -276,6 +293,7 @@ def test_a_trainer_whose_lock_is_gone_stops_writing(out):
     assert not saved(out)
 
 
+@pytest.mark.slow
 def test_damage_to_the_replay_that_all_checkpoints_share_does_not_cost_the_weights(out):
     train(toys.Match, "dqn", out=out, checkpoint_every=128)
     shutil.rmtree(out / "checkpoints" / "replay")

@@ -14,6 +14,7 @@ def values_of(out, key):
     return [record[key] for record in helpers.records(out / "metrics.jsonl") if key in record]
 
 
+@pytest.mark.slow
 def test_an_edit_applies_is_logged_and_outlives_a_kill_before_any_checkpoint(out):
     flags = [*helpers.SMALL_FLAGS, "--set", "report_every=64", "--set", "checkpoint_every=1e9"]
     env = ["toys:Timed", "--env-arg", "sleep=0.002", "--out", out]
@@ -43,6 +44,7 @@ def test_an_edit_to_a_stopped_run_applies_once_on_resume(out):
     assert values_of(out, "lr")[4:] == [0.5, 0.5, 0.25, 0.25, 0.25, 0.25]
 
 
+@pytest.mark.slow
 def test_a_run_checks_edits_to_an_algorithm_that_only_it_knows(out):
     options = {"steps": 10**8, "env_kwargs": {"jitter": 1e-3}, "out": out, "progress": False}
     with pl.Trainer(toys.Match, parts.Tabular(), **options) as trainer:

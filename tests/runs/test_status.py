@@ -13,6 +13,7 @@ import paceline as pl
 from paceline.algos.ppo import PPOAgent
 
 
+@pytest.mark.slow
 def test_status_shows_a_stuck_env_live_and_then_that_the_run_died(out):
     arguments = [*helpers.env_args(how="hold_gil", at=200), "--envs", 1, *helpers.SMALL_FLAGS]
 
@@ -54,6 +55,7 @@ def jam():
     released.set()
 
 
+@pytest.mark.slow
 def test_a_stalled_learner_is_reported_with_its_stack_and_the_run_saved(out, jam, monkeypatch):
     update = PPOAgent.update
 
@@ -70,6 +72,7 @@ def test_a_stalled_learner_is_reported_with_its_stack_and_the_run_saved(out, jam
     assert (helpers.summary(out)["status"], pl.load(out).steps) == ("failed", 256)
 
 
+@pytest.mark.slow
 def test_a_slow_loop_body_is_pointed_out_and_waited_for(out):
     options = {"steps": 640, "report_every": 64, "warn_after": 1, "stall_timeout": 30}
     with helpers.trainer(toys.Match, out=out, **options) as trainer:

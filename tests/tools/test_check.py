@@ -24,6 +24,7 @@ class Unsupported(toys.Match):
     observation_space = gym.spaces.Text(5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "kwargs", "problem"),
     [
@@ -45,6 +46,7 @@ def test_each_problem_is_found(env, kwargs, problem):
     assert problem in found
 
 
+@pytest.mark.slow
 def test_a_slow_step_and_a_converted_dtype_are_only_notes():
     slow, old = pl.check(toys.Timed, env_kwargs={"sleep": 0.003}, steps=50), pl.check(toys.OldApi)
     assert (slow.problems, old.problems) == ([], [])
@@ -52,6 +54,7 @@ def test_a_slow_step_and_a_converted_dtype_are_only_notes():
     assert "float32 is declared" in old.notes[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "code", "words"),
     [

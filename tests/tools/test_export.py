@@ -18,7 +18,8 @@ from paceline.tools.export import rules
 IMAGE = spaces.Box(0, 255, (2, 20, 20), np.uint8)
 
 
-@pytest.mark.parametrize("algo", [helpers.slow("ppo"), "sac"])
+@pytest.mark.slow
+@pytest.mark.parametrize("algo", ["ppo", "sac"])
 def test_a_run_is_exported_with_its_normaliser_and_bounds(algo, out, tmp_path):
     kwargs = {"actions": "box", "scale": 1000, "shift": 5e4}
     agent = helpers.train(toys.Match, algo, env_kwargs=kwargs, lr=0.01, out=out).agent
@@ -41,6 +42,7 @@ def test_every_algorithm_keeps_its_masks_and_memory(algo, tmp_path):
         np.testing.assert_allclose(state[0], own, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["plain", "unity"])
 @pytest.mark.parametrize(
     ("observations", "settings"),
@@ -107,6 +109,7 @@ class Vision(eqx.Module):
         return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("encoder", "space"), [(Vision, IMAGE), (parts.Encoder, toys.UNBOUNDED)])
 def test_an_encoder_of_ones_own_is_exported(encoder, space, tmp_path):
     agent = pl.PPO(hidden=[], encoder=encoder).build(space, spaces.Box(-1, 1, (2,)))

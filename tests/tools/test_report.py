@@ -130,6 +130,7 @@ def test_any_numbers_are_drawn_inside_the_chart(values):
         assert ((pixels >= 0) & (pixels <= [560, 280])).all()
 
 
+@pytest.mark.slow
 def test_the_page_compares_groups(tmp_path, opened):
     made_up(tmp_path / "ppo-0", [0, 10, 20])
     made_up(tmp_path / "ppo-1", [0, 20, 40], seed=1)
@@ -152,6 +153,7 @@ def test_the_page_compares_groups(tmp_path, opened):
     assert curves.locator("polyline:not(.dimmed)").get_attribute("data-name") == "slow"
 
 
+@pytest.mark.slow
 def test_a_real_run_has_its_faults_and_edits_marked(out, opened):
     faulty = {"how": "nan", "at": 40, "marker": str(out.parent / "once")}
     options = {"env_kwargs": faulty, "envs": 2, "report_every": 64, "eval_every": 128}

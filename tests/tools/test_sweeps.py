@@ -122,12 +122,14 @@ def test_a_resumed_sweep_may_go_further_but_never_less_far(before, after, refusa
         assert begun(out, after) == ["trial-1"]
 
 
+@pytest.mark.slow
 def test_a_stop_condition_that_is_left_out_on_resume_is_lifted(out):
     options = QUICK | {"report_every": 64, "metric": "steps", "out": out, "resume": True}
     assert pl.sweep(toys.Match, stop={"steps": 64}, **options).trials[0].mean == 64
     assert pl.sweep(toys.Match, **options).trials[0].mean == 128
 
 
+@pytest.mark.slow
 def test_a_stop_condition_ends_a_run_at_the_same_place_every_time(out):
     options = {"steps": 10_000, "report_every": 128, "stop": {"episodes": 30, "loss": "< -9"}}
     first, second = (
@@ -164,6 +166,7 @@ class Moody(toys.Match):
         return super().step(action)
 
 
+@pytest.mark.slow
 def test_a_run_that_crashes_hangs_or_cannot_work_costs_only_itself(out):
     search = {"env_kwargs": {"mood": ["crash", "fine"]}, "epochs": [2, 0]}
     options = {key: value for key, value in QUICK.items() if key != "epochs"}
@@ -179,6 +182,7 @@ def test_a_run_that_crashes_hangs_or_cannot_work_costs_only_itself(out):
         pl.sweep(Moody, env_kwargs={"mood": "stuck"}, run_timeout=3, out=out, force=True, **QUICK)
 
 
+@pytest.mark.slow
 def test_an_interrupted_sweep_resumes_and_can_be_widened(out, tmp_path):
     file = tmp_path / "sweep.yaml"
     settings = {"env": "toys:Match", "parallel": 1, **helpers.SMALL["ppo"]}
@@ -225,6 +229,7 @@ def test_a_bad_sweep_is_refused_before_anything_starts(text, message, out, tmp_p
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_a_sweep_follows_its_renamed_folder_with_a_trial_that_was_starting(out):
     renamed = out.with_name("renamed")
     mover = threading.Thread(

@@ -24,6 +24,7 @@ def blackjack():
     return gym.make("Blackjack-v1")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [precise, toys.Masked, blackjack])
 @pytest.mark.parametrize("workers", [0, 2])
 def test_it_gives_exactly_what_gymnasiums_own_does(make, workers):
@@ -40,6 +41,7 @@ def test_it_gives_exactly_what_gymnasiums_own_does(make, workers):
         assert data_equivalence(ours.reset(options=some[0]), theirs.reset(options=some[1]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["sleep", "raise", "segfault", "nan"])
 def test_a_fault_truncates_the_episode_and_play_goes_on(how, tmp_path):
     kwargs = {"how": how, "at": 3, "marker": str(tmp_path / "marker")}
@@ -54,6 +56,7 @@ def test_a_fault_truncates_the_episode_and_play_goes_on(how, tmp_path):
     assert [obs[1 - lost, 0] for obs, *_ in results] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_attributes_calls_and_wrappers_work():
     with pl.VectorEnv(toys.Match, 2) as envs:
         envs.reset(seed=0)
@@ -71,6 +74,7 @@ def test_attributes_calls_and_wrappers_work():
         envs.reset()
 
 
+@pytest.mark.slow
 def test_an_env_that_always_fails_stops_it_and_a_dropped_one_leaves_nothing():
     before = psutil.Process().children()
     envs = pl.VectorEnv(toys.Faulty, env_kwargs={"how": "raise"}, retry_time=0.1)
@@ -82,6 +86,7 @@ def test_an_env_that_always_fails_stops_it_and_a_dropped_one_leaves_nothing():
     helpers.wait_until(lambda: psutil.Process().children() == before, seconds=10)
 
 
+@pytest.mark.slow
 def test_it_needs_no_jax():
     script = "import paceline, sys; paceline.VectorEnv('CartPole-v1'); print('jax' in sys.modules)"
     assert helpers.run_python("-c", script).strip() == "False"

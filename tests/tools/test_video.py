@@ -67,6 +67,7 @@ def test_every_step_of_every_episode_is_filmed(tmp_path, env, name, shape):
     assert images[0].shape == shape
 
 
+@pytest.mark.slow
 def test_filming_leaves_the_returns_as_they_were(tmp_path):
     agent = agent_for(gym.make("CartPole-v1"))
     filmed = pl.evaluate(agent, "CartPole-v1", episodes=2, video=tmp_path / "a.gif")

@@ -14,7 +14,7 @@ from pettingzoo.classic.tictactoe import tictactoe
 
 import paceline as pl
 from paceline.algos.poca import _group_rewards
-from paceline.algos.shared.groups import company, earnings
+from paceline.algos.shared.groups import group_members, group_reward_sums
 from paceline.core.rows import Segment, Status
 from paceline.core.specs import Spec
 from paceline.replay.storage import StepOrigins
@@ -22,6 +22,7 @@ from paceline.replay.storage import StepOrigins
 SMALL_MIX = {"cat": pl.PPO(**helpers.SMALL["ppo"]), "dog": pl.SAC(**helpers.SMALL["sac"])}
 
 
+@pytest.mark.slow
 def test_agents_with_the_same_spaces_share_a_policy():
     result = train(games.Signs, steps=9600, **quick("ppo"))
     assert [(k, x["steps"]) for k, x in result.summary["policies"].items()] == [
@@ -33,6 +34,7 @@ def test_agents_with_the_same_spaces_share_a_policy():
         _ = result.agent
 
 
+@pytest.mark.slow
 def test_each_policy_has_its_own_algorithm_metrics_and_checkpoints(out):
     policies = {
         "cat_0": {"algo": "dqn", **quick("dqn")},
@@ -56,6 +58,7 @@ def test_each_policy_has_its_own_algorithm_metrics_and_checkpoints(out):
         pl.load(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pace", ["exact", "serial"])
 def test_several_policies_repeat_on_any_number_of_workers(pace):
     options = {"steps": 900, "pace": pace, "env_kwargs": {"jitter": 1e-3}}
@@ -64,6 +67,7 @@ def test_several_policies_repeat_on_any_number_of_workers(pace):
     assert summaries[0]["updates"] > 250
 
 
+@pytest.mark.slow
 def test_a_long_update_is_spread_between_another_policys_short_ones():
     long = pl.PPO(hidden=[16], rollout_steps=1024, batch_size=32, epochs=16)
     options = {"steps": 3072, "report_every": 192, "envs": 4, "progress": False}
@@ -110,6 +114,7 @@ def test_a_frozen_policy_plays_but_neither_learns_nor_counts(out, tmp_path):
         assert dog["episodes"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", ["ppo", "poca", "dqn"])
 def test_agents_come_and_go_and_wait_their_turn_with_no_compiling(algo):
     episodes = []
@@ -129,6 +134,7 @@ def test_agents_come_and_go_and_wait_their_turn_with_no_compiling(algo):
     assert len(seats) <= 2 * 7
 
 
+@pytest.mark.slow
 def test_turn_based_play_credits_each_player_with_its_own_result():
     episodes = []
     callback = type("Notes", (), {"on_episode": staticmethod(episodes.append)})
@@ -139,6 +145,7 @@ def test_turn_based_play_credits_each_player_with_its_own_result():
     assert min(episode.length for episode in episodes) == 2  # An illegal move would end it sooner.
 
 
+@pytest.mark.slow
 def test_a_crash_costs_only_the_episodes_in_that_worker(tmp_path):
     class Fragile(games.Signs):
         def play(self, actions):
@@ -220,10 +227,12 @@ def test_a_group_is_whoever_is_there_as_it_last_reported():
     ]
     steps = StepOrigins(np.zeros(6, int), *map(np.array, zip(*rows, strict=True)))
     continues = np.array([0, 1, 0, 0, 0, 0], bool)
-    found = company(steps, continues, size=2)
+    found = group_members(steps, continues, size=2)
     assert found.now.tolist() == [[0, 1], [1, 0], [2, -1], [3, -1], [4, 2], [5, -1]]
     assert found.later.tolist() == [[2, -1], [2, -1], [8, -1], [9, -1], [8, -1], [-1, -1]]
-    assert earnings(steps, np.float32([[1], [2], [4], [8], [16], [32]])).ravel().tolist() == [
+    assert group_reward_sums(
+        steps, np.float32([[1], [2], [4], [8], [16], [32]])
+    ).ravel().tolist() == [
         3,
         3,
         20,
@@ -289,6 +298,7 @@ def test_evaluation_lasts_as_long_as_the_env_and_counts_survivors():
         assert pl.evaluate(agent, Relay, episodes=1, max_steps=cap, workers=0).returns == [wanted]
 
 
+@pytest.mark.slow
 def test_each_policy_may_have_its_own_length():
     policies = {"cat": {"steps": 320}}
     result = train(games.Signs, policies=policies, policy_steps=640, **helpers.SMALL["ppo"])

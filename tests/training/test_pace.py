@@ -80,12 +80,14 @@ def test_a_slow_learner_delays_many_steps_a_little_and_is_named_once(slow_learne
     assert "updates_per_step" in advice["message"]
 
 
+@pytest.mark.slow
 def test_a_slow_env_is_named_once(out):
     train(toys.Timed, env_kwargs={"sleep": 0.006}, steps=1024, workers=1, out=out)
     (advice,) = events(out, "bottleneck")
     assert "Raise workers (now 1, for 8 envs)" in advice["message"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["step", "constructor"])
 def test_in_real_time_a_stuck_or_restarting_env_holds_back_no_other(tmp_path, call):
     class Troubled(toys.Faulty):

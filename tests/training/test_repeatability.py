@@ -26,10 +26,12 @@ def test_workers_and_timing_do_not_matter(algo, pace):
     assert len(found) == 1
 
 
+@pytest.mark.slow
 def test_the_seed_and_the_pace_do_matter():
     assert len({weights("ppo"), weights("ppo", seed=1), weights("ppo", pace="serial")}) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs CPU affinity")
 def test_one_core_gives_what_several_do():
     program = """
@@ -51,11 +53,13 @@ print(agent.weights_sha256())
     assert one == many
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algo", list(helpers.SMALL))
 def test_an_env_that_reuses_its_array_trains_like_one_that_copies(algo):
     assert weights(algo, {"reuse": True}, workers=0) == weights(algo, workers=0)
 
 
+@pytest.mark.slow
 def test_checkpoints_reports_and_evaluation_leave_the_weights_alone(out):
     busy = {"out": out, "eval_every": 100, "checkpoint_every": 64, "report_every": 10}
     assert weights("dqn", prioritized=True, **busy) == weights("dqn", prioritized=True)
@@ -67,6 +71,7 @@ def test_copies_of_an_env_get_distinct_seeds():
     assert len(set(noise)) == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("envs", "workers"), [(1, 0), (3, 2), (50, 1)])
 def test_updates_per_step_means_what_it_says(envs, workers):
     sizes = {"envs": envs, "workers": workers, "steps": 600}
@@ -77,6 +82,7 @@ def test_updates_per_step_means_what_it_says(envs, workers):
     assert ppo_updates == pytest.approx(600 * 2 / 32, abs=2)
 
 
+@pytest.mark.slow
 def test_edits_apply_at_a_fixed_step_however_slow_the_loop_is(out):
     def run(pause, **options):
         with helpers.trainer(toys.Match, steps=640, report_every=128, **options) as trainer:
@@ -100,6 +106,7 @@ def test_edits_apply_at_a_fixed_step_however_slow_the_loop_is(out):
     assert helpers.events(out, "set")[0]["settings"] == {"lr": 0.5}
 
 
+@pytest.mark.slow
 def test_nothing_compiles_once_training_has_begun(out):
     with helpers.compilations() as compiled:
         for algo, actions in (("ppo", "mixed"), ("dqn", "discrete"), ("sac", "box")):
@@ -117,6 +124,7 @@ def test_nothing_compiles_once_training_has_begun(out):
             assert not compiled
 
 
+@pytest.mark.slow
 def test_a_saved_agent_acts_the_same_in_a_new_process_and_never_drifts(tmp_path):
     agent = train(toys.Match, env_kwargs={"actions": "box", "shift": 9.0}).agent
     agent.save(tmp_path / "policy")

@@ -29,6 +29,7 @@ def test_elo_moves_by_how_surprising_a_result_is():
     assert elo_change(1600, 1200, 0.5) == pytest.approx(4 * (0.5 - 10 / 11))
 
 
+@pytest.mark.slow
 def test_symmetric_self_play_finds_the_best_move_and_outrates_its_past(out):
     self_play = SELF_PLAY | {"window": 20, "latest_share": 0.2}
     result = train(games.Duel, steps=4096, self_play=self_play, out=out, **quick("ppo"))
@@ -68,6 +69,7 @@ def test_opponents_play_with_the_weights_that_were_saved():
     assert opponent.mean() == pytest.approx(2, abs=0.2)
 
 
+@pytest.mark.slow
 def test_self_play_repeats_and_survives_a_resume(out):
     options = {"self_play": SELF_PLAY, "envs": 4, "progress": False, **helpers.SMALL["ppo"]}
     with pl.Trainer(games.Duel, steps=1536, out=out, workers=3, **options) as first:
@@ -102,6 +104,7 @@ def test_lessons_follow_reward_and_progress_and_survive_crashes_and_a_resume(out
     assert pl.evaluate(out, env_params={"level": 7}).return_mean == 7
 
 
+@pytest.mark.slow
 def test_samples_follow_the_seed_and_not_the_workers():
     options = {"env_params": {"level": {"gaussian": [0, 1]}}, "envs": 4}
     means = [
@@ -159,6 +162,7 @@ def test_an_env_that_takes_no_options_is_told_so():
         helpers.train(toys.OldApi, workers=0, env_params={"level": 1})
 
 
+@pytest.mark.slow
 def test_episodes_of_an_earlier_lesson_do_not_pass_a_later_one(out):
     class Long(games.Signs):
         length = 30
@@ -173,6 +177,7 @@ def test_episodes_of_an_earlier_lesson_do_not_pass_a_later_one(out):
     assert [event["lesson"] for event in helpers.events(out, "lesson")] == [2]
 
 
+@pytest.mark.slow
 def test_long_episodes_in_step_starve_no_team():
     class Long(games.Duel):
         length = 64

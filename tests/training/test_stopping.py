@@ -47,6 +47,7 @@ def test_a_resume_after_divergence_goes_back_to_weights_that_work(out, algo):
     assert (result.summary["status"], largest_weight(result.agent) < 10) == ("finished", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("judging", [{}, {"eval_every": 256, "eval_episodes": 1}], ids=str)
 def test_ruined_weights_that_stay_finite_are_never_the_best_nor_resumed(out, judging):
     options = {"out": out, "checkpoint_every": 64, "report_every": 64, "resume": True, **judging}
@@ -71,6 +72,7 @@ def steps_of(out):
     return pl.status(out)["steps"] if (out / "config.yaml").exists() else 0
 
 
+@pytest.mark.slow
 def test_sighup_saves_unless_it_is_ignored_as_under_nohup(out):
     with long_run(out) as process:
         wait_until(lambda: steps_of(out))
@@ -103,6 +105,7 @@ def log(report):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("command", "more"),
     [
@@ -128,6 +131,7 @@ def test_a_callbacks_files_and_exit_handlers_are_seen_to(tmp_path, out, command,
     assert zipfile.ZipFile(tmp_path / "log.zip").read("a") == b"b"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "status"), [(0, "interrupted"), (3, "failed")])
 def test_a_callbacks_sys_exit_gives_a_status_that_agrees_with_its_code(out, code, status):
     with pytest.raises(SystemExit) as raised:
@@ -157,6 +161,7 @@ def gated(out, gate, **options):
     return trainer(Gated, env_kwargs={"gate": gate}, out=out, **options)
 
 
+@pytest.mark.slow
 def test_evaluations_that_wait_at_a_stop_are_made(tmp_path, out):
     with gated(out, tmp_path / "gate", steps=10**6) as running:
         list(itertools.islice(running, 2))
@@ -164,6 +169,7 @@ def test_evaluations_that_wait_at_a_stop_are_made(tmp_path, out):
     assert evaluated_steps(out) == list(range(64, running.summary["steps"] // 64 * 64 + 1, 64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [192, 10**6], ids=["after the last step", "in mid run"])
 def test_evaluations_that_a_hurried_stop_leaves_are_made_by_the_resume(
     tmp_path, out, steps, monkeypatch
@@ -186,6 +192,7 @@ def test_evaluations_that_a_hurried_stop_leaves_are_made_by_the_resume(
     assert pl.load(out, "best").weights_sha256() == pl.load(unbroken.out, "best").weights_sha256()
 
 
+@pytest.mark.slow
 def test_an_error_in_the_loop_body_does_not_wait_for_the_evaluations(tmp_path, out, monkeypatch):
     monkeypatch.setattr("paceline.training.supervisor._EVALUATION_GRACE", 0)
     with pytest.raises(ZeroDivisionError), gated(out, tmp_path / "gate") as running:
@@ -193,6 +200,7 @@ def test_an_error_in_the_loop_body_does_not_wait_for_the_evaluations(tmp_path, o
     assert (evaluated_steps(out), events(out, "evaluation_failed")) == ([], [])
 
 
+@pytest.mark.slow
 def test_training_waits_when_too_many_evaluations_do(tmp_path, out):
     with gated(out, tmp_path / "gate", steps=1280) as running:
         reader = threading.Thread(target=list, args=[running])
@@ -230,6 +238,7 @@ def counters(out):
     return archive.read(last).arrays["policies/agent/counters"].tolist()
 
 
+@pytest.mark.slow
 def test_a_learner_that_outlasts_the_stop_leaves_no_torn_checkpoint(out, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(TwoStageAgent, "trouble", lambda self: released.wait(60), raising=False)
@@ -247,6 +256,7 @@ def test_an_update_that_raises_leaves_no_torn_checkpoint(out, monkeypatch):
     assert counters(out) == [2, 2]
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_in_its_renamed_folder(out):
     renamed = out.with_name("renamed")
     with trainer(toys.Match, "dqn", out=out, steps=512, checkpoint_every=64) as running:
@@ -274,6 +284,7 @@ def test_a_full_disk_at_the_start_is_one_message_and_leaves_nothing(out, limit, 
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_a_cut_line_of_events_costs_only_itself(out):
     train(toys.Match, out=out)
     with (out / "events.jsonl").open("a") as file:

@@ -84,6 +84,7 @@ def collect(env, kwargs, algo, workers, lengths, envs=5, **limits):
     return collector.cut().segments["agent"], collector.steps, pool.events
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env", "algo"), [(toys.Recall, pl.PPO(memory=4)), (toys.Masked, pl.DQN(noise_steps=4))]
 )
@@ -96,6 +97,7 @@ def test_the_segment_is_the_same_however_the_rounds_are_grouped(env, algo):
         assert all((a == b).all() for a, b in zip(segment, one_by_one, strict=True))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["raise", "nan", "exit", "sleep"])
 def test_the_rounds_before_a_fault_are_kept(tmp_path, how):
     kwargs = {"how": how, "at": 14, "marker": str(tmp_path / "marker")}
@@ -118,6 +120,7 @@ class Moody(toys.Faulty):
         return obs * np.nan if luck > 0.97 else obs, *rest
 
 
+@pytest.mark.slow
 def test_a_worker_that_falls_behind_catches_up():
     one_by_one, steps, events = collect(Moody, {}, pl.PPO(memory=4), 1, [1] * 60, envs=4)
     assert steps == 240 - len(events) < 240
@@ -133,6 +136,7 @@ def test_noise_is_kept_for_as_many_steps_as_asked():
     assert len(np.unique(noise[:, 0])) == 3
 
 
+@pytest.mark.slow
 def test_a_run_acts_in_its_workers_unless_it_is_in_real_time(monkeypatch):
     longest, play = {}, LocalCollector.play
 

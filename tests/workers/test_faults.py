@@ -65,6 +65,7 @@ def test_a_fault_is_named_and_the_env_replaced(tmp_path, call, how, kind, words)
     assert Status.TRUNCATED in rows["status"][-12:]  # The replacement plays whole episodes.
 
 
+@pytest.mark.slow
 def test_training_survives_a_hang_and_records_it(tmp_path, out, capfd):
     kwargs = faulty(tmp_path, "step", "sleep", at=20)
     result = train(toys.Faulty, env_kwargs=kwargs, envs=4, workers=2, out=out, **HASTY)
@@ -94,6 +95,7 @@ def test_a_worker_that_is_killed_while_idle_is_replaced():
     assert sorted(rows["env"][rows["status"] == Status.TRUNCATED]) == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["sleep", "hold_gil"])
 def test_a_close_that_hangs_is_named_and_the_run_still_finishes(tmp_path, out, how):
     kwargs = {"folder": str(tmp_path), "call": "close", "how": how}
@@ -106,7 +108,8 @@ def test_a_close_that_hangs_is_named_and_the_run_still_finishes(tmp_path, out, h
     assert not any(map(helpers.is_running, helpers.noted_pids(tmp_path)))
 
 
-@pytest.mark.parametrize(("call", "at"), [helpers.slow("constructor", 1), ("step", 3)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("call", "at"), [("constructor", 1), ("step", 3)])
 def test_an_env_that_always_fails_stops_the_run_with_its_traceback_last(out, call, at):
     arguments = helpers.env_args(call=call, how="raise", at=at)
     done = helpers.run("train", "toys:Faulty", *arguments, "--set", "retry_time=1", "--out", out)
@@ -116,12 +119,14 @@ def test_an_env_that_always_fails_stops_the_run_with_its_traceback_last(out, cal
     assert helpers.has_checkpoint(out) == (call == "step")
 
 
+@pytest.mark.slow
 def test_an_env_that_fails_now_and_then_is_never_given_up_on():
     kwargs = {"how": "raise", "at": 5, "length": 2}
     summary = train(toys.Faulty, env_kwargs=kwargs, envs=1, retry_time=0.001).summary
     assert (summary["status"], summary["restarts"] > 50) == ("finished", True)
 
 
+@pytest.mark.slow
 def test_retries_back_off_until_the_simulator_is_there(tmp_path):
     kwargs = {"folder": str(tmp_path), "refusals": 5}
     assert train(toys.Licensed, env_kwargs=kwargs, envs=1).summary["status"] == "finished"
@@ -129,6 +134,7 @@ def test_retries_back_off_until_the_simulator_is_there(tmp_path):
     assert (np.diff(times) >= [0, 0.1, 0.2, 0.4]).all()
 
 
+@pytest.mark.slow
 def test_the_cap_on_instances_holds_through_evaluation_and_restarts(tmp_path, out):
     kwargs = faulty(tmp_path, "step", "hold_gil", 30, folder=str(tmp_path), licences=3)
     options = {"max_instances": 3, "eval_every": 64, "eval_episodes": 1, "workers": 2, **HASTY}
@@ -140,6 +146,7 @@ def test_the_cap_on_instances_holds_through_evaluation_and_restarts(tmp_path, ou
         train(toys.Licensed, envs=3, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("call", ["constructor", "reset"])
 def test_a_slow_start_is_not_held_to_the_step_limit(call):
     kwargs = {"call": call, "how": "sleep", "seconds": 1.5}
@@ -148,6 +155,7 @@ def test_a_slow_start_is_not_held_to_the_step_limit(call):
     assert not [event for event in pool.events if event.facts["call"] != "idle"]
 
 
+@pytest.mark.slow
 def test_the_limit_is_for_each_call_not_for_a_workers_whole_round():
     with helpers.pool_of(toys.Timed, 6, env_kwargs={"sleep": 0.3}, step_timeout=1.2) as pool:
         play(pool, 1)
@@ -168,6 +176,7 @@ def test_a_sleeping_laptop_kills_nothing(out):
     assert not events(out, "fault")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "how", "words"),
     [
@@ -186,6 +195,7 @@ def test_nan_cuts_the_episode_and_reaches_nothing(tmp_path, out, algo, call, how
     assert all(np.isfinite(array).all() for array in result.agent.arrays().values())
 
 
+@pytest.mark.slow
 def test_a_wrong_shape_is_bad_input_at_first_but_a_fault_later(tmp_path, out):
     with pytest.raises(pl.InputError, match=r"in step: obs has shape \(1,\)"):
         train(toys.Faulty, env_kwargs={"how": "shape"}, out=out)
@@ -201,6 +211,7 @@ def test_without_workers_a_stuck_env_is_named_and_the_run_saved(out):
     assert pl.load(out).steps == 64
 
 
+@pytest.mark.slow
 def test_an_evaluation_episode_that_never_ends_is_capped(out):
     result = train(
         toys.Faulty,
@@ -215,6 +226,7 @@ def test_an_evaluation_episode_that_never_ends_is_capped(out):
     assert (evaluation.returns, evaluation.capped) == ([30], 1)
 
 
+@pytest.mark.slow
 def test_floods_of_output_and_info_stall_nothing_and_stay_bounded(out, capfd):
     assert train(toys.Chatty, out=out, steps=1024, report_every=512).summary["status"] == "finished"
     assert "chatter" in capfd.readouterr().out
@@ -239,6 +251,7 @@ def test_a_replay_that_cannot_fit_is_refused_with_both_sizes(out):
     assert not out.exists()
 
 
+@pytest.mark.slow
 def test_more_workers_than_cores_get_one_warning(out, monkeypatch):
     monkeypatch.setattr(system, "usable_cores", lambda: 1)
     train(toys.Match, workers=3, out=out)

@@ -103,7 +103,8 @@ def test_a_signal_saves_and_exits(tmp_path, out, number, code, target):
     assert not any(map(helpers.is_running, processes))
 
 
-@pytest.mark.parametrize("call", [helpers.slow("constructor"), "step"])
+@pytest.mark.slow
+@pytest.mark.parametrize("call", ["constructor", "step"])
 def test_ctrl_c_works_while_an_env_is_stuck(tmp_path, out, call):
     at = 1 if call == "constructor" else 100
     with long_run(tmp_path, out, call=call, how="hold_gil", at=at) as (process, processes):
@@ -125,6 +126,7 @@ def test_ctrl_c_during_start_up_exits_cleanly(out, delay):
         assert (process.wait(30), process.stderr.read()) == (130, b"")
 
 
+@pytest.mark.slow
 def test_a_second_ctrl_c_does_not_wait_for_the_envs_to_close(tmp_path, out):
     with long_run(tmp_path, out, call="close", how="hold_gil") as (process, processes):
         wait_until(lambda: steps_of(out))
@@ -136,7 +138,8 @@ def test_a_second_ctrl_c_does_not_wait_for_the_envs_to_close(tmp_path, out):
     wait_until(lambda: not any(map(helpers.is_running, processes)), 10)
 
 
-@pytest.mark.parametrize("how", [helpers.slow("nothing"), "hold_gil"])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["nothing", "hold_gil"])
 def test_nothing_outlives_a_killed_trainer(tmp_path, out, how):
     with long_run(tmp_path, out, how=how, at=100) as (process, processes):
         wait_until(lambda: steps_of(out))
@@ -157,6 +160,7 @@ def test_a_failed_envs_own_processes_end_with_it(tmp_path, how, disowns):
     assert not any(map(helpers.is_running, helpers.noted_pids(tmp_path)))
 
 
+@pytest.mark.slow
 def test_a_trainer_dropped_inside_a_cycle_gives_up_its_folder(out):
     cycle = [helpers.trainer(toys.Match, out=out)]
     cycle.append(cycle)
@@ -165,6 +169,7 @@ def test_a_trainer_dropped_inside_a_cycle_gives_up_its_folder(out):
     assert helpers.train(toys.Match, out=out, resume=True).summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_a_script_that_ends_in_mid_run_saves(out):
     program = (
         "import sys, helpers, toys; t = helpers.trainer(toys.Match, steps=10**6, "
@@ -196,6 +201,7 @@ def test_runs_in_a_loop_leak_nothing_even_if_never_closed(tmp_path):
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
+@pytest.mark.slow
 def test_in_a_real_notebook_kernel(tmp_path):
     from jupyter_client.manager import KernelManager
 

@@ -89,7 +89,7 @@ class CollectorFactory(ABC):
             agent.add_demos(episodes)
         if replay_use and not len(buffer):
             buffer.add_episodes(episodes)
-            buffer.open_to(agent)
+            buffer.attach(agent)
             if agent.steps:  # It has counted them before the resume.
                 buffer.skip_new()
         if not (uses := " and ".join(filter(None, (*keys, replay_use)))):

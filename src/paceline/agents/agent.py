@@ -160,11 +160,11 @@ class Agent(ABC):
         """Take another run's weights, for `initialize_from`."""
         self.restore(arrays)
 
-    def twin(self) -> "Agent":
+    def clone(self) -> "Agent":
         """A scratch agent, as for warm-up. It shares compiled code, but no mutable state."""
-        twin = self.algorithm.create(self.spec, self.seed)
-        twin.demos = self.demos  # Only ever read.
-        return twin
+        clone = self.algorithm.create(self.spec, self.seed)
+        clone.demos = self.demos  # Only ever read.
+        return clone
 
     # Acting
 
@@ -216,7 +216,7 @@ class Agent(ABC):
         updates = None if updates is None else _LearnArguments(updates=updates).updates
         if (keys := self.algorithm.imitating_keys) and not len(self.demos):
             raise InputError(f"{keys[0]} needs demonstrations. Call agent.add_demos first.")
-        added = buffer.open_to(self)
+        added = buffer.attach(self)
         if updates is None and len(buffer) and not buffer.steps:
             raise InputError("Recorded steps earn no updates. Say how many, as updates=N.")
         if updates and self.cadence.replay_size is None and not buffer.new_steps:

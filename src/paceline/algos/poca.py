@@ -19,7 +19,7 @@ from paceline.agents.agent import Progress
 from paceline.algos import ppo
 from paceline.algos.actor_critic import ActorCritic, Minibatch, Objective
 from paceline.algos.rollout import Rollout
-from paceline.algos.shared.groups import NOBODY, company, earnings
+from paceline.algos.shared.groups import NOBODY, group_members, group_reward_sums
 from paceline.algos.shared.network_agent import StepBatch
 from paceline.core.batching import select
 from paceline.core.rows import Array, Observations
@@ -149,7 +149,7 @@ class POCAAgent(ppo.PPOAgent):
         self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Minibatch]]:
         where = buffer.origins(ids)
-        group = company(where, continues, self._size)
+        group = group_members(where, continues, self._size)
         steps = steps._replace(reward=_group_rewards(buffer, ids))
         steps, restarts = self._observe(steps, where, continues)
         members = _member_finder(steps, buffer.memories(ids))
@@ -185,7 +185,7 @@ def _group_rewards(buffer: Buffer, ids: Array) -> Array:
     rewarded = np.append(ids, buffer.steps_during(ids))
     own, shared = buffer.rewards(rewarded), np.zeros_like(buffer.rewards(rewarded))
     shared[:, 0] = buffer.group_rewards(rewarded)  # What all members get alike counts only once.
-    total = (earnings(buffer.origins(rewarded), own - shared) + shared)[: len(ids)]
+    total = (group_reward_sums(buffer.origins(rewarded), own - shared) + shared)[: len(ids)]
     if np.abs(total).sum() < 1e-3 * np.abs(own).sum():
         problem = "The rewards in each of POCA's groups cancel out."
         warnings.warn(f"{problem} Put opponents on separate teams.", stacklevel=1)

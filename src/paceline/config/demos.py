@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.config import policies
 from paceline.config.run_config import RUN_KEYS, RunConfig, split_settings
 from paceline.errors import InputError
@@ -71,7 +71,7 @@ def require_suitable(algorithm: Algorithm, has_demos: bool, config: RunConfig) -
     if not settings.offline and (algorithm.is_offline or not config.source.name):
         why = f"{name} only learns offline" if algorithm.is_offline else "There is no env"
         raise SettingError(f"{why}, so leave out offline.", "offline")
-    for key in getattr(algorithm, "signals", ()) if settings.offline else ():
+    for key in getattr(algorithm, "reward_models", ()) if settings.offline else ():
         raise SettingError(f"{key} rewards the agent's own play, and offline there is none.", key)
 
 

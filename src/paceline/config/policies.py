@@ -8,8 +8,7 @@ from typing import Any, Self
 from pydantic import model_validator
 
 from paceline import algos
-from paceline.agents.agent import Agent
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Agent, Algorithm
 from paceline.config.run_settings import Paths, PathText, Patterns
 from paceline.envs.policy_mapping import name_patterns
 from paceline.errors import InputError

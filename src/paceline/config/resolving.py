@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.config import demos, metric_names, policies
 from paceline.config.resuming import resumed
 from paceline.config.run_config import (

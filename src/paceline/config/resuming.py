@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.config import policies
 from paceline.config.policies import PolicyConfig, Role
 from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from paceline import algos
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.config.env_params import parameters_to_config
 from paceline.config.policies import PolicyConfig, Role
 from paceline.config.run_settings import RunSettings

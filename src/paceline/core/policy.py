@@ -34,7 +34,7 @@ class Policy(Protocol):
         """`keys` is [N, 2] uint32, and is the only source of randomness."""
 
 
-class Sound:
+class AlwaysValidPolicy:
     """Marks a policy that always returns valid, unmasked actions, so `decide` skips its checks."""
 
 
@@ -68,7 +68,7 @@ def decide(
         ) from None
     if (continuous := actions["continuous"]).size and not np.isfinite(continuous).all():
         raise DivergedError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
-    if not isinstance(policy, Sound):
+    if not isinstance(policy, AlwaysValidPolicy):
         _check(decision, spec, actions["discrete"], mask=inputs[1])
 
 

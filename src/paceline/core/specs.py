@@ -47,11 +47,6 @@ class Spec:
         spaces = describe(observation_space, "observation"), describe(action_space, "action")
         return cls(*spaces, int(max_agents))
 
-    @property
-    def open_ended(self) -> bool:
-        """Whether it is exported in an engine's own form. Prefer `export_form`."""
-        return self.export_form != "plain"
-
     def has_spaces_of(self, other: "Spec") -> bool:
         """Whether a policy for one fits the other, whatever their numbers of agents."""
         return self.observations.is_like(other.observations) and self.actions.is_like(other.actions)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.core.specs import Spec
-from paceline.datasets import own, rllib
+from paceline.datasets import native, rllib
 from paceline.datasets.options import ReadOptions
 from paceline.errors import InputError, refusing_os_errors, require_extra
 from paceline.replay import recording
@@ -95,7 +95,9 @@ def _files(path: Path) -> list[Path]:
         if (path / "run.json").exists():
             raise InputError(f"{path} is a run. Make episodes of its agent with 'paceline record'.")
         found = [x for x in sorted(path.iterdir()) if x.is_file() and not x.name.startswith(".")]
-    found = [x for x in found if x.suffix.lower() in _SUFFIXES or own.has_header(_first_bytes(x))]
+    found = [
+        x for x in found if x.suffix.lower() in _SUFFIXES or native.has_header(_first_bytes(x))
+    ]
     if not found:
         raise InputError(f"{path} holds no episode file, and its subfolders are not read.")
     return found
@@ -107,10 +109,10 @@ def _read_file(path: Path, spec: Spec | None, options: ReadOptions) -> Recording
     if found is None:
         return None
     if spec is not None:
-        found.require_fit(spec, "the env, or the file before it,")
-    if flaw := found.first_flaw():
+        found.require_same_spaces(spec, "the env, or the file before it,")
+    if flaw := found.first_invalid_row():
         raise InputError(f"{path}, at {found.place(flaw[0])}: {flaw[1]}. Record it again.")
-    found.allow_chosen()
+    found.unmask_recorded_actions()
     return found
 
 
@@ -126,8 +128,8 @@ def _reader(path: Path) -> Callable[..., Any]:
     for magic, kind in _UNSUPPORTED.items():
         if start.startswith(magic) and suffix != ".demo":
             raise InputError(f"{path} is {kind}, which is not read. {_KINDS}")
-    if own.has_header(start):
-        return own.read
+    if native.has_header(start):
+        return native.read
     # A .demo file starts with its header's length, and the protobuf tag of its version or name.
     if suffix == ".demo" or (start[1:2] in (b"\x08", b"\x12") and start[0] <= 32):
         require_extra("unity", "google.protobuf")

@@ -11,7 +11,7 @@ import numpy as np
 from paceline.core.policy import Decision
 from paceline.core.rows import Records, Status
 from paceline.core.specs import Spec
-from paceline.datasets import own
+from paceline.datasets import native
 from paceline.errors import InputError
 from paceline.replay import recording
 from paceline.replay.adder import Adder
@@ -37,7 +37,7 @@ class EpisodeWriter(Adder):
         force: bool = False,
     ) -> None:
         path, spec = Path(path).expanduser(), Spec.from_spaces(observation_space, action_space)
-        own.require_unused(path, force)
+        native.require_unused(path, force)
         self._staging, self._file = Staging(1), _File(path.absolute(), spec)
         self._file.save()
         self._finalizer = weakref.finalize(self, self._file.save)
@@ -87,5 +87,5 @@ class _File:
         episodes = Recording.of(spec, rows, actions, str(self._path))
         del rows, actions  # A bytearray cannot grow while a view exists, even one in a traceback.
         self._save_at = began + _SAVE_SECONDS
-        own.write(self._path, episodes)
+        native.write(self._path, episodes)
         self._save_at = max(self._save_at, began + (time.monotonic() - began) / _MAX_SAVING_SHARE)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.core.noise import held, uniform_noise
-from paceline.core.policy import Decision, Sound
+from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.nets import runtime
@@ -84,7 +84,7 @@ def decide(parts: Parts, obs: Any, mask: Any, memory: Any, noise: Any) -> Decisi
     )
 
 
-class CompiledPolicy(Sound):
+class CompiledPolicy(AlwaysValidPolicy):
     """For a small network, most of a call's time goes on passing each argument and result.
 
     So the small weights are packed into one vector, once, and the results come back as one array.

@@ -54,7 +54,7 @@ class Buffer(ReplayStorage, Adder):
             )
         self._recordings.append(episodes)
 
-    def open_to(self, agent: BufferReader) -> StagedSteps | None:
+    def attach(self, agent: BufferReader) -> StagedSteps | None:
         """Switch to `agent`'s cursor for `take_new`. Stores and returns any hand-added steps."""
         spec = agent.spec
         if self.layout not in (None, (spec.row_dtype, spec.decision_dtype(agent.memory))):

@@ -50,7 +50,7 @@ class Recording:
     def join(cls, parts: Sequence["Recording"], source: str) -> "Recording":
         first = parts[0]
         for part in parts[1:]:
-            part.require_fit(first.spec, first.source)
+            part.require_same_spaces(first.spec, first.source)
         rows = np.concatenate([part.rows for part in parts])
         return cls(first.spec, rows, np.concatenate([part.actions for part in parts]), source)
 
@@ -76,12 +76,12 @@ class Recording:
 
     def segment(self, spec: Spec, memory: int) -> Segment:
         """The rows in a buffer's format. The recurrent states are zeros."""
-        self.require_fit(spec, "the agent")
+        self.require_same_spaces(spec, "the agent")
         decisions = np.zeros(len(self.rows), spec.decision_dtype(memory))
         decisions["action"], decisions["round"] = self.actions, np.arange(len(decisions))
         return Segment(self.rows, decisions)
 
-    def require_fit(self, spec: Spec, whose: str) -> None:
+    def require_same_spaces(self, spec: Spec, whose: str) -> None:
         for part, ours, theirs in (
             ("observations", self.spec.observations, spec.observations),
             ("actions", self.spec.actions, spec.actions),
@@ -92,7 +92,7 @@ class Recording:
                     "recording of the same env."
                 )
 
-    def first_flaw(self) -> tuple[int, str] | None:
+    def first_invalid_row(self) -> tuple[int, str] | None:
         """The index of the first row with an invalid value, and what is wrong with it."""
         spec, rows, actions = self.spec, self.rows, self.actions
         flaws = {"the reward is not finite": ~np.isfinite(rows["reward"])}
@@ -112,7 +112,7 @@ class Recording:
         starts = np.flatnonzero(self.rows["status"][: row + 1] == Status.FIRST)
         return f"step {row - starts[-1]:,} of episode {len(starts):,}"
 
-    def allow_chosen(self) -> None:
+    def unmask_recorded_actions(self) -> None:
         """Unmask each recorded action. A human player may press what the mask forbids."""
         starts = self.spec.branch_starts
         steps = np.flatnonzero(self.rows["status"] != Status.FIRST)

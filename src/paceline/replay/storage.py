@@ -117,7 +117,7 @@ class ReplayStorage:
         self.extend(segment)
         self.steps = steps
 
-    def revisit(self, steps: int) -> None:
+    def count_offline_steps(self, steps: int) -> None:
         """Count `steps` as new without adding rows, so that offline learning makes updates."""
         self.steps += steps
 

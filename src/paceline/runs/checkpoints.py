@@ -83,7 +83,9 @@ class Checkpoints:
         self._folder.mkdir(exist_ok=True)
         archive.write(self.best, state)
 
-    def newest_sound(self, use: Callable[[Archive], T], warn: Callable[[str], None]) -> T | None:
+    def newest_undamaged(
+        self, use: Callable[[Archive], T], warn: Callable[[str], None]
+    ) -> T | None:
         """`use` applied to the newest checkpoint that proves undamaged. None if there are none."""
         steps = self.steps()
         for step in reversed(steps):

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from paceline import algos
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.core.archive import write_atomically
 from paceline.core.events import Event, Notify
 from paceline.errors import InputError, suggestion

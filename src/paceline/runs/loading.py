@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from paceline import algos
-from paceline.agents.agent import Agent
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Agent, Algorithm
 from paceline.core import archive
 from paceline.core.archive import Archive
 from paceline.core.specs import Spec
 from paceline.display import console
-from paceline.errors import InputError
+from paceline.errors import InputError, WeightsMismatchError
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder, StrPath
 from paceline.settings import names
@@ -121,7 +120,7 @@ def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> A
     if checkpoint == "best" and not store.best.exists() and store.steps():
         warn(f"{path} has too few episodes, and no evaluation, to tell the best. Using the last.")
         checkpoint = "last"
-    if checkpoint == "last" and (newest := store.newest_sound(lambda state: state, warn)):
+    if checkpoint == "last" and (newest := store.newest_undamaged(lambda state: state, warn)):
         return newest
     if checkpoint == "best" and store.best.exists():
         return archive.read(store.best)
@@ -168,9 +167,8 @@ def initialize(agent: Agent, state: Archive) -> None:
     spec = Spec.from_json(saved["spec"])
 
     def misfit(key: str, theirs: object, ours: object) -> InputError:
-        return InputError(
-            f"--initialize-from does not fit: that agent's {key} is {theirs}, and this run's is "
-            f"{ours}. Use the same."
+        return WeightsMismatchError(
+            f"that agent's {key} is {theirs}, and this run's is {ours}. Use the same."
         )
 
     if not spec.has_spaces_of(agent.spec):

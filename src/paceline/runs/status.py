@@ -84,7 +84,7 @@ def describe(state: dict[str, Any], with_stacks: bool) -> str:
         seconds = f" for {units.duration(process['seconds'])}" if "seconds" in process else ""
         lines.append(f"{process['name'] + pid:<34} {process['doing']}{seconds}")
         if with_stacks and process.get("stack"):
-            lines.append(stacks.render([stacks.Frame(*frame) for frame in process["stack"]]))
+            lines.append(stacks.render([stacks.StackFrame(*frame) for frame in process["stack"]]))
     if state["faults"]:
         lines.append("\nRecent faults:")
         lines += [f"  step {fault['steps']:,}: {fault['message']}" for fault in state["faults"]]

@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from paceline.actors.evaluator import Evaluation, EvaluationRequest, Evaluator
-from paceline.agents.agent import Agent
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Agent, Algorithm
 from paceline.config import policies
 from paceline.config.run_config import mapping_rules_in
 from paceline.config.run_settings import RunSettings

@@ -7,7 +7,7 @@ from typing import Any
 from paceline.actors.evaluator import EvaluationRequest
 from paceline.core.rows import Segment
 from paceline.core.specs import Spec
-from paceline.datasets import own
+from paceline.datasets import native
 from paceline.errors import InputError
 from paceline.replay import recording
 from paceline.replay.recording import Recording
@@ -40,7 +40,7 @@ def record(
     is stopped, the episodes that had ended are written.
     """
     request = EvaluationRequest(episodes=episodes, seed=seed, max_steps=max_steps, sample=sample)
-    own.require_unused(path := Path(out).expanduser(), force)
+    native.require_unused(path := Path(out).expanduser(), force)
     setup, parts = EvaluationSetup(run, env, checkpoint, algo, env_kwargs), list[Recording]()
     wanted, size = loading.choose({name: name for name in setup.agents}, policy), 0
 
@@ -56,7 +56,7 @@ def record(
         setup.play(request, env_params, workers, step_timeout, keep)
     finally:
         if parts:
-            own.write(path, whole := Recording.join(parts, str(path)))
+            native.write(path, whole := Recording.join(parts, str(path)))
     if not parts:
         raise InputError(f"The policy {wanted} plays no agent of this env. Choose another.")
     return whole

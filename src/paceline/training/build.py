@@ -76,9 +76,9 @@ def build(run: RunContext, restored: Restored | None = None) -> Components:
 
     # Learning and acting compile side by side.
     run.acting_thread.begin("compiling")
-    twins, draws = {k: x.twin() for k, x in policy_map.learning.items()}, run.folder is not None
+    clones, draws = {k: x.clone() for k, x in policy_map.learning.items()}, run.folder is not None
     timings = run.learner_thread.submit(
-        "compiling", lambda: {name: compile_learning(x, draws) for name, x in twins.items()}
+        "compiling", lambda: {name: compile_learning(x, draws) for name, x in clones.items()}
     )
     policies = {name: agent.policy() for name, agent in policy_map.agents.items()}
     for name, agent in policy_map.agents.items() if settings.eval_every else ():
@@ -91,30 +91,30 @@ def build(run: RunContext, restored: Restored | None = None) -> Components:
     return Components(policy_map, scheduler, learners, collector)
 
 
-def compile_learning(twin: Agent, with_pictures: bool = False) -> float:
+def compile_learning(clone: Agent, with_images: bool = False) -> float:
     """Run the update on zeros, in a throwaway agent. Returns the seconds for a gradient step."""
-    algorithm = twin.algorithm
+    algorithm = clone.algorithm
     if not algorithm.is_built_in() or algorithm.parts():
-        return _time_update(twin, with_pictures)
-    key = algorithm.name, algorithm.model_dump_json(), twin.spec, twin.spec.max_group, with_pictures
+        return _time_update(clone, with_images)
+    key = algorithm.name, algorithm.model_dump_json(), clone.spec, clone.spec.max_group, with_images
     if key not in _seconds_per_update:
-        _seconds_per_update[key] = _time_update(twin, with_pictures)
+        _seconds_per_update[key] = _time_update(clone, with_images)
     return _seconds_per_update[key]
 
 
-def _time_update(twin: Agent, with_pictures: bool) -> float:
-    usual = math.ceil(twin.cadence.segment_steps * twin.cadence.updates_per_step)
-    fresh = twin.arrays()
+def _time_update(clone: Agent, with_images: bool) -> float:
+    usual = math.ceil(clone.cadence.segment_steps * clone.cadence.updates_per_step)
+    fresh = clone.arrays()
     for updates in (1, usual):  # The first compiles, and the second is timed.
-        twin.restore(fresh)
+        clone.restore(fresh)
         buffer = Buffer(2 * _BLANK_STEPS)
-        buffer.extend(blank_segment(twin.spec, twin.memory, _BLANK_STEPS))
+        buffer.extend(blank_segment(clone.spec, clone.memory, _BLANK_STEPS))
         began, progress = time.perf_counter(), None
         with contextlib.suppress(RunError):  # Diverging on zeros says nothing of the real run.
-            progress = next((p for p in twin.update(buffer, updates) if p.updates), None)
+            progress = next((p for p in clone.update(buffer, updates) if p.updates), None)
     seconds = (time.perf_counter() - began) / max(1, progress.updates if progress else 1)
-    if with_pictures:
-        twin.pictures(buffer)
+    if with_images:
+        clone.pictures(buffer)
     return seconds
 
 

@@ -32,7 +32,7 @@ class PolicyLearner:
     def add(self, segment: Segment, offline_steps: int) -> None:
         with self._adding:
             self.buffer.extend(segment)
-            self.buffer.revisit(offline_steps)
+            self.buffer.count_offline_steps(offline_steps)
 
     def snapshot_buffer(self) -> BufferSnapshot:
         """Any thread may call this."""

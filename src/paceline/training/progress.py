@@ -68,7 +68,7 @@ class ProgressDisplay:
         self._has_envs = run.envs.pool is not None
         self._has_advised = not self._has_envs
 
-    def figures(self) -> dict[str, Any]:
+    def status_fields(self) -> dict[str, Any]:
         (then, steps_then), (now, steps) = self._samples[0], self._samples[-1]
         rate = (steps - steps_then) / (now - then) if steps > steps_then else None
         return {
@@ -174,10 +174,10 @@ class ProgressDisplay:
         return f"[{'#' * filled:.<{_BAR_WIDTH}}] "
 
     def _line(self) -> str:
-        figures = self.figures()
-        total, left = figures["total_steps"], figures["seconds_left"]
-        line = f"{figures['steps']:,}" + (f"/{total:,}" if total else "")
+        status_fields = self.status_fields()
+        total, left = status_fields["total_steps"], status_fields["seconds_left"]
+        line = f"{status_fields['steps']:,}" + (f"/{total:,}" if total else "")
         if self._has_envs:
-            line += f"  return {units.number(figures['return_mean'])}"
-        line += f"  {units.number(figures['steps_per_second'])} steps/s"
+            line += f"  return {units.number(status_fields['return_mean'])}"
+        line += f"  {units.number(status_fields['steps_per_second'])} steps/s"
         return line + ("" if left is None else f"  {units.duration(left)} left")

@@ -49,10 +49,10 @@ def restore(
         return Restored(checkpoint, policy_map, buffers)
 
     try:
-        return store.newest_sound(load, warn)
+        return store.newest_undamaged(load, warn)
     except DamagedError:
         # Checkpoints share their replay blocks, so one bad block can spoil them all.
-        checkpoint = store.newest_sound(lambda state: state, lambda text: None)
+        checkpoint = store.newest_undamaged(lambda state: state, lambda text: None)
         if checkpoint is None or not checkpoint.header.pop("replay", None):
             raise
     warn("The saved replay is damaged. It is left out, and will fill again.")

@@ -61,13 +61,13 @@ def summary_line(summary: dict[str, Any], can_resume: bool) -> str:
     parts.append(f"{units.number(summary['steps_per_second'])} steps/s")
     if summary["restarts"]:
         parts.append(f"{summary['restarts']:,} env restarts")
-    figures, reason = ", ".join(parts), summary["reason"]
+    totals_text, reason = ", ".join(parts), summary["reason"]
     if summary["status"] == "failed":
-        return f"Failed: {figures}"
+        return f"Failed: {totals_text}"
     if summary["status"] == "finished":
-        return f"Finished ({reason}): {figures}" if reason else f"Finished: {figures}"
+        return f"Finished ({reason}): {totals_text}" if reason else f"Finished: {totals_text}"
     advice = ". --resume goes on from here." if can_resume else ""
-    return f"Stopped ({reason}): {figures}{advice}"
+    return f"Stopped ({reason}): {totals_text}{advice}"
 
 
 def _or_none(value: float) -> Any:

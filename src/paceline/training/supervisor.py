@@ -10,7 +10,6 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
 from typing import Any, NamedTuple
 
 from paceline.actors.evaluator import Evaluator
@@ -24,14 +23,12 @@ from paceline.replay.buffer import Buffer
 from paceline.runs import notebook, status
 from paceline.runs.edits import EditRequests
 from paceline.runs.folder import Claim
-from paceline.runs.lock import BEAT_SECONDS
 from paceline.runs.logger import Logger
 from paceline.runs.saver import Saver
 from paceline.runs.sinks import folder_sinks
 from paceline.supervision import interpreter
 from paceline.supervision.control import POLL_SECONDS, Control
 from paceline.supervision.threads import WatchedThread
-from paceline.supervision.watchdog import Watchdog
 from paceline.training.build import Components, RunContext, build
 from paceline.training.counters import Counters
 from paceline.training.hooks.callbacks import Callbacks
@@ -40,29 +37,19 @@ from paceline.training.hooks.edits import Edit, EditHook, PendingEdits
 from paceline.training.hooks.evaluation import EvaluationHook
 from paceline.training.hooks.metrics import MetricsHook
 from paceline.training.learner import Learner
-from paceline.training.loop import WAITING_FOR_CALLER, Loop
+from paceline.training.loop import Loop
+from paceline.training.monitor import GRACE_SECONDS, Monitor, Threads
 from paceline.training.policy_map import PolicyMap
 from paceline.training.progress import ProgressDisplay, log_start
 from paceline.training.reports import ReportQueue
 from paceline.training.restore import Restored, restore
-from paceline.training.summary import OUT_OF_TIME, summarize, summary_line
+from paceline.training.summary import summarize, summary_line
 from paceline.workers import stacks, system
 from paceline.workers.faults import Supervision
 
 # Once the run has been told to stop, the seconds that these get to finish:
-_THREAD_GRACE = 3.0
-_EVALUATION_GRACE = 5.0  # Only after a signal, an error or max_time. Otherwise all that they need.
+_EVALUATION_GRACE = 5.0  # Only after a signal, an error or max_time. Otherwise stall_timeout.
 _ON_END_GRACE = 30.0  # It often has an upload to finish.
-
-
-class Threads(NamedTuple):
-    acting: WatchedThread
-    learner: WatchedThread
-    evaluator: WatchedThread
-    saver: WatchedThread
-    callbacks: WatchedThread
-    closer: WatchedThread
-    logger: WatchedThread
 
 
 class Training(NamedTuple):
@@ -85,15 +72,12 @@ class Supervisor:
         self.policy_map: PolicyMap | None = None
         self.training: Training | None = None
         self._evaluations: EvaluationHook | None = None
-        self._progress: ProgressDisplay | None = None
 
         self._threads = threads = Threads(
             *(WatchedThread(x, self.control.fail) for x in Threads._fields)
         )
         sinks = *folder_sinks(folder), self.curve
         self._logger = logger = Logger(sinks, threads.logger, is_quiet, lambda: self.steps)
-        limits = settings.warn_after, settings.stall_timeout
-        self._watchdog = Watchdog(threads, *limits, self.control, logger.event)
         supervision = Supervision(
             settings.limits, logger.event, logger.env_output, self.control.halt
         )
@@ -121,9 +105,8 @@ class Supervisor:
         self._callbacks = Callbacks(threads.callbacks, self.control, self.reports, self.edits)
         self._claim, self._is_quiet, self._earlier_summary = claim, is_quiet, dict[str, Any]()
         self._requests: EditRequests | None = None
-        self._ends_at = time.monotonic() + (settings.max_time or math.inf)
-        self._heartbeat: futures.Future[None] | None = None
-        self._next_heartbeat_at, self._warn_caller_after = 0.0, settings.warn_after
+        self._monitor = Monitor(self.context, threads, self.reports, self._beat)
+        self._wait = self._monitor.wait
         self._thread = threading.Thread(target=self._supervise, name="paceline-run", daemon=True)
 
     @property
@@ -149,13 +132,13 @@ class Supervisor:
         try:
             self._run_on(threads.acting, "setting up", self._set_up)
             if (training := self.training) is not None and not self.control.halt.is_set():
-                self._progress = ProgressDisplay(
+                self._monitor.progress = ProgressDisplay(
                     self.context,
                     training.parts,
                     lambda: self.steps,
                     self.curve,
                     self._is_quiet,
-                    self._ends_at,
+                    self._monitor.ends_at,
                 )
                 self.is_ready.set()
                 with interpreter.responsive():
@@ -164,7 +147,6 @@ class Supervisor:
         except BaseException as error:
             self.control.fail(error)
         finally:
-            self._next_heartbeat_at = math.inf
             self._evaluation_halt.set()
             self._run_on(threads.logger, "releasing the folder", self._release_folder, math.inf)
             for thread in threads:
@@ -284,8 +266,8 @@ class Supervisor:
         is_between_updates = self._run_on(self._threads.learner, "stopping", stop_learning)
         learner.is_stopped = True
         learner.was_cut_short |= not is_between_updates
-        if (progress := self._progress) is not None:
-            self._progress = None
+        if (progress := self._monitor.progress) is not None:
+            self._monitor.progress = None
             progress.close()
         if checkpoints is None:
             return
@@ -303,8 +285,9 @@ class Supervisor:
         control, thread, hook = self.control, self._threads.evaluator, self._evaluations
 
         def can_wait() -> bool:
-            is_hurried = control.is_hurried or time.monotonic() >= self._ends_at
-            return not is_hurried and thread not in self._watchdog.stalled
+            timeout = self.context.config.settings.stall_timeout
+            is_late = time.monotonic() >= min(self._monitor.ends_at, control.halted_at + timeout)
+            return not (control.is_hurried or is_late or thread in self._monitor.watchdog.stalled)
 
         if hook is not None and hook.waiting:
             made = thread.drained()
@@ -353,10 +336,11 @@ class Supervisor:
 
     def _release_folder(self) -> None:
         self._logger.close()
-        if self._claim is not None:
-            self._claim.lock.release()
+        claim, self._claim = self._claim, None  # Which also ends the heartbeats.
+        if claim is not None:
+            claim.lock.release()
             if self._is_bad_input:
-                self._claim.undo()
+                claim.undo()
 
     def _free_buffers(self) -> None:
         """Now, rather than whenever the garbage collector finds the cycle that holds them."""
@@ -371,43 +355,9 @@ class Supervisor:
         thread: WatchedThread,
         label: str,
         job: Callable[[], None],
-        grace: float = _THREAD_GRACE,
+        grace: float = GRACE_SECONDS,
     ) -> bool:
         return self._wait(thread, thread.submit(label, job), grace)
-
-    def _wait(
-        self, thread: WatchedThread, job: futures.Future[Any], grace: float = _THREAD_GRACE
-    ) -> bool:
-        """Whether `job` got done before its thread stalled, or outlasted a stop by `grace`."""
-        began = time.monotonic()
-        while not futures.wait([job], POLL_SECONDS).done:
-            now = time.monotonic()
-            if thread in self._watchdog.stalled or now > max(began, self.control.halted_at) + grace:
-                return False
-            if now >= self._ends_at:
-                self.control.stop(OUT_OF_TIME)
-            self._watchdog.check()
-            self._warn_if_paused()
-            if self._progress is not None:
-                self._progress.refresh()
-            if now >= self._next_heartbeat_at and (
-                self._heartbeat is None or self._heartbeat.done()
-            ):
-                self._next_heartbeat_at = now + BEAT_SECONDS
-                self._heartbeat = self._threads.logger.submit("writing the heartbeat", self._beat)
-        return True
-
-    def _warn_if_paused(self) -> None:
-        seconds = self._watchdog.seconds_in(self._threads.acting, WAITING_FOR_CALLER)
-        if seconds >= self._warn_caller_after and (caller := self.reports.caller) is not None:
-            self._warn_caller_after *= 4  # A loop body that is always slow gets few warnings.
-            message = (
-                f"Training has been paused for {seconds:.1f} s, until your loop asks for the next "
-                "report. Call close() if you are done with this trainer."
-            )
-            self._logger.event(
-                Event("slow", message, stack=stacks.render(stacks.of_thread(caller)))
-            )
 
     def _beat(self) -> None:
         if self._claim is None:
@@ -423,13 +373,17 @@ class Supervisor:
         for role, pool in pools.items():
             workers = enumerate(pool.activity() if pool else [])
             processes += [{"name": f"{role} {index}", **worker} for index, worker in workers]
-        figures = progress.figures() if (progress := self._progress) else {"steps": self.steps}
-        figures |= {
+        status_fields = (
+            progress.status_fields()
+            if (progress := self._monitor.progress)
+            else {"steps": self.steps}
+        )
+        status_fields |= {
             "time": time.time(),
             "restarts": self.context.counters.totals()["restarts"],
             "processes": processes,
         }
-        status.write_heartbeat(self._claim, self._logger, figures)
+        status.write_heartbeat(self._claim, self._logger, status_fields)
         if self.is_ready.is_set():
             self._take_requests()
 

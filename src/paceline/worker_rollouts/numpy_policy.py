@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from paceline.core.noise import held, uniform_noise
-from paceline.core.policy import Decision, Sound
+from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
 
 _NORMAL = statistics.NormalDist()
@@ -84,7 +84,7 @@ class Program(NamedTuple):
     """For each of its fields, the number of a value."""
 
 
-class NumpyPolicy(Sound):
+class NumpyPolicy(AlwaysValidPolicy):
     """A `Policy` for one number of rows, which always samples."""
 
     def __init__(self, program: Program, weights: Sequence[Array], noise_steps: int) -> None:

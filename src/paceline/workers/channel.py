@@ -28,7 +28,7 @@ class Channel:
         while rest:
             rest = rest[self._when_ready(self._socket.send, rest) :]
 
-    def has_news(self) -> bool:
+    def has_message(self) -> bool:
         """Whether a message has begun to arrive, or the peer has gone. Needs a timeout."""
         try:
             self._socket.recv(1, socket.MSG_PEEK)

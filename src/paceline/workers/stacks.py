@@ -15,13 +15,13 @@ _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     line: int
     function: str
 
 
-Stack = list[Frame]
+Stack = list[StackFrame]
 """The outermost call first."""
 
 
@@ -37,11 +37,11 @@ def of_exception(error: BaseException) -> Stack:
 def from_dump(dump: str) -> Stack:
     """The main thread's stack in `faulthandler`'s output, which lists that thread last."""
     block = re.split(r"(?:Current thread|Thread) 0x", dump)[-1]
-    frames = [Frame(_unescape(f), int(n), name) for f, n, name in _DUMPED_FRAME.findall(block)]
+    frames = [StackFrame(_unescape(f), int(n), name) for f, n, name in _DUMPED_FRAME.findall(block)]
     return frames[::-1]
 
 
-def users_frame(stack: Stack) -> Frame | None:
+def users_frame(stack: Stack) -> StackFrame | None:
     """The innermost frame that is likeliest to be the user's: own files, then installed ones."""
     foreign = [frame for frame in reversed(stack) if not _is_own(frame)]
     installed = [frame for frame in foreign if "-packages" in frame.file]
@@ -58,12 +58,12 @@ def render(stack: Stack) -> str:
     return "".join(traceback.format_list([(*frame, None) for frame in stack])).rstrip()
 
 
-def _is_own(frame: Frame) -> bool:
+def _is_own(frame: StackFrame) -> bool:
     return frame.file.startswith(_OWN)
 
 
 def _plain(walk: Iterable[tuple[FrameType, int]]) -> Stack:
-    return [Frame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
+    return [StackFrame(f.f_code.co_filename, line or 0, f.f_code.co_name) for f, line in walk]
 
 
 def _unescape(path: str) -> str:

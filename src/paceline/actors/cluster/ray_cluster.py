@@ -53,7 +53,7 @@ class Cluster:
         counts = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in alive}
         return {node: count for node, count in sorted(counts.items()) if count}
 
-    def vacancies(self, needed: int, what: str, on_one_node: bool = False) -> dict[str, int]:
+    def free_cpus(self, needed: int, what: str, on_one_node: bool = False) -> dict[str, int]:
         """Each node's free CPUs, once there are `needed`. `what` needs them."""
         count, deadline = max if on_one_node else sum, time.monotonic() + _VACANCY_SECONDS
         where = "the cluster's largest node" if on_one_node else "the cluster"
@@ -126,7 +126,7 @@ def _with_timeout(
     return answer.result()
 
 
-class Lost(Exception):
+class NodeLost(Exception):
     """A remote object has died or gone silent, usually with its node."""
 
 
@@ -155,12 +155,12 @@ class Remote:
             answer = self._ray.get(self.call, timeout=0.001)
         except self._ray.exceptions.GetTimeoutError:
             if self._seconds_left < 0:
-                raise Lost("it stopped answering") from None
+                raise NodeLost("it stopped answering") from None
             return None
         except self._ray.exceptions.RayTaskError as error:
             raise RunError(f"On node {self.node[:8]}: {error}") from None
         except self._ray.exceptions.RayError as error:
-            raise Lost(str(error).strip().splitlines()[-1][:300]) from None
+            raise NodeLost(str(error).strip().splitlines()[-1][:300]) from None
         self.call, self._seconds_left = None, self._timeout
         return answer
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import cloudpickle
 
-from paceline.actors.cluster.ray_cluster import Cluster, Lost, Remote
+from paceline.actors.cluster.ray_cluster import Cluster, NodeLost, Remote
 from paceline.actors.cluster.remote_worker import RemoteStatus, RemoteWorker, RemoteWorkerConfig
 from paceline.config.run_config import RunConfig
 from paceline.core import seeds
@@ -37,9 +37,9 @@ def remote_call(name: str, *arguments: Any) -> RemoteCall:
         ) from None
 
 
-def spread(workers: int, vacancies: Mapping[str, int]) -> dict[str, int]:
+def spread(workers: int, free_cpus: Mapping[str, int]) -> dict[str, int]:
     """Workers for each node that gets any, as evenly as the free CPUs allow."""
-    turns = sorted((n / free, -free, node) for node, free in vacancies.items() for n in range(free))
+    turns = sorted((n / free, -free, node) for node, free in free_cpus.items() for n in range(free))
     return dict(sorted(collections.Counter(node for *_, node in turns[:workers]).items()))
 
 
@@ -78,7 +78,7 @@ class RemotePool:
         self._cluster = cluster = Cluster(str(settings.cluster), self._supervision.halt)
         instances = len(range(0, self.envs, factory.instance_size))
         asked = min(settings.workers or 1, instances)
-        free = cluster.vacancies(asked, f"This run, with workers={asked},")
+        free = cluster.free_cpus(asked, f"This run, with workers={asked},")
         counts = spread(asked if settings.workers else instances, free)
         shares = split_envs(range(self.envs), factory.instance_size, list(counts.values()))
         for (node, workers), share in zip(counts.items(), shares, strict=True):
@@ -112,7 +112,7 @@ class RemotePool:
                 try:
                     if (status := shard.remote.answer()) is not None:
                         self._take(shard, status)
-                except Lost as cause:
+                except NodeLost as cause:
                     self._move(shard, cause, recover)
         return [shard.result for shard in self._shards]
 
@@ -140,7 +140,7 @@ class RemotePool:
         try:
             if (status := remote.answer()) is None:
                 return True
-        except (Lost, RunError):
+        except (NodeLost, RunError):
             return False
         self._forward(status)
         if not status.is_done:
@@ -177,7 +177,7 @@ class RemotePool:
         if shard.calls:
             shard.remote.send(*(shard.calls[0] if status.is_done else ()))
 
-    def _move(self, shard: Shard, cause: Lost, recover: Recover | None) -> None:
+    def _move(self, shard: Shard, cause: NodeLost, recover: Recover | None) -> None:
         """To the least loaded node, even if it has no CPUs to spare, so that the run goes on."""
         assert self._cluster is not None
         share, old = shard.config.share, shard.remote.node

@@ -126,10 +126,10 @@ class DreamerAgent(ReplayAgent[DreamerNetworks]):
         forecast = predictions.forecast(self.state.weights, self.normalizer.features, batch)
         return predictions.plot(forecast)
 
-    def twin(self) -> Self:
-        twin = super().twin()
-        twin._state_caches = weakref.WeakKeyDictionary()
-        return twin
+    def clone(self) -> Self:
+        clone = super().clone()
+        clone._state_caches = weakref.WeakKeyDictionary()
+        return clone
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
         dreamer, rng = self.algorithm, self._generator()

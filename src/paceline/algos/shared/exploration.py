@@ -8,7 +8,7 @@ import numpy as np
 
 from paceline.core.codecs import ActionCodec
 from paceline.core.noise import held
-from paceline.core.policy import Decision, Sound
+from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.errors import InputError
@@ -50,7 +50,7 @@ class ExplorationRule:
 
 
 @dataclass(frozen=True)
-class PolicyWithRule(Sound):
+class PolicyWithRule(AlwaysValidPolicy):
     """A `Policy` whose actions pass through a rule, unless they are to be deterministic."""
 
     policy: CompiledPolicy

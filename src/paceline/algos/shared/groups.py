@@ -21,7 +21,7 @@ class GroupIndices(NamedTuple):
     """[N, size]. The same when it ended, without agents that have terminated. NOBODY pads."""
 
 
-def company(steps: StepOrigins, continues: Array, size: int) -> GroupIndices:
+def group_members(steps: StepOrigins, continues: Array, size: int) -> GroupIndices:
     """A group larger than `size` is cut to that many members."""
     began, ended, span = _times(steps)
     slots, group = int(steps.agent.max()) + 1, _groups(steps)
@@ -48,7 +48,7 @@ def company(steps: StepOrigins, continues: Array, size: int) -> GroupIndices:
     return GroupIndices(members(began | 1), members(ended + (continues | steps.is_open)))
 
 
-def earnings(steps: StepOrigins, rewards: Array) -> Array:
+def group_reward_sums(steps: StepOrigins, rewards: Array) -> Array:
     """[N, streams]: the sum of the rewards that each step's group received during the step."""
     began, ended, span = _times(steps)
     origin = _groups(steps) * span

@@ -102,10 +102,10 @@ class NetworkAgent(Agent, Generic[Weights]):
         scored = self.compiled_policy().score(obs, mask, memory, continuous, discrete)
         return Decision(continuous, discrete, scored.log_prob, scored.memory)
 
-    def twin(self) -> Self:
-        twin = copy.copy(self)  # Weights are immutable, so they can be shared.
-        twin.normalizer = copy.deepcopy(self.normalizer)
-        return twin
+    def clone(self) -> Self:
+        clone = copy.copy(self)  # Weights are immutable, so they can be shared.
+        clone.normalizer = copy.deepcopy(self.normalizer)
+        return clone
 
     def arrays(self) -> dict[str, Array]:
         statistics = {f"normalizer/{k}": v for k, v in self.normalizer.arrays().items()}

@@ -21,7 +21,7 @@ from paceline.settings.parts import OptionalPart
 from paceline.settings.schedule import LiveNonNegative, LiveShare, Strength
 from paceline.settings.values import Count, NonNegative, Positive, Share, Whole, Widths
 
-SIGNALS = "gail", "curiosity", "rnd"
+REWARD_MODELS = "gail", "curiosity", "rnd"
 
 
 class GradientAlgorithm(Algorithm):
@@ -123,12 +123,12 @@ class ValueAlgorithm(NetworkAlgorithm):
     discounted sums), or with `together` all by that of their sum."""
 
     @property
-    def signals(self) -> tuple[str, ...]:
+    def reward_models(self) -> tuple[str, ...]:
         """The reward models in use. Each adds a reward stream, after the env's own."""
         return ()
 
     def streams(self, spec: Spec) -> int:
-        return spec.streams + len(self.signals)
+        return spec.streams + len(self.reward_models)
 
     def new_normalizer(self, spec: Spec) -> Normalizer:
         return Normalizer(spec, self.normalize, bool(self.normalize_rewards), self.streams(spec))
@@ -176,16 +176,16 @@ class RewardModelAlgorithm(ValueAlgorithm):
 
     @model_validator(mode="after")
     def _reward_settings_are_in_use(self) -> Self:
-        for name in (name for name in (*SIGNALS, "cloning") if getattr(self, name) is None):
+        for name in (name for name in (*REWARD_MODELS, "cloning") if getattr(self, name) is None):
             own = (key for key in type(self).model_fields if key.startswith(f"{name}_"))
             self._refuse_changes(f"unless {name} has a strength", *own)
-        if not self.signals:
+        if not self.reward_models:
             self._refuse_changes("without gail, curiosity or rnd", "signal_updates")
         return self
 
     @property
-    def signals(self) -> tuple[str, ...]:
-        return tuple(name for name in SIGNALS if getattr(self, name) is not None)
+    def reward_models(self) -> tuple[str, ...]:
+        return tuple(name for name in REWARD_MODELS if getattr(self, name) is not None)
 
     @property
     def imitating_keys(self) -> tuple[str, ...]:

@@ -99,7 +99,7 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
         chains, ids = buffer.follow(ids.ravel(), algorithm.n_step), ids.reshape(shape)
         steps = buffer.transitions(ids, last_ids=chains.max(axis=1).reshape(shape))
         rewards, happened = buffer.rewards(chains), chains != NO_ROW
-        if algorithm.signals:  # Recomputed, since the reward models have been trained since.
+        if algorithm.reward_models:  # Recomputed, since the reward models have been trained since.
             each = buffer.transitions(np.where(happened, chains, chains[:, :1]).ravel())
             rewards = self._rewards(each).reshape(*chains.shape, -1)
         ends = self._stream_ends(steps.terminated.ravel())

@@ -46,7 +46,7 @@ class ValueAgent(NetworkAgent[Weights]):
         self, algorithm: ValueAlgorithm, spec: Spec, seed: int, weights: Weights, target: Any = None
     ) -> None:
         self._models: dict[str, TrainState[Any]] = {}
-        for name in algorithm.signals:
+        for name in algorithm.reward_models:
             rng, inputs = seeds.generator(seed, name), weights.trunk.spec
             paths = [(name,), *((name, n) for n in range(1, _MODELS[name].encoder_count))]
             encoders = [algorithm.new_encoder(rng, inputs, seeds.derive(seed, *x)) for x in paths]
@@ -77,7 +77,7 @@ class ValueAgent(NetworkAgent[Weights]):
         """[N, streams] for N steps, unscaled."""
         if not self._models:
             return steps.reward
-        models = tuple(self._models[name].weights for name in self.algorithm.signals)
+        models = tuple(self._models[name].weights for name in self.algorithm.reward_models)
         predict = functools.partial(predict_rewards, models, self._context())
         size, count = self.algorithm.batch_size, len(steps.reward)
         predicted = in_blocks(predict, size, count, RewardInputs.of(steps))
@@ -94,7 +94,7 @@ class ValueAgent(NetworkAgent[Weights]):
         return self.normalizer.rewards(rewards) * self._strengths()
 
     def _strengths(self) -> Array:
-        settings, names = self.live_settings(), ("extrinsic", *self.algorithm.signals)
+        settings, names = self.live_settings(), ("extrinsic", *self.algorithm.reward_models)
         return np.array([settings.get(name, 1.0) for name in names], np.float32)
 
     def _in_envs_units(self, values: Any) -> Any:
@@ -103,12 +103,12 @@ class ValueAgent(NetworkAgent[Weights]):
 
     def _gammas(self) -> Array:
         """[streams]"""
-        own = (getattr(self.algorithm, f"{name}_gamma") for name in self.algorithm.signals)
+        own = (getattr(self.algorithm, f"{name}_gamma") for name in self.algorithm.reward_models)
         return np.array([self.live_settings()["gamma"], *own])
 
     def _stream_ends(self, terminated: Array) -> Array:
         """[N] -> [N, streams]: where a stream's return ends, and does not bootstrap."""
-        is_episodic = [True, *(_MODELS[name].is_episodic for name in self.algorithm.signals)]
+        is_episodic = [True, *(_MODELS[name].is_episodic for name in self.algorithm.reward_models)]
         return np.asarray(terminated[:, None] & np.array(is_episodic))
 
     # Cloning and reward models
@@ -134,7 +134,7 @@ class ValueAgent(NetworkAgent[Weights]):
         for done in range(0, due, self.updates_per_call):
             shape = min(due - done, self.updates_per_call), self.algorithm.batch_size
             own = RewardInputs.of(sample(rng, shape))
-            for name in self.algorithm.signals:
+            for name in self.algorithm.reward_models:
                 demos = None
                 if _MODELS[name].needs_demos:
                     demos = RewardInputs.of(self.demos.random_steps(rng, shape))
@@ -149,4 +149,6 @@ class ValueAgent(NetworkAgent[Weights]):
     def _reward_means(self, rewards: Array) -> dict[str, Array]:
         """For the metrics, from the unscaled rewards, [N, streams]."""
         means = rewards[:, self.spec.streams :].mean(axis=0, keepdims=True).T
-        return {f"{name}_reward": x for name, x in zip(self.algorithm.signals, means, strict=True)}
+        return {
+            f"{name}_reward": x for name, x in zip(self.algorithm.reward_models, means, strict=True)
+        }

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from paceline.actors.episodes import Episode
-from paceline.algos.shared.settings import SIGNALS
+from paceline.algos.shared.settings import REWARD_MODELS
 from paceline.compat.mlagents.request import LearnRequest
 from paceline.core.metrics import SUM_SUFFIX, MetricAccumulator
 from paceline.display import console
@@ -58,7 +58,7 @@ class BehaviorSummary:
         episodes, self.episodes = self.episodes, []
         elapsed = time.monotonic() - self._began
         parts = [self._name, f"Step: {self.step}", f"Time Elapsed: {elapsed:.3f} s"]
-        for name in SIGNALS:
+        for name in REWARD_MODELS:
             if (per_step := tags.pop(f"{name}_reward", None)) is not None and episodes:
                 length = statistics.fmean(episode.length for episode in episodes)
                 tags[f"Policy/{name.capitalize()} Reward"] = per_step * length
@@ -134,7 +134,7 @@ def _under(prefix: str, metrics: Mapping[str, float]) -> dict[str, float]:
 
 def _tagged(metrics: Mapping[str, float], trainer_type: str) -> dict[str, float]:
     tags = {tag: metrics[key] for key, tag in _TAGS.items() if key in metrics}
-    for name in SIGNALS:
+    for name in REWARD_MODELS:
         if (key := f"{name}_reward") in metrics:  # Per step here, and per episode in the summary.
             tags[key] = metrics[key] * metrics[name]
     if trainer_type == "sac" and "value_mean" in metrics:

@@ -17,7 +17,7 @@ from paceline.compat.rllib.checkpoints import Checkpoint
 from paceline.compat.rllib.config import ALGORITHM_CLASSES, AlgorithmConfig, ResultConfig
 from paceline.compat.rllib.options import note_no_effect
 from paceline.compat.rllib.results import Totals
-from paceline.errors import InputError
+from paceline.errors import InputError, WeightsMismatchError
 from paceline.runs.folder import StrPath
 from paceline.tools.evaluate import EvaluationSetup
 from paceline.training.reports import Report
@@ -172,8 +172,8 @@ class Algorithm:
         stored, running = checkpoints.read(checkpoint_path), self._trainer
         try:
             self._start(stored.weights, stored.totals)
-        except InputError as error:
-            raise InputError(str(error).replace("--initialize-from", "The checkpoint")) from None
+        except WeightsMismatchError as error:
+            raise InputError(f"The checkpoint does not fit: {error.difference}") from None
         running.close()
         self._recent.clear()
 

@@ -36,12 +36,12 @@ def export(
         raise InputError(f"{path} is a folder. Give the name of a file, such as policy.onnx.")
     if path.exists() and path.suffix.lower() != ".onnx":
         raise InputError(f"{path} exists, and is no .onnx file. Choose another --out.")
-    form = form or ("unity" if agent.spec.open_ended else "plain")
-    if form not in ("plain", "unity"):
-        raise InputError(f"There is no form {form!r}. Choose plain or unity.")
-    if sample and form == "unity":
+    chosen = form or agent.spec.export_form
+    if chosen not in ("plain", "unity"):
+        raise InputError(f"There is no form {chosen!r}. Choose plain or unity.")
+    if sample and chosen == "unity":
         raise InputError("The Unity form has both kinds of action. Leave out sample.")
-    layout = forms.Unity(agent) if form == "unity" else forms.Plain(agent, sample)
+    layout = forms.Unity(agent) if chosen == "unity" else forms.Plain(agent, sample)
     data = layout.model().SerializeToString()
     verify.check(data, forms.Plain(agent, False) if sample else layout, agent, is_sampled=sample)
     with refusing_os_errors(f"write {path}", "Choose another --out."):

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.config import stop_conditions
 from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
 from paceline.core.archive import write_atomically

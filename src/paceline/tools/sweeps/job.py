@@ -93,7 +93,7 @@ class JobProcess:
             system.interrupt(self._process.pid)
 
     def _receive_outcome(self) -> None:
-        if self._outcome is None and self._channel.has_news():
+        if self._outcome is None and self._channel.has_message():
             with contextlib.suppress(OSError):
                 self._outcome = JobOutcome(*self._channel.receive())
 

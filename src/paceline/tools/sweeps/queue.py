@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
-from paceline.actors.cluster.ray_cluster import Cluster, Lost
+from paceline.actors.cluster.ray_cluster import Cluster, NodeLost
 from paceline.display import console
 from paceline.errors import RunError
 from paceline.runs.folder import Claim, RunFolder
@@ -42,7 +42,7 @@ def opened(
         stack.callback(console.flush)
         if address:
             stack.callback((cluster := Cluster(address, control.halt)).leave)
-            free = cluster.vacancies(cores_each, "Each run", on_one_node=True).items()
+            free = cluster.free_cpus(cores_each, "Each run", on_one_node=True).items()
             ranked = sorted((n, node) for node, cpus in free for n in range(cpus // cores_each))
             slots = [node for _, node in ranked][:parallel]  # Round-robin over the nodes.
         stack.callback((lock := Claim(folder, resume, force).lock).release)
@@ -101,7 +101,7 @@ class JobQueue:
                     continue
                 self._move_to_sweep(job)
                 ended.append((job, outcome))
-            except Lost as cause:
+            except NodeLost as cause:
                 self._times_lost[job.name], lost = self._times_lost[job.name] + 1, True
                 if self._times_lost[job.name] > _MAX_RETRIES:
                     ended.append((job, JobOutcome(error=f"It was lost three times: {cause}")))

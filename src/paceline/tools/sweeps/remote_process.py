@@ -5,7 +5,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from paceline.actors.cluster.ray_cluster import Cluster, Lost, Remote
+from paceline.actors.cluster.ray_cluster import Cluster, NodeLost, Remote
 from paceline.errors import RunError
 from paceline.tools.sweeps.job import Job, JobOutcome, JobProcess
 
@@ -13,7 +13,7 @@ _ANSWER_SECONDS = 0.5
 _TIMEOUT_SECONDS = 60.0
 
 
-class Attendant:
+class JobActor:
     """A Ray actor that runs one job."""
 
     def exchange(
@@ -44,13 +44,13 @@ class RemoteProcess:
     def __init__(self, job: Job, cluster: Cluster, node: str, cpus: int, marker: Path) -> None:
         """`marker` is a file that a node can see only if it shares this machine's disk."""
         self._folder, self._reason = job.folder, ""
-        self._remote = Remote(cluster, Attendant, node, cpus, _TIMEOUT_SECONDS)
+        self._remote = Remote(cluster, JobActor, node, cpus, _TIMEOUT_SECONDS)
         self._remote.send(job, marker)
 
     def poll(self) -> JobOutcome | None:
         try:
             answer = self._remote.answer()
-        except Lost:
+        except NodeLost:
             self._remote.end()
             raise
         except RunError as error:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from paceline.agents.algorithm import Algorithm
+from paceline.agents.agent import Algorithm
 from paceline.config import metric_names
 from paceline.config.resolving import resolve
 from paceline.config.run_config import Algo, RunConfig

@@ -126,9 +126,9 @@ class SelfPlayScheduler:
                 del window[old]
 
     def _snapshot(self, name: str, arrays: Mapping[str, Array], elo: float) -> OpponentSnapshot:
-        twin = self._agents[name].twin()
-        twin.restore(self._agents[name].arrays() | dict(arrays))
-        return OpponentSnapshot(arrays, twin.policy(), elo)
+        clone = self._agents[name].clone()
+        clone.restore(self._agents[name].arrays() | dict(arrays))
+        return OpponentSnapshot(arrays, clone.policy(), elo)
 
     def _draw(self, step: int) -> None:
         self.opponents: dict[str, Opponent] = {}

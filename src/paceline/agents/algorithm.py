@@ -1,1 +1,0 @@
-from paceline.agents.agent import Algorithm as Algorithm

@@ -1,0 +1,78 @@
+"""What the supervisor does while it waits: deadlines, the progress display and the heartbeat."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any, NamedTuple
+
+from paceline.core.events import Event
+from paceline.runs.lock import BEAT_SECONDS
+from paceline.supervision.control import POLL_SECONDS
+from paceline.supervision.threads import WatchedThread
+from paceline.supervision.watchdog import Watchdog
+from paceline.training.build import RunContext
+from paceline.training.loop import WAITING_FOR_CALLER
+from paceline.training.progress import ProgressDisplay
+from paceline.training.reports import ReportQueue
+from paceline.training.summary import OUT_OF_TIME
+from paceline.workers import stacks
+
+GRACE_SECONDS = 3.0
+"""How long a thread gets to finish its job, once the run has been told to stop."""
+
+
+class Threads(NamedTuple):
+    acting: WatchedThread
+    learner: WatchedThread
+    evaluator: WatchedThread
+    saver: WatchedThread
+    callbacks: WatchedThread
+    closer: WatchedThread
+    logger: WatchedThread
+
+
+class Monitor:
+    def __init__(
+        self, run: RunContext, threads: Threads, reports: ReportQueue, heartbeat: Callable[[], None]
+    ) -> None:
+        """`heartbeat` is called once a second, on the logger's thread."""
+        self._run, self._threads, self._reports, self._beat = run, threads, reports, heartbeat
+        settings = run.config.settings
+        limits = settings.warn_after, settings.stall_timeout
+        self.watchdog = Watchdog(threads, *limits, run.control, run.logger.event)
+        self.ends_at = time.monotonic() + (settings.max_time or math.inf)
+        self.progress: ProgressDisplay | None = None
+        self._last_beat: futures.Future[None] | None = None
+        self._next_beat_at, self._warn_caller_after = 0.0, settings.warn_after
+
+    def wait(
+        self, thread: WatchedThread, job: futures.Future[Any], grace: float = GRACE_SECONDS
+    ) -> bool:
+        """Whether `job` got done before its thread stalled, or outlasted a stop by `grace`."""
+        began, control = time.monotonic(), self._run.control
+        while not futures.wait([job], POLL_SECONDS).done:
+            now = time.monotonic()
+            if thread in self.watchdog.stalled or now > max(began, control.halted_at) + grace:
+                return False
+            if now >= self.ends_at:
+                control.stop(OUT_OF_TIME)
+            self.watchdog.check()
+            self._warn_if_paused()
+            if self.progress is not None:
+                self.progress.refresh()
+            if now >= self._next_beat_at and (self._last_beat is None or self._last_beat.done()):
+                self._next_beat_at = now + BEAT_SECONDS
+                self._last_beat = self._threads.logger.submit("writing the heartbeat", self._beat)
+        return True
+
+    def _warn_if_paused(self) -> None:
+        seconds = self.watchdog.seconds_in(self._threads.acting, WAITING_FOR_CALLER)
+        if seconds >= self._warn_caller_after and (caller := self._reports.caller) is not None:
+            self._warn_caller_after *= 4  # A loop body that is always slow gets few warnings.
+            message = (
+                f"Training has been paused for {seconds:.1f} s, until your loop asks for the next "
+                "report. Call close() if you are done with this trainer."
+            )
+            stack = stacks.render(stacks.of_thread(caller))
+            self._run.logger.event(Event("slow", message, stack=stack))
