@@ -41,7 +41,7 @@ def shown(value: object) -> str:
 
 
 def default(key: str, kinds: list[type]) -> str:
-    """The commonest, and then the exceptions."""
+    """The most common default, followed by the algorithms whose default differs."""
     names: dict[str, list[str]] = {}
     for kind in kinds:
         value = kind.model_fields[key].get_default(call_default_factory=True, validated_data={})
