@@ -1,12 +1,15 @@
-"""The manual's code runs, page by page, with its runs cut short. Its links and tables hold.
+"""Runs the code on each page of the manual, with short runs, and checks its links and tables.
 
-A block with a `title` is a file. One with `needs` cannot run here, so only its flags are checked.
+A code block with a `title` is written to that file. One with `needs` cannot run here, so only its
+flags are checked.
 """
 
 import functools
+import json
 import re
 import runpy
 import shlex
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -28,6 +31,7 @@ ROOT = helpers.TESTS.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 COMMAND = typer.main.get_command(app)
 SHORT = 256
+SHORT_WARMUP = SHORT - 8  # So that off-policy algorithms make a few gradient steps.
 
 
 class Block(NamedTuple):
@@ -46,6 +50,27 @@ def commands(block):
     return [words[1:] for words in lines if words[:1] == ["paceline"]]
 
 
+def with_short_warmup(config):
+    """`config` is that of a run, or of one of its policies."""
+    if getattr(config.algorithm, "warmup_steps", 0) <= SHORT_WARMUP:
+        return config
+    algorithm = config.algorithm.model_copy(update={"warmup_steps": SHORT_WARMUP})
+    return replace(config, algorithm=algorithm)
+
+
+@pytest.fixture
+def started_runs(monkeypatch):
+    """The supervisor of each run that starts in this process."""
+    runs, supervisor = [], trainer.Supervisor
+
+    def recorded(*arguments):
+        runs.append(supervisor(*arguments))
+        return runs[-1]
+
+    monkeypatch.setattr(trainer, "Supervisor", recorded)
+    return runs
+
+
 @pytest.fixture
 def scratch(tmp_path, monkeypatch, build):
     """A folder with the env and the game that the pages name, where every run is short."""
@@ -56,7 +81,9 @@ def scratch(tmp_path, monkeypatch, build):
     whole_sweep, whole_play = sweep.sweep, evaluator.Evaluator.play
 
     def short_run(env, algo, given, *rest):
-        return resolving.resolve(env, algo, {**given, "steps": SHORT}, *rest)
+        config = resolving.resolve(env, algo, {**given, "steps": SHORT}, *rest)
+        policies = {name: with_short_warmup(x) for name, x in config.policies.items()}
+        return replace(with_short_warmup(config), policies=policies)
 
     def short_sweep(*arguments, **options):
         return whole_sweep(*arguments, **options | {"steps": SHORT, "seeds": 1, "samples": 1})
@@ -70,15 +97,15 @@ def scratch(tmp_path, monkeypatch, build):
     monkeypatch.setattr(evaluator.Evaluator, "play", short_play)
     monkeypatch.setattr(check, "check", functools.partial(check.check, steps=100))
     monkeypatch.setattr(plan, "_SAMPLE_SECONDS", 0.1)
-    # Only what is used gets compiled: a run this short may end within its warm-up.
+    # Skip the timed trial update. The run's first real update compiles the same code.
     monkeypatch.setattr(building, "compile_learning", lambda *arguments: 0.001)
     monkeypatch.setattr(sweep, "sweep", short_sweep)
 
 
 @pytest.mark.usefixtures("scratch")
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x)], ids=lambda page: page.stem)
-def test_the_code_runs(page):
-    names = {"__name__": "__main__", "pl": pl}  # Pages past the first take that import as read.
+def test_the_code_runs_and_every_run_learns(page, started_runs):
+    names = {"__name__": "__main__", "pl": pl}  # Some pages leave that import out.
     for block in blocks(page):
         assert block.language in ("python", "sh", "yaml", "text"), block.code
         if "title" in block.notes:
@@ -95,6 +122,14 @@ def test_the_code_runs(page):
                 mlagents_flags.parser().parse_args(words)
             else:
                 COMMAND.commands[name].make_context(name, words)
+
+    for run in started_runs:
+        for policy, agent in run.policy_map.learning.items():
+            assert agent.updates > 0, f"{run.context.config.title}: {policy} made no gradient step"
+    # The runs of a sweep or a Tuner are in other processes, so their folders are checked.
+    for config in Path().rglob("config.yaml"):
+        summary = json.loads(config.with_name("summary.json").read_text())
+        assert summary["updates"] > 0, f"{config.parent} made no gradient step"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
