@@ -33,26 +33,21 @@ class Checkpoints:
         self._written: dict[tuple[str, int, int], str] = {}  # By policy, and range of ids.
 
     @property
-    def _folder(self) -> Path:
-        return self._run.checkpoints
-
-    @property
     def _replay(self) -> Path:
-        return self._folder / "replay"
+        return self._run.checkpoints / "replay"
 
     @property
     def best(self) -> Path:
-        return self._folder / f"best{_SUFFIX}"
+        return self._run.checkpoints / f"best{_SUFFIX}"
 
     def steps(self) -> list[int]:
         """The steps at which a checkpoint exists, in order."""
-        numbers = (
-            path.stem.removeprefix("step-") for path in self._folder.glob(f"step-*{_SUFFIX}")
-        )
+        paths = self._run.checkpoints.glob(f"step-*{_SUFFIX}")
+        numbers = (path.stem.removeprefix("step-") for path in paths)
         return sorted(int(number) for number in numbers if number.isdigit())
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step-{step:012}{_SUFFIX}"
+        return self._run.checkpoints / f"step-{step:012}{_SUFFIX}"
 
     def save(
         self,
@@ -62,7 +57,7 @@ class Checkpoints:
         keep: int,
         on_block: Callable[[], None],
     ) -> None:
-        self._folder.mkdir(exist_ok=True)
+        self._run.checkpoints.mkdir(exist_ok=True)
         header: dict[str, Any] = state.header | {"replay": {}}
         arrays, written = dict(state.arrays), {}
         for policy, snapshot in snapshots.items():
@@ -80,7 +75,7 @@ class Checkpoints:
         self._prune(keep)
 
     def save_best(self, state: Archive) -> None:
-        self._folder.mkdir(exist_ok=True)
+        self._run.checkpoints.mkdir(exist_ok=True)
         archive.write(self.best, state)
 
     def newest_undamaged(
@@ -131,7 +126,7 @@ class Checkpoints:
         name = self._written.get((policy, block.start, block.stop))
         if name is None or not (self._replay / name).exists():
             arrays = {key: np.ascontiguousarray(x) for key, x in _columns(block.read())}
-            # With the hash in its name, a block cannot overwrite another history's.
+            # With the hash in its name, a block cannot overwrite one from before a rollback.
             name = f"{block.start}-{block.stop}-{archive.digest(arrays)[:12]}{_SUFFIX}"
             self._replay.mkdir(exist_ok=True)
             archive.write(self._replay / name, Archive({}, arrays))
@@ -163,7 +158,7 @@ class Checkpoints:
                 replays = archive.read_header(self.path(step)).get("replay", {})
                 needed.update(name for replay in replays.values() for name in replay["blocks"])
         unneeded = (path for path in self._replay.glob(f"*{_SUFFIX}") if path.name not in needed)
-        for path in (*unneeded, *self._folder.rglob(".*.partial")):
+        for path in (*unneeded, *self._run.checkpoints.rglob(".*.partial")):
             path.unlink(missing_ok=True)
 
 

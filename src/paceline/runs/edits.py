@@ -7,7 +7,7 @@ made while the run is down applies when it resumes.
 import secrets
 import time
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from paceline import algos
 from paceline.agents.agent import Algorithm
@@ -20,11 +20,6 @@ from paceline.runs.lines import read_lines
 from paceline.settings.schedule import Schedule
 
 _ANSWER_SECONDS = 3 * lock.BEAT_SECONDS
-
-
-class Request(NamedTuple):
-    name: str
-    settings: dict[str, Any]
 
 
 def set(run: StrPath, /, **settings: Any) -> str:
@@ -60,9 +55,8 @@ def _check(config: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Refuse a bad edit at once. A user's own algorithm is not imported, so its run checks it."""
     if config.get("algo") is None:
         raise InputError("This run was not given an agent, so it has no settings to change.")
-    entries = {k: x for k, x in config.get("policies", {}).items() if not x["frozen"]} | {
-        "": config
-    }
+    entries = {k: x for k, x in config.get("policies", {}).items() if not x["frozen"]}
+    entries[""] = config
     if not all(entry["algo"] in algos.CLASS_NAMES for entry in entries.values()):
         return
     algorithms = {}
@@ -70,10 +64,10 @@ def _check(config: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
         kind = algos.find(entry["algo"])
         algorithms[name] = kind(**{key: v for key, v in entry.items() if key in kind.model_fields})
     # The policies that the config does not list are the run's own algorithm's, under other names.
-    own = {
-        k if k.rpartition(".")[0] in entries else k.rpartition(".")[2]: v
-        for k, v in settings.items()
-    }
+    own = {}
+    for dotted, value in settings.items():
+        policy, _, key = dotted.rpartition(".")
+        own[dotted if policy in entries else key] = value
     for name, changes in route(own, algorithms).items():
         algorithms[name].edited(changes, 0, config.get("steps"))
 
@@ -99,9 +93,9 @@ class EditRequests:
     def __init__(self, folder: RunFolder, included: Collection[str], notify: Notify) -> None:
         self._folder, self._seen, self._notify = folder, {*included}, notify
 
-    def take(self, check: Callable[[dict[str, Any]], object]) -> list[Request]:
-        """The new requests, oldest first, apart from those that `check` refuses."""
-        requests = []
+    def take(self, check: Callable[[dict[str, Any]], object]) -> dict[str, dict[str, Any]]:
+        """The new edits by file name, oldest first, apart from those that `check` refuses."""
+        requests = {}
         for path in sorted(self._folder.edits.glob("*.json")):
             if path.name in self._seen:
                 continue
@@ -111,7 +105,7 @@ class EditRequests:
                 if not isinstance(settings, dict):
                     raise InputError(f"{path} is damaged. Run paceline set again.")
                 check(settings)
-                requests.append(Request(path.name, settings))
+                requests[path.name] = settings
             except InputError as error:
                 facts = {"request": path.name, "cause": str(error)}
                 self._notify(Event("set_refused", f"An edit is refused. {error}", facts=facts))
@@ -129,10 +123,8 @@ class EditLog:
         self, algorithm: Algorithm, steps: int, keys: Iterable[str] = (), request: str = ""
     ) -> None:
         """`keys` are logged even if their values are the same as before."""
-        before, self._logged = self._logged, algorithm
-        changed = (
-            () if before is algorithm else (k for k, v in algorithm if v != getattr(before, k))
-        )
+        old, self._logged = self._logged, algorithm
+        changed = [] if old is algorithm else [k for k, v in algorithm if v != getattr(old, k)]
         if include := {*keys, *changed}:
             stored = algorithm.model_dump(mode="json", include=include)
             pairs = ", ".join(f"{key}={value}" for key, value in stored.items())

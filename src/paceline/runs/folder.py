@@ -89,9 +89,8 @@ class RunFolder:
         except OSError as error:
             is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
             fix = "Free some space, or choose" if is_full else "Choose"
-            raise InputError(
-                f"Cannot write to {self.path}: {error.strerror}. {fix} another --out."
-            ) from None
+            message = f"Cannot write to {self.path}: {error.strerror}. {fix} another --out."
+            raise InputError(message) from None
 
     def is_unstarted(self) -> bool:
         """Whether it holds a run that ended before its first step, and so has nothing to lose."""

@@ -36,9 +36,8 @@ def load(
 def pack(agents: Mapping[str, Archive]) -> Archive:
     """Several saved agents as one checkpoint, by policy."""
     arrays = {f"policies/{n}/{k}": x for n, own in agents.items() for k, x in own.arrays.items()}
-    return Archive(
-        {"policies": {name: own.header["agent"] for name, own in agents.items()}}, arrays
-    )
+    headers = {name: own.header["agent"] for name, own in agents.items()}
+    return Archive({"policies": headers}, arrays)
 
 
 def unpack(state: Archive) -> dict[str, Archive]:
@@ -48,9 +47,7 @@ def unpack(state: Archive) -> dict[str, Archive]:
     if "policies" not in state.header:
         raise InputError("This file holds no agent. Give a run folder, or a file from agent.save.")
     headers = state.header["policies"].items()
-    return {
-        name: Archive({"agent": own}, state.within(f"policies/{name}/")) for name, own in headers
-    }
+    return {name: Archive({"agent": x}, state.within(f"policies/{name}/")) for name, x in headers}
 
 
 def choose(
@@ -128,12 +125,10 @@ def find(path: StrPath, checkpoint: str | int, warn: Callable[[str], None]) -> A
     if step.isdigit() and int(step) in store.steps():
         return archive.read(store.path(int(step)))
     exists = {"last": bool(store.steps()), "best": store.best.exists()}
-    choices = [*filter(exists.get, exists), *store.steps()]
+    choices = ", ".join(map(str, [*filter(exists.get, exists), *store.steps()]))
     if not choices:
         raise InputError(f"{path} has no checkpoint yet. Wait for one, or resume the run.")
-    raise InputError(
-        f"{path} has no checkpoint {checkpoint!r}. Choose from: {', '.join(map(str, choices))}."
-    )
+    raise InputError(f"{path} has no checkpoint {checkpoint!r}. Choose from: {choices}.")
 
 
 def rebuild(state: Archive, kind: type[Algorithm] | None, parts: Mapping[str, Part]) -> Agent:
@@ -167,9 +162,8 @@ def initialize(agent: Agent, state: Archive) -> None:
     spec = Spec.from_json(saved["spec"])
 
     def misfit(key: str, theirs: object, ours: object) -> InputError:
-        return WeightsMismatchError(
-            f"that agent's {key} is {theirs}, and this run's is {ours}. Use the same."
-        )
+        difference = f"that agent's {key} is {theirs}, and this run's is {ours}."
+        return WeightsMismatchError(f"{difference} Use the same.")
 
     if not spec.has_spaces_of(agent.spec):
         raise misfit("env", spec, agent.spec)

@@ -90,21 +90,19 @@ def refuse_if_held(folder: Path) -> None:
 
 def holder(folder: Path) -> str | None:
     """The process that holds the lock, as text, or None if no living one does."""
-    for path in _lock_files(folder)[-1:]:
-        try:
-            text, beat = path.read_text(), path.stat().st_mtime
-        except FileNotFoundError:
-            return None
-        owner: dict[str, Any] = {"host": "?", "pid": "?"}
-        with contextlib.suppress(ValueError, TypeError):  # It may be only half written.
-            owner |= json.loads(text)
-        if owner["host"] == _host():
-            is_alive = _start_time(owner["pid"]) == owner.get("started")
-        else:
-            is_alive = -2 < time.time() - beat < SILENT_SECONDS or _beats_again(path, beat)
-        if is_alive:
-            return f"process {owner['pid']} on {owner['host'].partition(' ')[0]}"
-    return None
+    try:
+        path = _lock_files(folder)[-1]
+        text, beat = path.read_text(), path.stat().st_mtime
+    except (IndexError, FileNotFoundError):
+        return None
+    owner: dict[str, Any] = {"host": "?", "pid": "?"}
+    with contextlib.suppress(ValueError, TypeError):  # It may be only half written.
+        owner |= json.loads(text)
+    if owner["host"] == _host():
+        is_alive = _start_time(owner["pid"]) == owner.get("started")
+    else:
+        is_alive = -2 < time.time() - beat < SILENT_SECONDS or _beats_again(path, beat)
+    return f"process {owner['pid']} on {owner['host'].partition(' ')[0]}" if is_alive else None
 
 
 def is_silent(folder: Path) -> bool:

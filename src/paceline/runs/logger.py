@@ -91,21 +91,16 @@ class Logger:
         """Frequent faults are only counted on the screen. The sinks get every one."""
         with self._lock:
             now, text = time.monotonic(), f"Warning: {event.message}"
-            is_frequent = (
-                len(self._warned_at) == _MAX_WARNINGS
-                and now - self._warned_at[0] < _WARNING_WINDOW_SECONDS
-            )
+            recent = sum(now - then < _WARNING_WINDOW_SECONDS for then in self._warned_at)
             has_new_stack = event.stack and event.stack not in self._stacks_shown
             if has_new_stack:
                 text += f"\n{event.stack}"
             self.log(text)
-            if is_frequent and event.kind in ("fault", "slow"):
+            if recent == _MAX_WARNINGS and event.kind in ("fault", "slow"):
                 self._hidden_warnings += 1
                 return
-            if self._hidden_warnings:
-                console.warn(
-                    f"({self._hidden_warnings} more warnings of this kind were not shown.)"
-                )
+            if hidden := self._hidden_warnings:
+                console.warn(f"({hidden} more warnings of this kind were not shown.)")
             if has_new_stack:
                 self._stacks_shown.append(event.stack)
             self._warned_at.append(now)

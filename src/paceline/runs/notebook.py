@@ -34,9 +34,8 @@ class Curve(Sink):
             self.metrics(record.get("steps", 0), record)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        self.records.append(
-            {"steps": step} | {key: values[key] for key in _CURVES if key in values}
-        )
+        returns = {key: values[key] for key in _CURVES if key in values}
+        self.records.append({"steps": step, **returns})
 
 
 def card(text: str, records: Records, share: float | None = None) -> str:

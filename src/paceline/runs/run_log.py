@@ -97,10 +97,8 @@ class _Writer:
         if is_resumed:
             _require_own(folder, agent)
         self._folder, self._agent, self._claim = folder, agent, Claim(folder, resume, force)
-        self._logger, self._store = (
-            Logger(folder_sinks(folder), steps=lambda: self._steps),
-            Checkpoints(folder),
-        )
+        self._logger = Logger(folder_sinks(folder), steps=lambda: self._steps)
+        self._store = Checkpoints(folder)
         try:
             self.run_id = folder.run_id()
             if not is_resumed:
@@ -114,10 +112,8 @@ class _Writer:
         earlier = [r for r in read_lines(folder.metrics) if not agent or r["steps"] <= agent.steps]
         self._latest: dict[str, Any] = earlier[-1] if earlier else {}
         self._steps: int = agent.steps if agent else self._latest.get("steps", 0)
-        self._began, self._heartbeat_at = (
-            time.monotonic() - self._latest.get("seconds", 0),
-            -math.inf,
-        )
+        self._began = time.monotonic() - self._latest.get("seconds", 0)
+        self._heartbeat_at = -math.inf
         folder.summary.unlink(missing_ok=True)
         self._logger.begin(self._steps)
         self._store.set_aside_after(self._steps if agent else math.inf)
@@ -153,11 +149,8 @@ class _Writer:
             stack.callback(self._claim.lock.release)
             self._note_edits()
             summary = {"version": FORMAT_VERSION, "run_id": self.run_id, "status": status}
-            summary |= {
-                "reason": reason,
-                **self._progress(),
-                "updates": self._latest.get("updates"),
-            }
+            summary |= {"reason": reason, **self._progress()}
+            summary["updates"] = self._latest.get("updates")
             if (agent := self._agent) is not None:
                 self.save()
                 summary |= {"updates": agent.updates, "weights_sha256": agent.weights_sha256()}
@@ -168,7 +161,7 @@ class _Writer:
         write_heartbeat(self._claim, self._logger, self._progress())
         if (agent := self._agent) is not None:
             self._note_edits()
-            for name, settings in self._requests.take(agent.check_edit):
+            for name, settings in self._requests.take(agent.check_edit).items():
                 agent.set(**settings)
                 self._applied_requests.append(name)
                 self._note_edits(settings, name)
@@ -192,9 +185,8 @@ def _require_own(folder: RunFolder, agent: Agent | None) -> None:
     if agent is None:
         return
     is_behind = saved and agent.steps < saved[-1] and agent.steps not in saved
-    if is_behind or not names.are_same(
-        agent.algorithm.name, config.get("algo", agent.algorithm.name)
-    ):
+    algo = agent.algorithm.name
+    if is_behind or not names.are_same(algo, config.get("algo", algo)):
         raise InputError(
             f"This agent is not the one in {folder.path}. Go on with paceline.load of that folder, "
             "or start again with force=True."
@@ -210,7 +202,8 @@ def _config(agent: Agent | None, env: Any) -> dict[str, Any]:
 
 
 def _number(key: object, value: Any) -> float:
-    number = value.item() if getattr(value, "size", None) == 1 or _is_tensor(value) else value
+    is_tensor = hasattr(value, "numel") and value.numel() == 1
+    number = value.item() if is_tensor or getattr(value, "size", None) == 1 else value
     if not isinstance(number, int | float):
         raise InputError(f"The metric {key!r} is a {type(value).__name__}. Log single numbers.")
     return number + 0  # True becomes 1.
@@ -218,7 +211,3 @@ def _number(key: object, value: Any) -> float:
 
 def _is_image(value: Any) -> bool:
     return isinstance(value, np.ndarray) and value.dtype == np.uint8 and value.shape[2:] == (3,)
-
-
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "numel") and value.numel() == 1

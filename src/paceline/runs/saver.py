@@ -15,7 +15,8 @@ from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder
 from paceline.supervision.threads import WatchedThread
 
-_MOST_WAITING = 2
+_MAX_BACKLOG = 2
+_WRITING = "writing a checkpoint"
 
 
 class Saver:
@@ -32,11 +33,11 @@ class Saver:
 
     @property
     def is_behind(self) -> bool:
-        return self._thread.backlog >= _MOST_WAITING
+        return self._thread.backlog >= _MAX_BACKLOG
 
     def save(self, state: Archive, replays: Mapping[str, BufferSnapshot]) -> Future[str | None]:
         """The future holds what went wrong, if anything did."""
-        return self._submit("writing a checkpoint", lambda: self._write(state, replays))
+        return self._submit(_WRITING, lambda: self._write(state, replays))
 
     def roll_back(self, first_state: Archive) -> Future[str | None]:
         """After divergence: make the newest checkpoint one whose weights work.
@@ -81,12 +82,10 @@ class Saver:
         self._thread.submit("logging", job)
 
     def _write(self, state: Archive, replays: Mapping[str, BufferSnapshot]) -> None:
-        step, keep = state.header["run"]["steps"], self._keep
+        step, thread = state.header["run"]["steps"], self._thread
         has_diverged = divergence.has_diverged(state)
         state = Archive(state.header | {"diverged": has_diverged}, state.arrays)
-        self.store.save(
-            step, state, replays, keep, lambda: self._thread.begin("writing a checkpoint")
-        )
+        self.store.save(step, state, replays, self._keep, lambda: thread.begin(_WRITING))
         self._notify(Event("checkpoint", f"Saved step {step:,}.", "record", {"at": step}))
         if has_diverged and not self._has_warned:
             self._has_warned = True

@@ -1,7 +1,6 @@
 """Where a `Logger` writes: the interface of a sink, and the sinks that fill a run folder."""
 
 import io
-import math
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -81,8 +80,7 @@ class TensorBoard(Sink):
         self._events = tensorboard.EventFile(step)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        finite = {key: value for key, value in values.items() if math.isfinite(value)}
-        append(self._folder.root / self._events.name, self._events.scalars(step, finite))
+        append(self._folder.root / self._events.name, self._events.scalars(step, values))
 
     def images(self, step: int, images: Mapping[str, Array]) -> None:
         from PIL import Image

@@ -92,10 +92,9 @@ def describe(state: dict[str, Any], with_stacks: bool) -> str:
 
 
 def _headline(state: dict[str, Any]) -> str:
-    age = state["heartbeat_age_s"]
-    heartbeat = (
-        "It wrote no heartbeat." if age is None else f"Last heartbeat: {units.duration(age)} ago."
-    )
+    heartbeat = "It wrote no heartbeat."
+    if (age := state["heartbeat_age_s"]) is not None:
+        heartbeat = f"Last heartbeat: {units.duration(age)} ago."
     if state["status"] == "running":
         return f"The run is alive, in {state['trainer']}."
     if state["status"] == "unresponsive":

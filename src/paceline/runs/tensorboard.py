@@ -4,6 +4,7 @@ The few protocol-buffer fields are written out here. The libraries that have the
 their own, and import all of PyTorch if it is installed.
 """
 
+import math
 import secrets
 import struct
 import time
@@ -27,7 +28,8 @@ class EventFile:
         self._first_step: int | None = first_step
 
     def scalars(self, step: int, values: Mapping[str, float]) -> bytes:
-        return self._summary(step, {tag: _field(_NUMBER, float(x)) for tag, x in values.items()})
+        finite = {tag: float(x) for tag, x in values.items() if math.isfinite(x)}
+        return self._summary(step, {tag: _field(_NUMBER, x) for tag, x in finite.items()})
 
     def image(self, step: int, tag: str, png: bytes, shape: tuple[int, ...]) -> bytes:
         image = _field(_HEIGHT, shape[0]) + _field(_WIDTH, shape[1]) + _field(_PNG, png)
@@ -62,9 +64,8 @@ def _field(number: int, value: bytes | float) -> bytes:
         return _varint(number << 3 | 2) + _varint(len(value)) + value
     if isinstance(value, int):
         return _varint(number << 3) + _varint(value)
-    return _varint(number << 3 | 5) + struct.pack(
-        "<f", max(-_LARGEST_FLOAT, min(value, _LARGEST_FLOAT))
-    )
+    clipped = max(-_LARGEST_FLOAT, min(value, _LARGEST_FLOAT))
+    return _varint(number << 3 | 5) + struct.pack("<f", clipped)
 
 
 def _varint(number: int) -> bytes:

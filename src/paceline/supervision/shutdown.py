@@ -62,10 +62,9 @@ def _take_steps(steps: Sequence[tuple[Callable[[], object], float]], code: int) 
 def _close_files() -> None:
     """Outermost first, since a text file may write through a gzip file to a buffered one."""
     gc.unfreeze()
-    containers = {getattr(sys.modules.get(x), name, None) for x, name in _CONTAINERS.items()} - {
-        None
-    }
-    own, streams = set().union(*map(_subclasses, containers)), _subclasses(io.IOBase.__base__)
+    containers = (getattr(sys.modules.get(x), name, None) for x, name in _CONTAINERS.items())
+    own = set().union(*map(_subclasses, filter(None, containers)))
+    streams = _subclasses(io.IOBase.__base__)
     objects = gc.get_objects()
     for container in (x for x in objects if type(x) in own):
         with contextlib.suppress(Exception):

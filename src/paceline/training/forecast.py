@@ -10,7 +10,7 @@ SLOW_ROUND = 0.001  # Below this, a round is mostly Paceline's own work.
 
 
 class Costs(NamedTuple):
-    """Seconds for each env step, when a side has the machine to itself and when both are busy."""
+    """Seconds for each env step, of each activity alone and while it runs beside the other."""
 
     collecting: float
     learning: float

@@ -95,12 +95,10 @@ class Learner:
 
     def _estimates(self, task: LearnerTask) -> list[float]:
         """Seconds for each policy."""
+        spans = (request.steps for request in task.requests.values())
         return [
-            learner.agent.cadence.updates_between(steps.start, steps.stop)
-            * learner.seconds_per_update
-            for learner, (steps, _, _) in zip(
-                self._learners.values(), task.requests.values(), strict=True
-            )
+            x.agent.cadence.updates_between(steps.start, steps.stop) * x.seconds_per_update
+            for x, steps in zip(self._learners.values(), spans, strict=True)
         ]
 
     def _version(self) -> PolicyVersion:

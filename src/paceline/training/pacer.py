@@ -23,9 +23,7 @@ class Pacer:
         self._lag = {"serial": 0, "exact": policy_lag, "realtime": None}[pace]
         self._learner, self._control = learner, control
         self._version = learner.latest
-        self._pending: collections.deque[tuple[LearnerTask, futures.Future[PolicyVersion]]] = (
-            collections.deque()
-        )
+        self._pending = collections.deque[tuple[LearnerTask, futures.Future[PolicyVersion]]]()
         self._round_seconds, self._rounds = 0.0, 1
         self._round_began: float | None = None
         self._idle_since, self._is_last = 0.0, False

@@ -26,6 +26,7 @@ class PolicyLearner:
         self.settings = agent.live_settings()
         """The live settings, as the latest update had them."""
         self._update: Generator[Progress, None, None] | None = None
+        # Of that update: the share asked for, gradient steps done and left, and seconds spent.
         self._share, self._done, self._remaining, self._seconds = 0.0, 0, 0, 0.0
         self._adding = threading.Lock()  # Held only while rows are copied into the buffer.
 

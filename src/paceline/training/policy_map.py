@@ -128,9 +128,7 @@ def _new_agent(
 
 def _rebuild(config: RunConfig, name: str, saved: Archive) -> Agent:
     """A frozen policy brings its own algorithm, which need not be the config's."""
-    algorithm = config.policy(name).algorithm
-    kind = type(algorithm) if algorithm.name == saved.header["agent"]["algo"] else None
-    parts = {
-        k: part for k, part in algorithm.parts().items() if k in saved.header["agent"]["parts"]
-    }
+    algorithm, header = config.policy(name).algorithm, saved.header["agent"]
+    kind = type(algorithm) if algorithm.name == header["algo"] else None
+    parts = {key: part for key, part in algorithm.parts().items() if key in header["parts"]}
     return loading.rebuild(saved, kind, parts)

@@ -119,10 +119,8 @@ class ProgressDisplay:
             else:
                 learning = self._learning_seconds_per_step()
                 costs = forecast.Costs(1 / rate, learning, 1 / rate, learning)
-                later = costs.per_step(self._settings.pace)
-                limits.append(
-                    forecast.seconds_between(steps, total, self._cadence, 1 / rate, later)
-                )
+                later, cadence = costs.per_step(self._settings.pace), self._cadence
+                limits.append(forecast.seconds_between(steps, total, cadence, 1 / rate, later))
         return max(0.0, min(limits)) if limits else None
 
     def _learning_seconds_per_step(self) -> float:
@@ -138,25 +136,20 @@ class ProgressDisplay:
         spent = {key: now - self._learning_since[key] for key, now in self._counters().items()}
         if spent["clock"] < _ADVICE_SECONDS or spent["steps"] < 2 * self._cadence.segment_steps:
             return
-        config = self._run.config
-        achieved = spent["updates"] / spent["steps"]
-        if spent["waiting"] > 0.5 * spent["clock"]:
-            finding = f"the envs wait for it {spent['waiting'] / spent['clock']:.0%} of the time"
-            message = f"The learner is the bottleneck: {finding}. {forecast.learner_advice(config)}"
-        elif self._settings.pace == "realtime" and achieved < 0.5 * self._cadence.updates_per_step:
-            finding = (
-                f"it makes {achieved:.2g} updates a step, of {self._cadence.updates_per_step:.2g}"
-            )
-            message = f"The learner is the bottleneck: {finding}. {forecast.learner_advice(config)}"
-        elif spent["env"] > 0.6 * spent["clock"] and spent["learning"] < 0.5 * spent["clock"]:
+        config, wanted = self._run.config, self._cadence.updates_per_step
+        achieved, advice = spent["updates"] / spent["steps"], forecast.learner_advice(config)
+        share = {key: spent[key] / spent["clock"] for key in ("waiting", "env", "learning")}
+        if share["waiting"] > 0.5:
+            part, finding = "learner", f"the envs wait for it {share['waiting']:.0%} of the time"
+        elif self._settings.pace == "realtime" and achieved < 0.5 * wanted:
+            part, finding = "learner", f"it makes {achieved:.2g} updates a step, of {wanted:.2g}"
+        elif share["env"] > 0.6 and share["learning"] < 0.5:
+            part, finding = "env", f"it takes {share['env']:.0%} of the time"
             advice = forecast.env_advice(config, spent["env"] / spent["steps"] * config.envs)
-            message = (
-                f"The env is the bottleneck: it takes {spent['env'] / spent['clock']:.0%} of the "
-                f"time. {advice}"
-            )
         else:
             return
         self._has_advised = True
+        message = f"The {part} is the bottleneck: {finding}. {advice}"
         self._logger.event(Event("bottleneck", message, "info"))
 
     def _counters(self) -> dict[str, float]:
@@ -164,8 +157,8 @@ class ProgressDisplay:
         return {"clock": time.monotonic(), **counts, **self._run.counters.time_spent}
 
     def _tenth(self) -> int:
-        total = self._length
-        return min(9, 10 * self._steps() // total) if total else 0
+        """How many tenths of the run are done. A line is printed at each."""
+        return min(9, 10 * self._steps() // self._length) if self._length else 0
 
     def _bar(self) -> str:
         if self._length is None:
@@ -174,10 +167,10 @@ class ProgressDisplay:
         return f"[{'#' * filled:.<{_BAR_WIDTH}}] "
 
     def _line(self) -> str:
-        status_fields = self.status_fields()
-        total, left = status_fields["total_steps"], status_fields["seconds_left"]
-        line = f"{status_fields['steps']:,}" + (f"/{total:,}" if total else "")
+        status = self.status_fields()
+        total, left = status["total_steps"], status["seconds_left"]
+        line = f"{status['steps']:,}" + (f"/{total:,}" if total else "")
         if self._has_envs:
-            line += f"  return {units.number(status_fields['return_mean'])}"
-        line += f"  {units.number(status_fields['steps_per_second'])} steps/s"
+            line += f"  return {units.number(status['return_mean'])}"
+        line += f"  {units.number(status['steps_per_second'])} steps/s"
         return line + ("" if left is None else f"  {units.duration(left)} left")

@@ -37,7 +37,7 @@ class ReportQueue:
         self.received_state: Archive | None = None
         """The agents as of the report that the caller received last."""
         self._reports: queue.SimpleQueue[tuple[Report, Archive] | None] = queue.SimpleQueue()
-        self._acknowledged = threading.Condition()
+        self._changed = threading.Condition()
 
     def publish(self, report: Report, state: Archive) -> None:
         self._reports.put((report, state))
@@ -46,20 +46,18 @@ class ReportQueue:
         self._reports.put(None)
 
     def receive(self) -> Report | None:
-        """None once the run has ended. Raises queue.Empty after a moment."""
+        """None once the run has ended. Raises queue.Empty after `POLL_SECONDS`."""
         if (item := self._reports.get(timeout=POLL_SECONDS)) is None:
             return None
         report, self.received_state = item
         return report
 
     def acknowledge(self) -> None:
-        with self._acknowledged:
+        with self._changed:
             self.acknowledgements, self.caller = self.acknowledgements + 1, threading.get_ident()
-            self._acknowledged.notify()
+            self._changed.notify()
 
-    def wait_for(self, acknowledgements: int) -> bool:
-        """Whether there have been that many, after a moment at most."""
-        with self._acknowledged:
-            return self._acknowledged.wait_for(
-                lambda: self.acknowledgements >= acknowledgements, POLL_SECONDS
-            )
+    def wait_for(self, count: int) -> bool:
+        """Whether there have been `count` acknowledgements. Waits `POLL_SECONDS` at most."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self.acknowledgements >= count, POLL_SECONDS)

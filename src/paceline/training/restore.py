@@ -34,10 +34,8 @@ def restore(
         policy_map, buffers = PolicyMap.restored(config, checkpoint), {}
         if policy_map.steps_left(checkpoint.header["run"]["policy_steps"]):
             if has_diverged(checkpoint) and (step := newest_working(store)) is not None:
-                message = (
-                    f"The newest weights have diverged, so the run goes back to step {step:,}."
-                )
-                notify(Event("diverged", message, facts={"at": step}))
+                text = f"The newest weights have diverged, so the run goes back to step {step:,}."
+                notify(Event("diverged", text, facts={"at": step}))
                 store.set_aside_after(step, "diverged")
                 return load(archive.read(store.path(step)))
             for name in checkpoint.header.get("replay", ()):

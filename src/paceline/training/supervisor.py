@@ -1,6 +1,6 @@
 """One start of a run, from setting up to writing its summary.
 
-The supervisor's thread does no work of its own. It hands each stage to another thread and watches
+The supervisor's thread does no work of its own. It hands each phase to another thread and watches
 it. So whichever thread gets stuck, one is left to save the run and say why.
 """
 
@@ -65,7 +65,8 @@ class Training(NamedTuple):
 class Supervisor:
     def __init__(self, config: RunConfig, claim: Claim | None, is_quiet: bool) -> None:
         settings, folder = config.settings, claim.folder if claim else None
-        self.control, self.reports, self.edits = Control(), ReportQueue(), PendingEdits()
+        self.control = control = Control()
+        self.reports, self.edits = ReportQueue(), PendingEdits()
         self.curve, self.summary = notebook.Curve(folder), dict[str, Any]()
         self.is_ready, self.has_ended = threading.Event(), threading.Event()
         # Setting up fills these in, as far as it gets. A finished run has no `training`.
@@ -73,32 +74,19 @@ class Supervisor:
         self.training: Training | None = None
         self._evaluations: EvaluationHook | None = None
 
-        self._threads = threads = Threads(
-            *(WatchedThread(x, self.control.fail) for x in Threads._fields)
-        )
+        threads = Threads._make(WatchedThread(name, control.fail) for name in Threads._fields)
+        self._threads = threads
         sinks = *folder_sinks(folder), self.curve
         self._logger = logger = Logger(sinks, threads.logger, is_quiet, lambda: self.steps)
-        supervision = Supervision(
-            settings.limits, logger.event, logger.env_output, self.control.halt
-        )
+        supervision = Supervision(settings.limits, logger.event, logger.env_output, control.halt)
         self._evaluation_halt = threading.Event()  # Evaluation goes on for a while after a stop.
         for_evaluation = dataclasses.replace(supervision, halt=self._evaluation_halt)
         self._evaluator = Evaluator(config.source, settings, threads.evaluator, for_evaluation)
         envs = collector_factory(
-            config,
-            supervision,
-            threads.acting,
-            lambda: self.control.result(self._evaluator.describe()),
+            config, supervision, threads.acting, lambda: control.result(self._evaluator.describe())
         )
         self.context = RunContext(
-            config,
-            folder,
-            self.control,
-            logger,
-            envs,
-            Counters(envs),
-            threads.acting,
-            threads.learner,
+            config, folder, control, logger, envs, Counters(envs), threads.acting, threads.learner
         )
         keep = settings.keep_checkpoints
         self._saver = Saver(folder, keep, threads.saver, logger.event) if folder else None
@@ -111,12 +99,8 @@ class Supervisor:
 
     @property
     def steps(self) -> int:
-        counters = self.context.counters
-        return (
-            self.training.loop.steps
-            if self.training and not counters.stopped_by
-            else counters.steps
-        )
+        counters, training = self.context.counters, self.training
+        return training.loop.steps if training and not counters.stopped_by else counters.steps
 
     def start(self) -> None:
         self._thread.start()
@@ -311,14 +295,11 @@ class Supervisor:
 
     def _write_summary(self) -> None:
         training, earlier = self.training, self._earlier_summary
-        was_cut_short = (training and training.learner.was_cut_short) or (
-            self._evaluations and self._evaluations.waiting
-        )
-        is_finished = self._has_no_steps_left and not was_cut_short
-        elo, best = (
-            training.parts.scheduler.elo if training else {},
-            self._saver.best if self._saver else None,
-        )
+        was_cut_short = training and training.learner.was_cut_short
+        owes_evaluations = self._evaluations and self._evaluations.waiting
+        is_finished = self._has_no_steps_left and not (was_cut_short or owes_evaluations)
+        elo = training.parts.scheduler.elo if training else {}
+        best = self._saver.best if self._saver else None
         self.summary = summarize(self.context, self.policy_map, is_finished, elo, best)
         if training is None and is_finished and earlier.get("steps") == self.steps:
             if earlier["status"] == "failed":  # At its very last step.
@@ -351,13 +332,9 @@ class Supervisor:
     # Watching
 
     def _run_on(
-        self,
-        thread: WatchedThread,
-        label: str,
-        job: Callable[[], None],
-        grace: float = GRACE_SECONDS,
+        self, thread: WatchedThread, name: str, job: Callable[[], Any], grace: float = GRACE_SECONDS
     ) -> bool:
-        return self._wait(thread, thread.submit(label, job), grace)
+        return self._wait(thread, thread.submit(name, job), grace)
 
     def _beat(self) -> None:
         if self._claim is None:
@@ -365,25 +342,16 @@ class Supervisor:
         hidden = {"closer", "logger"} | (set() if self._callbacks.are_in_use else {"callbacks"})
         processes = [thread.describe() for thread in self._threads if thread.name not in hidden]
         if (caller := self.reports.caller) is not None:
-            stack = stacks.of_thread(caller)
-            processes.append(
-                {"name": "your thread", "doing": "looping over reports", "stack": stack}
-            )
+            entry = {"name": "your thread", "doing": "looping over reports"}
+            processes.append({**entry, "stack": stacks.of_thread(caller)})
         pools = {"worker": self.context.envs.pool, "evaluation worker": self._evaluator.pool}
         for role, pool in pools.items():
             workers = enumerate(pool.activity() if pool else [])
             processes += [{"name": f"{role} {index}", **worker} for index, worker in workers]
-        status_fields = (
-            progress.status_fields()
-            if (progress := self._monitor.progress)
-            else {"steps": self.steps}
-        )
-        status_fields |= {
-            "time": time.time(),
-            "restarts": self.context.counters.totals()["restarts"],
-            "processes": processes,
-        }
-        status.write_heartbeat(self._claim, self._logger, status_fields)
+        progress, restarts = self._monitor.progress, self.context.counters.totals()["restarts"]
+        fields = progress.status_fields() if progress else {"steps": self.steps}
+        fields |= {"time": time.time(), "restarts": restarts, "processes": processes}
+        status.write_heartbeat(self._claim, self._logger, fields)
         if self.is_ready.is_set():
             self._take_requests()
 
@@ -391,5 +359,5 @@ class Supervisor:
         """Look for edits from `paceline set`."""
         if self._requests is not None and self.policy_map is not None:
             with contextlib.suppress(OSError):
-                for name, settings in self._requests.take(self.policy_map.check_edit):
+                for name, settings in self._requests.take(self.policy_map.check_edit).items():
                     self.edits.add(Edit(settings, request=name))

@@ -33,7 +33,7 @@ class LearnerTask:
     """The run's step count before and after the batch."""
     acted_with: PolicyVersion
     acknowledgements: int
-    """How many of the caller's the loop had waited for. That decides which edits apply."""
+    """`ReportQueue.acknowledgements` that the loop had waited for. It decides which edits apply."""
     ends_report: bool
     is_last: bool
     is_complete: bool

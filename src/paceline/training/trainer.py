@@ -45,9 +45,8 @@ class Result:
 
     def _repr_html_(self) -> str:
         title = f"{self._config.title} on {self._config.source.name or 'recordings'}"
-        return notebook.card(
-            f"{title}. {summary_line(self.summary, bool(self.out))}", self._returns
-        )
+        outcome = summary_line(self.summary, can_resume=bool(self.out))
+        return notebook.card(f"{title}. {outcome}", self._returns)
 
 
 class Trainer:
@@ -91,9 +90,8 @@ class Trainer:
                 raise
             resolved = resolve(env, algo, settings, config)  # The user has corrected the command.
         self._folder, self._config = folder, resolved
-        self._run = Supervisor(
-            resolved, Claim(folder, resume, force) if folder else None, not progress
-        )
+        claim = Claim(folder, resume, force) if folder else None
+        self._run = Supervisor(resolved, claim, is_quiet=not progress)
         self._must_acknowledge, self._is_exhausted = True, False
         self._finalizer = weakref.finalize(self, _abandon, self._run)
         with signals.stopping(self._run.control), self._closing_on_error():
@@ -212,9 +210,8 @@ def train(env: Any = None, algo: Algo = None, **options: Any) -> Result:
     with Trainer(env, algo, **options) as trainer:
         for _ in trainer:
             pass
-    return Result(
-        trainer.agents, trainer.summary, trainer.out, trainer._config, trainer._run.curve.records
-    )
+    returns = trainer._run.curve.records
+    return Result(trainer.agents, trainer.summary, trainer.out, trainer._config, returns)
 
 
 def _abandon(run: Supervisor) -> None:

@@ -51,9 +51,7 @@ class Callbacks:
         self, thread: WatchedThread, control: Control, reports: ReportQueue, edits: PendingEdits
     ) -> None:
         self._thread, self._control, self._reports, self._edits = thread, control, reports, edits
-        self._methods: dict[str, list[tuple[str, Callable[[Any], object]]]] = {
-            k: [] for k in METHODS
-        }
+        self._methods = {key: list[tuple[str, Callable[[Any], object]]]() for key in METHODS}
         self._has_started = False
         self._report = 0  # The number of the report at hand, or else of the next.
 
@@ -121,7 +119,6 @@ def _methods_of(part: Part) -> dict[str, Callable[[Any], object]]:
         raise InputError(f"{part.name} is no callback. Give it one of: {', '.join(METHODS)}.")
     methods = ({"on_report": callback} if callable(callback) else {}) | methods
     for key, function in methods.items():
-        require_signature(
-            function, 1, f"The callback {part.name}, as {key}, should take one argument."
-        )
+        message = f"The callback {part.name}, as {key}, should take one argument."
+        require_signature(function, 1, message)
     return methods

@@ -32,7 +32,7 @@ class CheckpointHook(Hook):
         is_last = task.is_last or bool(self._run.counters.stopped_by)
         ends_interval = task.crosses(self._settings.checkpoint_every)
         if ends_interval or is_last:
-            self._log_pictures(task.steps.stop)
+            self._log_images(task.steps.stop)
         if is_last:
             return  # The supervisor saves the last one.
         is_old = time.monotonic() - self._saved_at >= self._settings.checkpoint_time
@@ -69,9 +69,8 @@ class CheckpointHook(Hook):
             pause = (time.monotonic() - began) / _FALLBACK_SHARE
             self._next_fallback_at = max(self._next_fallback_at, began - _FALLBACK_WINDOW) + pause
 
-    def _log_pictures(self, step: int) -> None:
+    def _log_images(self, step: int) -> None:
+        key = self._parts.policy_map.key
         for name, learner in self._parts.learners.items():
-            pictures = learner.agent.pictures(learner.buffer).items()
-            self._run.logger.images(
-                step, {self._parts.policy_map.key(name, k): x for k, x in pictures}
-            )
+            images = learner.agent.pictures(learner.buffer)
+            self._run.logger.images(step, {key(name, tag): x for tag, x in images.items()})

@@ -51,11 +51,8 @@ class EvaluationHook(Hook):
 
     def after_update(self, task: LearnerTask) -> None:
         every, counters = self._settings.eval_every, self._run.counters
-        if (
-            task.is_complete
-            and every
-            and (task.is_last or counters.stopped_by or task.crosses(every))
-        ):
+        is_due = task.is_last or counters.stopped_by or task.crosses(every)
+        if every and task.is_complete and is_due:
             self._submit(self._policy_map.agents, counters.steps)
             if len(self._submitted) > MAX_WAITING:
                 self._wait_for_oldest()

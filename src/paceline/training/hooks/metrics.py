@@ -29,11 +29,8 @@ class MetricsHook(Hook):
             self._report()
 
     def _report(self) -> None:
-        counters, episodes, updates = (
-            self._counters,
-            self._counters.episodes,
-            self._policy_map.updates,
-        )
+        counters, updates = self._counters, self._policy_map.updates
+        episodes = counters.episodes
         before, now = self._at_last_report, self._totals()
         since, self._at_last_report = {key: now[key] - before[key] for key in now}, now
         metrics = {
@@ -79,7 +76,7 @@ class MetricsHook(Hook):
     def _save_if_best(self) -> None:
         """By Elo in self-play, and else by the training return if there are no evaluations."""
         episodes, elo, settings = self._counters.episodes, self._scheduler.elo, self._settings
-        if len(elo) == 1:  # With two ratings, one side's gain is the other's loss.
+        if len(elo) == 1:  # With two ratings, one team's gain is the other's loss.
             score, judged_by = max(elo.values()), "elo"
         # The first episodes to end are the shortest, which is no fair sample.
         elif not (elo or settings.eval_every) and episodes.count > RECENT + (settings.envs or 1):
@@ -87,9 +84,8 @@ class MetricsHook(Hook):
         else:
             return
         if self._saver is not None and self._saver.is_best(score):
-            self._saver.save_best(
-                self._policy_map.to_archive(), score, self._counters.steps, judged_by
-            )
+            state = self._policy_map.to_archive()
+            self._saver.save_best(state, score, self._counters.steps, judged_by)
 
     def _totals(self) -> dict[str, float]:
         counters = self._counters

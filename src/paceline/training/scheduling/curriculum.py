@@ -35,8 +35,8 @@ class Curriculum:
                     raise SettingError(f"env_params: no policy {lesson.policy!r} learns. {hint}")
 
     def metrics(self) -> dict[str, float]:
-        staged = (name for name, lessons in self._parameters.items() if len(lessons) > 1)
-        return {f"lesson/{name}": self._numbers[name] + 1 for name in staged}
+        with_lessons = (name for name, lessons in self._parameters.items() if len(lessons) > 1)
+        return {f"lesson/{name}": self._numbers[name] + 1 for name in with_lessons}
 
     def observe(
         self,
@@ -45,18 +45,14 @@ class Curriculum:
         span: range,
         progress: Callable[[str | None], float],
     ) -> None:
-        """An episode counts only if it began after the envs had got today's `samplers`."""
+        """An episode counts only if it began after the envs had got the current `samplers`."""
         if played_with is self.samplers:
             self._since = min(self._since, span.start)
         for episode in (episode for episode in episodes if episode.first_step > self._since):
             for name, returns in self._returns.items():
                 if self._lesson(name).policy in (None, episode.policy):
                     returns.append(episode.total_reward)
-        passed = [
-            name
-            for name in self._parameters
-            if self._is_passed(name, progress(self._lesson(name).policy))
-        ]
+        passed = [name for name in self._parameters if self._is_passed(name, progress)]
         for name in passed:
             self._numbers[name] += 1
             number, lesson = self._numbers[name] + 1, self._lesson(name)
@@ -68,10 +64,8 @@ class Curriculum:
             self._begin(since=math.inf)
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "numbers": dict(self._numbers),
-            "returns": {k: [*v] for k, v in self._returns.items()},
-        }
+        returns = {name: list(recent) for name, recent in self._returns.items()}
+        return {"numbers": dict(self._numbers), "returns": returns}
 
     def restore(self, saved: Mapping[str, Any]) -> None:
         """The parameters may have been edited since."""
@@ -93,9 +87,9 @@ class Curriculum:
     def _lesson(self, name: str) -> Lesson:
         return self._parameters[name][self._numbers[name]]
 
-    def _is_passed(self, name: str, progress: float) -> bool:
+    def _is_passed(self, name: str, progress: Callable[[str | None], float]) -> bool:
         lesson, returns = self._lesson(name), self._returns[name]
         if lesson is self._parameters[name][-1] or len(returns) < lesson.window:
             return False
         is_rewarded = lesson.reward is None or statistics.fmean(returns) >= lesson.reward
-        return is_rewarded and progress >= (lesson.progress or 0)
+        return is_rewarded and progress(lesson.policy) >= (lesson.progress or 0)

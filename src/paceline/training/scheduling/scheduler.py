@@ -38,9 +38,8 @@ class Scheduler:
             )
         # A NumPy policy differs from a compiled one in its last bits, so no setting that depends
         # on the hardware may take part in this choice.
-        self._prefers_numpy = description.is_dense and not (
-            settings.pace == "realtime" or settings.self_play
-        )
+        needs_compiled = settings.pace == "realtime" or settings.self_play
+        self._prefers_numpy = description.is_dense and not needs_compiled
         self._finished: frozenset[str] = frozenset()
 
     @property
@@ -56,7 +55,7 @@ class Scheduler:
         self._freeze_finished(counts)
 
     def snapshot(self, policies: Mapping[str, Policy]) -> PolicySnapshot:
-        policies = {name: self._best_form(policy) for name, policy in policies.items()}
+        policies = {name: self._fastest_form(policy) for name, policy in policies.items()}
         frozen = self._policy_map.frozen | self._finished
         snapshot = PolicySnapshot(policies, frozen, env_params=self.curriculum.samplers)
         if self.self_play is None:
@@ -73,24 +72,20 @@ class Scheduler:
         span, played = task.steps, task.acted_with.snapshot
         self.curriculum.observe(episodes, played.env_params, span, progress)
         if self.self_play is not None:
-            self.self_play.observe(
-                task.batch.matches, [task.batch.segments[name].rows for name in counts], span
-            )
+            rows = [task.batch.segments[name].rows for name in counts]
+            self.self_play.observe(task.batch.matches, rows, span)
         self._freeze_finished(counts)
 
     def metrics(self) -> dict[str, float]:
-        return self.curriculum.metrics() | {
-            self._policy_map.key(k, "elo"): x for k, x in self.elo.items()
-        }
+        ratings = {self._policy_map.key(name, "elo"): elo for name, elo in self.elo.items()}
+        return self.curriculum.metrics() | ratings
 
     def to_archive(self) -> Archive:
         header, arrays = self.self_play.to_archive() if self.self_play else ({}, {})
-        return Archive(
-            {"curriculum": self.curriculum.to_json(), "league": header},
-            {f"league/{key}": array for key, array in arrays.items()},
-        )
+        arrays = {f"league/{key}": array for key, array in arrays.items()}
+        return Archive({"curriculum": self.curriculum.to_json(), "league": header}, arrays)
 
-    def _best_form(self, policy: Policy) -> Policy:
+    def _fastest_form(self, policy: Policy) -> Policy:
         if self._prefers_numpy and isinstance(policy, CompiledPolicy):
             return to_numpy_policy(policy, self._settings.envs or 1) or policy
         return policy
@@ -102,6 +97,5 @@ class Scheduler:
         if finished != self._finished and len(finished) < len(self._policy_map.learning):
             self._finished = finished
             if self.self_play is not None:
-                self.self_play.share_turns(
-                    self._policy_map.learning.keys() - finished, sum(counts.values())
-                )
+                still_learning = self._policy_map.learning.keys() - finished
+                self.self_play.share_turns(still_learning, sum(counts.values()))

@@ -23,7 +23,7 @@ _ONLY_FOR_LEARNING = "open_episodes/", "optimizer/", "target/"
 
 
 def elo_change(rating: float, opponents: float, score: float) -> float:
-    """What the first gains, and its opponents lose."""
+    """The points that `rating` gains, and its opponents lose. A `score` of 1 is a win."""
     return float(_ELO_STEP * (score - 1 / (1 + 10 ** ((opponents - rating) / 400))))
 
 
@@ -69,7 +69,7 @@ class SelfPlayScheduler:
         """`rows` are the learners', from the run's steps in `span`."""
         for match in matches:
             self._rate(match)
-        self._watch_results(matches)
+        self._warn_if_unbeaten(matches)
         if crosses(span.start, span.stop, self._settings.save_steps):
             self._take_snapshots(span.stop)
         # Its own steps, since the previous team may be busy with long episodes for some time yet.
@@ -86,15 +86,8 @@ class SelfPlayScheduler:
             for step, snapshot in window.items():
                 windows[name].append([step, snapshot.elo])
                 arrays |= {f"{name}/{step}/{key}": x for key, x in snapshot.arrays.items()}
-        return Archive(
-            {
-                "changes": self._changes,
-                "played": self._played,
-                "elo": dict(self.elo),
-                "windows": windows,
-            },
-            arrays,
-        )
+        header = {"changes": self._changes, "played": self._played, "elo": dict(self.elo)}
+        return Archive(header | {"windows": windows}, arrays)
 
     def restore(self, saved: Archive, steps: int) -> None:
         self._changes, self.elo = saved.header["changes"], dict(saved.header["elo"])
@@ -106,16 +99,14 @@ class SelfPlayScheduler:
             }
         self._draw(steps)
 
-    def _watch_results(self, matches: Sequence[Match]) -> None:
+    def _warn_if_unbeaten(self, matches: Sequence[Match]) -> None:
         if any(match.score == 0 for match in matches):
             self._unbeaten = -math.inf
         self._unbeaten += len(matches)
         if self._unbeaten >= _ENOUGH_MATCHES:
             self._unbeaten = -math.inf
-            message = (
-                "No match has been lost, so elo means little. End a loss on a negative reward."
-            )
-            self._notify(Event("elo", message))
+            advice = "End a loss on a negative reward."
+            self._notify(Event("elo", f"No match has been lost, so elo means little. {advice}"))
 
     def _take_snapshots(self, step: int) -> None:
         for name, window in self._windows.items():
@@ -133,10 +124,8 @@ class SelfPlayScheduler:
     def _draw(self, step: int) -> None:
         self.opponents: dict[str, Opponent] = {}
         for name in (name for name, teams in self._teams.items() if teams != (self.team,)):
-            rng, window = (
-                seeds.generator(self._seed, "opponent", name, step),
-                self._windows.get(name),
-            )
+            rng = seeds.generator(self._seed, "opponent", name, step)
+            window = self._windows.get(name)
             self.opponents[name] = Opponent(name)
             if window and rng.random() >= self._settings.latest_share:
                 saved_at = list(window)[rng.integers(len(window))]
