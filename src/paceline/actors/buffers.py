@@ -29,9 +29,8 @@ def buffer_for(agent: Agent, config: RunConfig) -> Buffer:
         )
     agents = 1 if agent.spec.has_sparse_slots else agent.spec.max_agents
     if capacity < (least := 4 * config.envs * agents):
-        raise InputError(
-            f"{setting} is too small for {config.envs} envs. Make it at least {least}."
-        )
+        message = f"{setting} is too small for {config.envs} envs. Make it at least {least}."
+        raise InputError(message)
     return Buffer(capacity)
 
 

@@ -146,14 +146,12 @@ class LocalEnvs(CollectorFactory):
 
     def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> LocalCollector:
         assert self.pool is not None
-        memories = {name: agent.memory for name, agent in agents.items()}
-        for name, spec in self.pool.description.specs.items():
-            compile_acting(snapshot.policies[name], spec, memories[name], self.pool.envs, False)
+        pool, memories = self.pool, {name: agent.memory for name, agent in agents.items()}
+        for name, spec in pool.description.specs.items():
+            compile_acting(snapshot.policies[name], spec, memories[name], pool.envs, False)
         seed, first_round = self._seed("actions", steps), steps * _ROUNDS_PER_STEP
         lockstep = self._config.settings.pace != "realtime"
-        return LocalCollector(
-            self.pool, memories, snapshot, seed, self._thread, first_round, lockstep
-        )
+        return LocalCollector(pool, memories, snapshot, seed, self._thread, first_round, lockstep)
 
 
 class ClusterEnvs(CollectorFactory):

@@ -92,8 +92,7 @@ def evaluate(
     """Play whole episodes with a trained agent."""
     numbers = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
     given = options.settings(None, env_args, step_timeout=step_timeout, **numbers)
-    given |= {"checkpoint": checkpoint, "sample": sample, "video": video}
-    result = paceline.evaluate(run, env, **given)
+    result = paceline.evaluate(run, env, checkpoint=checkpoint, sample=sample, video=video, **given)
     text = (
         f"Return {number(result.return_mean)} +/- {number(result.return_std)} over "
         f"{len(result.returns)} episodes (from {number(min(result.returns))} to "

@@ -18,10 +18,10 @@ def _argument(help: str, metavar: str) -> Any:
 _ENV_HELP = "A Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
 _ALGOS = "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, dreamerv3, bc, or module:Class."
 
+_OPTIONAL_ENV_HELP = f"{_ENV_HELP} --config or --resume can supply it."
+
 Env = Annotated[str, _argument(_ENV_HELP, "ENV")]
-OptionalEnv = Annotated[
-    str | None, _argument(f"{_ENV_HELP} --config or --resume can supply it.", "[ENV]")
-]
+OptionalEnv = Annotated[str | None, _argument(_OPTIONAL_ENV_HELP, "[ENV]")]
 Run = Annotated[str, _argument("A run folder.", "RUN")]
 Runs = Annotated[list[str], _argument("Runs, sweeps, or folders of them.", "RUN...")]
 Algo = Annotated[str | None, _text(_ALGOS, "NAME")]

@@ -59,9 +59,8 @@ def final_samplers(parameters: Mapping[str, tuple[Lesson, ...]]) -> dict[str, Sa
 def _read_lessons(value: Any) -> tuple[Lesson, ...]:
     if isinstance(value, tuple) and value and isinstance(value[0], Lesson):
         return value
-    is_bare = isinstance(value, list) and any(
-        isinstance(x, Mapping) and "value" in x for x in value
-    )
+    items = value if isinstance(value, list) else []
+    is_bare = any(isinstance(x, Mapping) and "value" in x for x in items)
     if is_bare or (isinstance(value, Mapping) and {"lesson", "curriculum"} & value.keys()):
         raise SettingError("lessons go in a list under the key lessons.")
     if not (isinstance(value, Mapping) and "lessons" in value):

@@ -10,15 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from paceline.agents.agent import Algorithm
-from paceline.config import demos, metric_names, policies
+from paceline.config import demos, metric_names, policies, run_config
 from paceline.config.resuming import resumed
-from paceline.config.run_config import (
-    RUN_KEYS,
-    RunConfig,
-    algorithm_class,
-    mapping_rules_in,
-    split_settings,
-)
+from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
 from paceline.config.run_settings import RunSettings
 from paceline.envs.source import EnvSource
 from paceline.errors import InputError, suggestion
@@ -67,7 +61,8 @@ def resolve(
         raise
     for metric in resolved.settings.stop:
         metric_names.require_known(metric, resolved, "stop")
-    source = replace(resolved.source, mapping_rules=mapping_rules_in(resolved.to_config()))
+    rules = run_config.mapping_rules_in(resolved.to_config())
+    source = replace(resolved.source, mapping_rules=rules)
     warnings = *resolved.warnings, *_outgrown_schedules(resolved, stored or values)
     return replace(resolved, source=source, warnings=warnings)
 

@@ -145,9 +145,8 @@ def _require_same_env_kwargs(
         before = stored_values.fingerprints(stored[key])
         after = stored_values.fingerprints(stored_values.storable(value)) if before else before
         if sorted(before) != sorted(after):
-            warnings.append(
-                f"The env's argument {key} differs from the one that the run began with."
-            )
+            warning = f"The env's argument {key} differs from the one that the run began with."
+            warnings.append(warning)
 
 
 def _require_same(key: str, stored: Any, wanted: Any) -> None:

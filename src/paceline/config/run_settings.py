@@ -14,9 +14,8 @@ from paceline.settings.parts import RequiredPart
 from paceline.settings.values import Count, Real, Seconds, Share, Whole
 from paceline.workers.faults import Limits
 
-Pace = Annotated[
-    Literal["exact", "realtime", "serial"], BeforeValidator(lambda text: str(text).strip().lower())
-]
+_AnyCase = BeforeValidator(lambda text: str(text).strip().lower())
+Pace = Annotated[Literal["exact", "realtime", "serial"], _AnyCase]
 PathText = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)]
 
 
@@ -177,25 +176,8 @@ class RunSettings(Settings):
         return Limits(self.step_timeout, self.startup_timeout, self.warn_after, self.retry_time)
 
 
-CHANGEABLE_ON_RESUME = (
-    "steps",
-    "policy_steps",
-    "max_time",
-    "workers",
-    "cluster",
-    "device",
-    "stop",
-    "callbacks",
-    "report_every",
-    "max_instances",
-    "step_timeout",
-    "startup_timeout",
-    "stall_timeout",
-    "warn_after",
-    "retry_time",
-    "checkpoint_every",
-    "checkpoint_time",
-    "keep_checkpoints",
-    "save_replay",
-)
-"""The length of the run, its monitoring, and what depends on the machine."""
+_LENGTH_AND_MACHINE = "steps policy_steps max_time workers cluster device"
+_MONITORING = "stop callbacks report_every max_instances"
+_TIMEOUTS = "step_timeout startup_timeout stall_timeout warn_after retry_time"
+_SAVING = "checkpoint_every checkpoint_time keep_checkpoints save_replay"
+CHANGEABLE_ON_RESUME = tuple(f"{_LENGTH_AND_MACHINE} {_MONITORING} {_TIMEOUTS} {_SAVING}".split())

@@ -80,15 +80,14 @@ def check(
     step_timeout = RunSettings(step_timeout=step_timeout).step_timeout
     startup_timeout = startup_timeout or max(step_timeout, 10)
     task = SupervisedTask(RunSettings(step_timeout=step_timeout, startup_timeout=startup_timeout))
-    findings = Findings()
-    run = EnvCheck(source, task, findings)
+    run = EnvCheck(source, task)
     try:
         task.run(lambda: run.run(budget), close=run.pool.close)
     except ContractError as error:
-        findings.problems.append(str(error))
+        run.findings.problems.append(str(error))
     except _SeenEnough:
         pass
-    return findings
+    return run.findings
 
 
 class _SeenEnough(RunError):
@@ -96,8 +95,8 @@ class _SeenEnough(RunError):
 
 
 class EnvCheck:
-    def __init__(self, source: EnvSource, task: SupervisedTask, findings: Findings) -> None:
-        self._task, self._findings = task, findings
+    def __init__(self, source: EnvSource, task: SupervisedTask) -> None:
+        self._task, self.findings = task, Findings()
         inspected = EnvSource(functools.partial(CheckWrapper, source))
         self.pool = Pool(inspected, 1, 1, 0, replace(task.supervision, notify=self._on_event))
         self._step_seconds: list[float] = []
@@ -110,17 +109,17 @@ class EnvCheck:
             who = "The env" if is_alone else f"The policy {name}"
             count = f", for up to {spec.max_agents} agents"
             count = "" if is_alone or spec.has_sparse_slots else count
-            self._findings.facts.append(f"{who} has {spec}{count}.")
+            self.findings.facts.append(f"{who} has {spec}{count}.")
         ends_at = time.monotonic() + budget.max_time
         if description.can_reseed:
             self._check_seeds(ends_at - budget.max_time / 2)
         self._check_episodes(budget.steps, ends_at)
         median, slowest = statistics.median(self._step_seconds), max(self._step_seconds)
-        self._findings.facts.append(
+        self.findings.facts.append(
             f"A step takes {1000 * median:.3g} ms (the slowest, {1000 * slowest:.3g} ms)."
         )
         if median > 0.001:
-            self._findings.notes.append(
+            self.findings.notes.append(
                 f"One env gives at most {units.number(1 / median)} steps a second. Raise envs and "
                 "workers to go faster."
             )
@@ -132,7 +131,7 @@ class EnvCheck:
         for at, (once, again) in enumerate(zip(first, second, strict=True)):
             if not all(_are_same(once[name].rows, again[name].rows) for name in once):
                 where = "right after reset" if at == 0 else f"at step {at}"
-                self._findings.problems.append(
+                self.findings.problems.append(
                     "The seed is ignored: two episodes with the same seed and actions differ "
                     f"{where}, so runs will not repeat. Call super().reset(seed=seed), draw every "
                     "random number from self.np_random, np.random or random, and reset all state "
@@ -148,7 +147,7 @@ class EnvCheck:
             has_reward = has_reward or any(x.rows["reward"].any() for x in batch.segments.values())
             if episodes.count >= 3 and steps >= _ENOUGH_STEPS:
                 break
-        findings, limit = self._findings, self.pool.description.episode_limit
+        findings, limit = self.findings, self.pool.description.episode_limit
         if episodes.count:
             findings.facts.append(
                 f"Random play ended {episodes.count:,} episodes in {steps:,} steps, with mean "
@@ -178,9 +177,9 @@ class EnvCheck:
                 if key == STEP_SECONDS:
                     self._step_seconds.append(total / weight)
                 elif key.startswith(PROBLEM):
-                    self._findings.problems.append(key.removeprefix(PROBLEM))
+                    self.findings.problems.append(key.removeprefix(PROBLEM))
                 else:
-                    self._findings.notes.append(key.removeprefix(NOTE))
+                    self.findings.notes.append(key.removeprefix(NOTE))
             yield one
             if step == steps or (step and time.monotonic() > ends_at):
                 return
@@ -190,7 +189,7 @@ class EnvCheck:
             self._task.logger.event(event)
             return
         text = f"{event.facts['cause'].rstrip('.')}. {_FIXES[event.facts['fault']]}\n{event.stack}"
-        self._findings.problems.append(text.rstrip())
+        self.findings.problems.append(text.rstrip())
         if event.facts["call"] != "close":
             raise _SeenEnough
 

@@ -80,9 +80,8 @@ class EvaluationSetup:
         if isinstance(run, Result) and env is None and (own := run._config.source).name:
             env, env_kwargs = own.target, {**own.kwargs, **(env_kwargs or {})}
         if env is None and not config.get("env"):
-            raise InputError(
-                "This agent does not know its env. Name one with --env, or env= in Python."
-            )
+            fix = "Name one with --env, or env= in Python."
+            raise InputError(f"This agent does not know its env. {fix}")
         if not config and len(self.agents) > 1:
             config = {"policies": policies.read_entries(dict.fromkeys(self.agents))}
         source = _source(env, dict(env_kwargs or {}), config)
@@ -147,7 +146,6 @@ def _source(env: Any, kwargs: dict[str, Any], config: Mapping[str, Any]) -> EnvS
     if env is None or (stored and names.are_same(EnvSource.of(env, {}).name, config["env"])):
         return EnvSource.of(config["env"] if env is None else env, stored | kwargs)
     if stored and not kwargs:
-        console.warn(
-            f"Warning: This is another env, so the run's own {stored} is not passed to it."
-        )
+        warning = f"This is another env, so the run's own {stored} is not passed to it."
+        console.warn(f"Warning: {warning}")
     return EnvSource.of(env, kwargs)

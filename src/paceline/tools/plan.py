@@ -71,11 +71,7 @@ class Plan:
 
 
 def plan(
-    env: Any = None,
-    algo: Algo = None,
-    *,
-    config: StrPath | None = None,
-    **settings: Any,
+    env: Any = None, algo: Algo = None, *, config: StrPath | None = None, **settings: Any
 ) -> Plan:
     """Predict what `train` would do with the same arguments. Nothing is written."""
     began = time.monotonic() - _IMPORT_SECONDS
@@ -176,10 +172,8 @@ class Planner:
 
     def _time_learning(self, sample: Mapping[str, Segment]) -> float:
         """Seconds for each of the run's steps."""
-        shares = self._policy_map.shares
-        return sum(
-            shares[k] * self._time(self._learn(x, sample[k])) for k, x in self._learners.items()
-        )
+        seconds = {k: self._time(self._learn(x, sample[k])) for k, x in self._learners.items()}
+        return sum(share * seconds[name] for name, share in self._policy_map.shares.items())
 
     def _time(self, work: Iterator[float]) -> float:
         """Seconds for each step."""

@@ -26,9 +26,8 @@ class SupervisedTask:
         timeouts = settings.warn_after, settings.stall_timeout
         self._watchdog = Watchdog([self.thread], *timeouts, self.control, self.logger.event)
         # The envs print to standard error, because standard output is for the result.
-        self.supervision = Supervision(
-            settings.limits, self.logger.event, console.err.write, self.control.halt
-        )
+        show, halt = console.err.write, self.control.halt
+        self.supervision = Supervision(settings.limits, self.logger.event, show, halt)
 
     def run(self, work: Callable[[], T], close: Callable[[], None]) -> T:
         """`close` is called however `work` ends."""

@@ -149,7 +149,7 @@ class Remote:
         self.call, self._clock = self._actor.exchange.remote(*arguments), AwakeClock()
 
     def answer(self) -> Any:
-        """None if it has not come yet. Raises Lost."""
+        """None if it has not come yet. Raises NodeLost."""
         self._seconds_left -= self._clock.poll()
         try:
             answer = self._ray.get(self.call, timeout=0.001)

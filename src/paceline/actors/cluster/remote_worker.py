@@ -1,17 +1,16 @@
 """A node's part of a run: a supervised pool and a collector, which the trainer calls remotely."""
 
 import collections
+import pickle
 import threading
 import time
 from collections.abc import Mapping
 from concurrent import futures
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from paceline.actors.agent_slots import compile_acting
 from paceline.actors.collector import LocalCollector, RolloutBatch, burst_rounds
-from paceline.actors.policy_snapshot import Opponent, PolicySnapshot
+from paceline.actors.policy_snapshot import PolicySnapshot
 from paceline.core.events import Event
 from paceline.errors import InputError, RunError
 from paceline.nets import cache, runtime
@@ -68,9 +67,7 @@ class RemoteWorker:
             self._halt.set()
         if name:
             method = getattr(self, f"_{name}")
-            self._call = self._thread.submit(
-                "acting", lambda: method(*cloudpickle.loads(arguments))
-            )
+            self._call = self._thread.submit("acting", lambda: method(*pickle.loads(arguments)))
         is_done = bool(futures.wait([self._call], _ANSWER_SECONDS).done)
         error = self._call.exception() if is_done else None
         if error is not None and not isinstance(error, InputError | RunError):
@@ -126,11 +123,10 @@ class RemoteWorker:
             done += count
         batch = self._collector.cut()
         # The trainer knows the opponents' weights already.
-        matches = [
-            x._replace(opponents=tuple(Opponent(*y[:2]) for y in x.opponents))
-            for x in batch.matches
-        ]
-        return batch._replace(matches=matches), self._collector.seconds["acting"] - acting
+        for at, match in enumerate(batch.matches):
+            opponents = tuple(x._replace(policy=None) for x in match.opponents)
+            batch.matches[at] = match._replace(opponents=opponents)
+        return batch, self._collector.seconds["acting"] - acting
 
     def _close(self, is_hurried: bool) -> None:
         self._thread.begin("closing the envs", is_timed=False)

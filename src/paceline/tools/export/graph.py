@@ -80,11 +80,10 @@ class Graph:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """`function` applied to trees of values. Returns a tree of values."""
-        leaves, structure = jax.tree.flatten(arguments, is_leaf=_is_value)
+        leaves, structure = jax.tree.flatten(arguments)
         shapes = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in leaves]
-        traced, results = jax.make_jaxpr(function, return_shape=True)(
-            *jax.tree.unflatten(structure, shapes)
-        )
+        examples = jax.tree.unflatten(structure, shapes)
+        traced, results = jax.make_jaxpr(function, return_shape=True)(*examples)
         return jax.tree.unflatten(jax.tree.structure(results), follow(traced, leaves, self._apply))
 
     def model(self) -> Any:
@@ -97,9 +96,8 @@ class Graph:
         constants = [constant for constant in self._constants if constant.name in needed]
         graph = helper.make_graph(nodes[::-1], "policy", self._inputs, self._outputs, constants)
         versions = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": IR_VERSION}
-        model = helper.make_model(
-            graph, producer_name="paceline", producer_version=__version__, **versions
-        )
+        producer = {"producer_name": "paceline", "producer_version": __version__}
+        model = helper.make_model(graph, **producer, **versions)
         onnx.checker.check_model(model, full_check=True)
         return model
 
@@ -166,10 +164,6 @@ class Graph:
 
 def depends_on_batch(size: int) -> bool:
     return size > 0 and size % BATCH == 0
-
-
-def _is_value(node: Any) -> bool:
-    return isinstance(node, Tensor | Unsupported)
 
 
 def _declaration(name: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:

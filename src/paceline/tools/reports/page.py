@@ -108,26 +108,21 @@ def _sections(
 def _charts(
     groups: Sequence[Group], keys: Sequence[str], marks: Sequence[chart.Mark], is_main: bool
 ) -> Iterator[TitledChart]:
-    max_points, size = (
-        min(200, max(30, _POINTS_IN_A_CHART // len(groups))),
-        _LARGE if is_main else _SMALL,
-    )
+    max_points = min(200, max(30, _POINTS_IN_A_CHART // len(groups)))
+    size = _LARGE if is_main else _SMALL
     for key in keys:
         if series := _series(groups, key, max_points):
             end = math.inf if is_main else max(s.line.x[-1] for s in series)
             title, in_range = _TITLES.get(key, key), [mark for mark in marks if mark.x <= end]
-            yield TitledChart(
-                title, chart.draw(title, series, in_range, "steps", size, not is_main)
-            )
+            svg = chart.draw(title, series, in_range, "steps", size, may_be_log=not is_main)
+            yield TitledChart(title, svg)
     if is_main and (series := _return_by_time(groups, max_points)):
         title = "Training return, by the clock"
         yield TitledChart(title, chart.draw(title, series, (), "seconds", size))
 
 
 def _series(groups: Sequence[Group], key: str, max_points: int) -> list[chart.Series]:
-    lines = (
-        chart.line_of([run.records for run in group.runs], key, max_points) for group in groups
-    )
+    lines = (chart.line_of([run.records for run in x.runs], key, max_points) for x in groups)
     return [chart.Series(groups[rank].name, line, rank) for rank, line in enumerate(lines) if line]
 
 

@@ -32,7 +32,9 @@ def report(*runs: Any, out: StrPath | None = None, csv: StrPath | None = None) -
         out = "report.html"
     page_path = None if out is None else _target(out, "--out", ".html", ".htm")
     table_path = None if csv is None else _target(csv, "--csv", ".csv")
-    given = [one for run in runs for one in (run if _is_several(run) else [run])]
+    given: list[Any] = []
+    for run in runs:
+        given += run if isinstance(run, Iterable) and not isinstance(run, str | bytes) else [run]
     if not given:
         raise InputError("Name at least one run or sweep to report on.")
     found = find([_folder(run) for run in given])
@@ -45,10 +47,6 @@ def report(*runs: Any, out: StrPath | None = None, csv: StrPath | None = None) -
         _write(page_path, page.page(found, groups))
     console.flush()
     return next(path for path in (page_path, table_path) if path is not None)
-
-
-def _is_several(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, str | bytes)
 
 
 def _folder(run: Any) -> StrPath:

@@ -85,11 +85,11 @@ class JobQueue:
     def _start(self, job: Job, node: str) -> None:
         root = self._lock.folder()
         placed = job._replace(folder=root / job.name)  # The sweep's folder may have been renamed.
-        process = (
-            JobProcess(placed)
-            if self._cluster is None
-            else RemoteProcess(placed, self._cluster, node, self._cores, root / self._marker)
-        )
+        process: JobProcess | RemoteProcess
+        if self._cluster is None:
+            process = JobProcess(placed)
+        else:
+            process = RemoteProcess(placed, self._cluster, node, self._cores, root / self._marker)
         self._running.append((job, node, process))
         self._folders[job.name] = placed.folder
 

@@ -39,7 +39,7 @@ class JobActor:
 
 
 class RemoteProcess:
-    """Like `JobProcess`, but `poll` raises Lost if the node is lost."""
+    """Like `JobProcess`, but `poll` raises NodeLost if the node is lost."""
 
     def __init__(self, job: Job, cluster: Cluster, node: str, cpus: int, marker: Path) -> None:
         """`marker` is a file that a node can see only if it shares this machine's disk."""

@@ -140,9 +140,8 @@ class _Plan:
         self.settings = settings = SweepSettings(**options)
         if "seed" in self.fixed or "seed" in ranges:
             raise SettingError("A sweep's runs get their seeds from seeds. Leave out seed.", "seed")
-        if settings.samples > 1 and not any(
-            isinstance(x, space.RandomRange) for x in ranges.values()
-        ):
+        is_random = any(isinstance(x, space.RandomRange) for x in ranges.values())
+        if settings.samples > 1 and not is_random:
             message = "samples has no effect without a random range. Use seeds."
             raise SettingError(message, "samples")
         for key in ranges.keys() & self.fixed.keys():

@@ -47,8 +47,9 @@ class Trial:
 
     @property
     def error(self) -> str:
-        """One line on the first of its runs that failed."""
-        return next((_error_summary(run.error) for run in self.runs if run.error), "")
+        """The first line of its first failed run's error, or for a traceback the last line."""
+        error = next((run.error for run in self.runs if run.error), "")
+        return error and error.splitlines()[-1 if error.startswith("Traceback") else 0]
 
     @property
     def mean(self) -> float | None:
@@ -110,9 +111,8 @@ class Results:
     def __str__(self) -> str:
         keys = list(self.trials[0].settings)
         rows = [["Trial", *keys, self.metric, "95% interval", "Seeds"]]
-        if has_stops := _minimizes_cost(self.metric, self.mode) or any(
-            x.stopped for x in self.trials
-        ):
+        has_stops = _minimizes_cost(self.metric, self.mode) or any(x.stopped for x in self.trials)
+        if has_stops:
             rows[0].append("Met a condition")
         for trial in self.trials:
             values = (format_value(trial.settings.get(key)) for key in keys)
@@ -140,11 +140,6 @@ def format_value(value: Any) -> str:
 
 def trial_title(name: str, settings: Mapping[str, Any]) -> str:
     return " ".join([name, *(f"{key}={format_value(value)}" for key, value in settings.items())])
-
-
-def _error_summary(error: str) -> str:
-    """The first line, or for a traceback the last."""
-    return error.splitlines()[-1 if error.startswith("Traceback") else 0]
 
 
 def csv_cell(value: Any) -> Any:
