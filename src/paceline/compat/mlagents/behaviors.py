@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+from paceline.algos.shared.settings import REWARD_MODELS
 from paceline.compat.mlagents import reward_signals, schema
 from paceline.compat.mlagents.reader import Reader
 
@@ -26,9 +27,8 @@ class BehaviorConfig(NamedTuple):
 def translate(reader: Reader, values: Any, path: str) -> BehaviorConfig:
     block = reader.read(schema.Behavior, values, path)
     reader.note_ignored(block, "learning always runs in parallel with the game", "threaded")
-    reader.note_ignored(
-        block, "steps reach the learner one by one, not in trajectories", "time_horizon"
-    )
+    reason = "steps reach the learner one by one, not in trajectories"
+    reader.note_ignored(block, reason, "time_horizon")
     reader.note_ignored(block, "results go to results_dir", "output_path")
     reader.note_ignored(block, "Paceline learns with JAX", "framework")
     if block.init_path and block.init_path.endswith(".pt"):
@@ -36,21 +36,21 @@ def translate(reader: Reader, values: Any, path: str) -> BehaviorConfig:
         raise reader.error_at(f"{path}.init_path", problem)
 
     rewards = reward_signals.translate(reader, block, path)
+    has_models = any(name in rewards for name in REWARD_MODELS)
     network = reader.read(schema.Network, block.network_settings, f"{path}.network_settings")
     if network.goal_conditioning_type != "none":
-        reader.note_ignored(
-            network, "goals are read like any other observation", "goal_conditioning_type"
-        )
+        reason = "goals are read like any other observation"
+        reader.note_ignored(network, reason, "goal_conditioning_type")
     subpath = f"{path}.hyperparameters"
     if is_sac := block.trainer_type == "sac":
         off_policy = reader.read(schema.OffPolicy, block.hyperparameters, subpath)
-        algorithm = _sac(reader, off_policy, rewards.has_models, block.max_steps)
+        algorithm = _sac(reader, off_policy, has_models, block.max_steps)
     else:
         on_policy = reader.read(schema.OnPolicy, block.hyperparameters, subpath)
-        algorithm = _ppo(reader, on_policy, rewards.has_models, block.max_steps)
+        algorithm = _ppo(reader, on_policy, has_models, block.max_steps)
     if algorithm["batch_size"] > algorithm["replay_size" if is_sac else "rollout_steps"]:
         raise reader.error_at(f"{subpath}.batch_size", "batch_size is over buffer_size. Lower it.")
-    algorithm |= rewards.settings | {
+    algorithm |= rewards | {
         "algo": block.trainer_type,
         "hidden": [network.hidden_units] * network.num_layers,
         "activation": "silu",

@@ -1,6 +1,5 @@
 """ML-Agents' console line and TensorBoard tags, for each behaviour."""
 
-import math
 import statistics
 import time
 from collections.abc import Mapping
@@ -123,7 +122,7 @@ class SummaryCallback:
         path = self._folder / behaviour / file.name
         try:
             path.parent.mkdir(exist_ok=True)
-            append(path, file.scalars(step, {k: x for k, x in tags.items() if math.isfinite(x)}))
+            append(path, file.scalars(step, tags))
         except OSError as error:
             console.warn(f"Warning: Cannot write {path}: {error.strerror}. Going on.")
 

@@ -47,9 +47,8 @@ def _learn(file: str | None, flags: Flags, overrides: Mapping[str, Any]) -> None
     for note in request.notes:
         console.warn(f"Note: {note}")
     settings, folder = _overridden(request.settings, overrides), RunFolder(request.out)
-    for path in filter(
-        None, (request.out if request.resume else None, settings["initialize_from"])
-    ):
+    sources = request.out if request.resume else None, settings["initialize_from"]
+    for path in filter(None, sources):
         if any(RunFolder(path).root.glob("*/*.pt")) and not RunFolder(path).config.exists():
             raise InputError(
                 f"{path} was trained by mlagents-learn, whose PyTorch checkpoints Paceline cannot "

@@ -68,9 +68,8 @@ def _lessons(reader: Reader, listed: Any, path: str) -> dict[str, Any]:
 def _criteria(reader: Reader, values: Any, path: str) -> dict[str, Any]:
     criteria = reader.read(schema.Criteria, values, path)
     if criteria.signal_smoothing and criteria.measure == "reward":
-        reader.note_ignored(
-            criteria, "the mean of min_lesson_length episodes is used", "signal_smoothing"
-        )
+        reason = "the mean of min_lesson_length episodes is used"
+        reader.note_ignored(criteria, reason, "signal_smoothing")
     if criteria.require_reset:
         reader.note("require_reset", "episodes continue, and the game decides when to read values")
     if criteria.measure == "progress" and not 0 <= criteria.threshold <= 1:

@@ -50,10 +50,8 @@ def read(file: str | None, flags: Flags) -> LearnRequest:
         in_file = reader.mapping(getattr(top, name), name)
         return reader.read(kind, {**in_file, **flags.get(name, {})}, name)
 
-    env, engine = (
-        section(schema.EnvBlock, "env_settings"),
-        section(schema.Engine, "engine_settings"),
-    )
+    env = section(schema.EnvBlock, "env_settings")
+    engine = section(schema.Engine, "engine_settings")
     saving = section(schema.CheckpointBlock, "checkpoint_settings")
     others = {"debug": top.debug, "train_model": saving.train_model, **flags.get("flags", {})}
     _note_ignored(reader, env, section(schema.Torch, "torch_settings"), others)
@@ -112,14 +110,12 @@ def _note_ignored(
     reader: Reader, env: schema.EnvBlock, torch: schema.Torch, others: Mapping[str, Any]
 ) -> None:
     limits = "max_lifetime_restarts", "restarts_rate_limit_n", "restarts_rate_limit_period_s"
-    reader.note_ignored(
-        env, "a game is restarted for as long as it makes progress in between", *limits
-    )
+    reason = "a game is restarted for as long as it makes progress in between"
+    reader.note_ignored(env, reason, *limits)
     if env.env_path is None and env.timeout_wait != schema.EnvBlock().timeout_wait:
         reader.note("timeout_wait", "the Editor gets ten minutes to start, and may be paused")
-    reader.note_ignored(
-        torch, "JAX uses a GPU if it has one, unless given --set device=cpu", "device"
-    )
+    reason = "JAX uses a GPU if it has one, unless given --set device=cpu"
+    reader.note_ignored(torch, reason, "device")
     if env.env_path is None and (env.env_args or env.base_port != schema.EnvBlock().base_port):
         reason = "the Editor is not started from here, and connects to port 5004"
         reader.note_ignored(env, reason, "env_args", "base_port")

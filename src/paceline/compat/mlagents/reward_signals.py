@@ -1,6 +1,6 @@
 """Translates a behaviour's `reward_signals` and `behavioral_cloning` to a policy's settings."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from paceline.compat.mlagents import schema
 from paceline.compat.mlagents.reader import Reader
@@ -12,13 +12,7 @@ _KINDS: dict[str, type[schema.LearnedSignal]] = {
 }
 
 
-class RewardConfig(NamedTuple):
-    settings: dict[str, Any]
-    has_models: bool
-    """Whether any reward is learned: by GAIL, curiosity or RND."""
-
-
-def translate(reader: Reader, block: schema.Behavior, path: str) -> RewardConfig:
+def translate(reader: Reader, block: schema.Behavior, path: str) -> dict[str, Any]:
     subpath = f"{path}.reward_signals"
     signals = reader.read(schema.Signals, block.reward_signals or {"extrinsic": {}}, subpath)
     reward = reader.read(schema.Signal, signals.extrinsic, f"{subpath}.extrinsic")
@@ -42,7 +36,7 @@ def translate(reader: Reader, block: schema.Behavior, path: str) -> RewardConfig
         raise reader.error_at(subpath, "there is nothing to learn from. Give a reward a strength.")
     if len(paths := list(dict.fromkeys(paths))) > 1:
         reader.note("a separate demo_path for gail and cloning", "each learns from both files")
-    return RewardConfig(settings | {"demos": paths}, bool(learned))
+    return settings | {"demos": paths}
 
 
 def _reward_model(
@@ -53,12 +47,9 @@ def _reward_model(
         reader.note(f"a reward signal's {key}", "it reads observations as its behavior does")
     is_legacy = signal.network_settings is None and signal.encoding_size
     width = signal.encoding_size if is_legacy else network.hidden_units
-    return {
-        name: signal.strength,
-        f"{name}_gamma": signal.gamma,
-        f"{name}_lr": signal.learning_rate,
-        f"{name}_hidden": [width] * max(1, network.num_layers),
-    }
+    hidden = [width] * max(1, network.num_layers)
+    own = {"gamma": signal.gamma, "lr": signal.learning_rate, "hidden": hidden}
+    return {name: signal.strength} | {f"{name}_{key}": value for key, value in own.items()}
 
 
 def _cloning(reader: Reader, given: schema.Cloning) -> dict[str, Any]:

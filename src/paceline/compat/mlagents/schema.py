@@ -15,6 +15,7 @@ def _lower(value: Any) -> Any:
 _AnyCase = BeforeValidator(_lower)
 Text = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, int | float) else x)]
 Decay = Annotated[Literal["linear", "constant"], _AnyCase]
+SamplerType = Literal["constant", "uniform", "gaussian", "multirangeuniform"]
 Encoder = Literal["simple", "nature_cnn", "resnet", "match3", "fully_connected"]
 
 
@@ -138,9 +139,7 @@ class SelfPlayBlock(Settings):
 
 
 class SamplerBlock(Settings):
-    sampler_type: Annotated[
-        Literal["constant", "uniform", "gaussian", "multirangeuniform"], _AnyCase
-    ]
+    sampler_type: Annotated[SamplerType, _AnyCase]
     sampler_parameters: Any
 
 

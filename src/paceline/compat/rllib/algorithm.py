@@ -209,9 +209,15 @@ class Algorithm:
         }
         if session.state.address and not settings.get("offline") and settings["workers"]:
             settings["cluster"] = session.state.address
+        # Offline, `Trainer` warns of an epsilon that it is given. RLlib's default is not the user's
+        # choice, and compute_single_action still explores by it, so it is set afterwards.
+        is_chosen = self._options.get("epsilon") or self._options.get("exploration_config")
+        epsilon = settings.pop("epsilon", None) if "offline" in settings and not is_chosen else None
         out = None if weights else self.logdir
         with translation.errors_with_rllib_names(self.config.name):
             self._trainer = Trainer(env, out=out, force=bool(out), progress=False, **settings)
+        if epsilon is not None:
+            self._trainer.agent.set(epsilon=epsilon)
         self._plan, self._episodes, self._restored, self._totals = plan, episodes, totals, totals
         self._reports, self._agent = iter(self._trainer), None
 

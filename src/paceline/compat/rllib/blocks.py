@@ -38,9 +38,8 @@ def check_keys(given: Any, owner: str, *keys: str, ignored: tuple[str, ...] = ()
 
 
 def replay_buffer(opts: Options, may_prioritize: bool) -> dict[str, Any]:
-    given = {
-        k.removeprefix("prioritized_replay_"): x for k, x in opts["replay_buffer_config"].items()
-    }
+    config = opts["replay_buffer_config"]
+    given = {key.removeprefix("prioritized_replay_"): x for key, x in config.items()}
     ignored = "eps", "_enable_replay_buffer_api", "worker_side_prioritization"
     keys = "type", "capacity", "alpha", "beta", "prioritized_replay"
     check_keys(given, "replay_buffer_config", *keys, ignored=(*ignored, "replay_sequence_length"))

@@ -76,12 +76,15 @@ def inside(folder: StrPath) -> list[Checkpoint]:
 
 def write(path: StrPath, agent: Agent, config: AlgorithmConfig, totals: Totals) -> Checkpoint:
     folder = Path(path).expanduser().absolute()
+    options = config.to_dict()
+    if callable(env := options["env"]) and names.UNSTORED not in (name := names.name_of(env)):
+        options["env"] = name.replace(":", ".")  # RLlib accepts a class's dotted name as an env.
     state = {
         "version": FORMAT_VERSION,
         "algorithm": config.name,
         "saved_at": time.time(),
         "totals": totals._asdict(),
-        "config": _encoded(_with_env_named(config.to_dict())),
+        "config": _encoded(options),
     }
     agent.save(folder / _AGENT)
     write_atomically(folder / _STATE, json.dumps(state, indent=1).encode())
@@ -109,22 +112,13 @@ def _read_one(folder: Path) -> SavedAlgorithm:
         state = dict(json.loads(path.read_bytes(), object_hook=_decoded))
         check_version(state.get("version"), path)
         totals, saved_at = Totals(**state["totals"]), float(state.get("saved_at", 0))
-        return SavedAlgorithm(
-            folder / _AGENT, state["algorithm"], totals, dict(state["config"]), saved_at
-        )
+        options = dict(state["config"])
+        return SavedAlgorithm(folder / _AGENT, state["algorithm"], totals, options, saved_at)
     except InputError:
         raise
     except (OSError, ValueError, TypeError, KeyError):
-        raise InputError(
-            f"{path} is damaged. Give another checkpoint. paceline.load still reads its {_AGENT}."
-        ) from None
-
-
-def _with_env_named(options: dict[str, Any]) -> dict[str, Any]:
-    """An env class is stored as its dotted name, which RLlib also accepts as an env."""
-    if callable(env := options["env"]) and names.UNSTORED not in (name := names.name_of(env)):
-        return options | {"env": name.replace(":", ".")}
-    return options
+        fix = f"Give another checkpoint. paceline.load still reads its {_AGENT}."
+        raise InputError(f"{path} is damaged. {fix}") from None
 
 
 def _encoded(value: Any) -> Any:

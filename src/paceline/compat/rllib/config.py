@@ -40,9 +40,8 @@ class AlgorithmConfig:
         known = {kind.name: kind for kind in AlgorithmConfig.__subclasses__()}
         if not isinstance(name, str) or name not in known:
             hint = " A3C runs as IMPALA." if name in ("IMPALA", "APPO") else ""
-            raise InputError(
-                f"There is no algorithm {name!r} here. Choose from {', '.join(known)}.{hint}"
-            )
+            choices = ", ".join(known)
+            raise InputError(f"There is no algorithm {name!r} here. Choose from {choices}.{hint}")
         return known[name]
 
     def update_from_dict(self, config_dict: Mapping[str, Any]) -> Self:

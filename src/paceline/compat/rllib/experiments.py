@@ -60,11 +60,6 @@ def _tuner(name: str, block: Any, out: StrPath) -> Tuner:
         checkpoint_frequency=given.checkpoint_freq,
         checkpoint_at_end=given.checkpoint_at_end,
     )
-    return Tuner(
-        given.run,
-        param_space={**env, **config},
-        tune_config=TuneConfig(num_samples=given.num_samples),
-        run_config=RunConfig(
-            name, stop=given.stop, storage_path=given.local_dir or out, checkpoint_config=saving
-        ),
-    )
+    folder, tune = given.local_dir or out, TuneConfig(num_samples=given.num_samples)
+    run = RunConfig(name, stop=given.stop, storage_path=folder, checkpoint_config=saving)
+    return Tuner(given.run, param_space={**env, **config}, tune_config=tune, run_config=run)

@@ -84,11 +84,8 @@ def translate(name: str, opts: Options, offset: int = 0) -> TrainerPlan:
     """`opts` comes from `checked`. Schedules continue from step `offset`, as after a restore."""
     asked, envs_per_worker = opts["num_rollout_workers"], opts["num_envs_per_worker"]
     workers = options.DEFAULT_WORKERS.get(name, 0) if asked is None else asked
-    settings = {
-        "envs": max(1, workers) * envs_per_worker,
-        "seed": opts["seed"] or 0,
-        "preset": False,
-    }
+    envs = max(1, workers) * envs_per_worker
+    settings = {"envs": envs, "seed": opts["seed"] or 0, "preset": False}
     # Unless 0 workers are asked for, use at least one: an env that hangs in it can be replaced.
     settings |= {"workers": max(1, workers) if asked is None else asked, "gamma": opts["gamma"]}
     if opts["sample_timeout_s"]:
@@ -194,9 +191,7 @@ def _simple_q(opts: Options, offset: int) -> dict[str, Any]:
         first, last = given.get("initial_epsilon", 1.0), given.get("final_epsilon", 0.02)
         epsilon = [(start, first), (end, last)]
     settings = blocks.network(opts, opts["model"]) | _replay(opts)
-    settings |= blocks.replay_buffer(
-        opts, may_prioritize="dueling" in opts
-    )  # DQN, and not SimpleQ.
+    settings |= blocks.replay_buffer(opts, may_prioritize="dueling" in opts)  # Only DQN has that.
     return settings | {
         "algo": "simpleq",
         "lr": blocks.scheduled("lr", opts["lr_schedule"] or opts["lr"], offset),
