@@ -95,9 +95,8 @@ class ActionCodec:
             self._leaves.append((leaf, slice(start, start + leaf.size)))
         self._env_low = np.array([x for leaf in boxes for x in leaf.low], np.float64)
         self._env_high = np.array([x for leaf in boxes for x in leaf.high], np.float64)
-        self._starts = np.array(
-            [x for leaf in leaves if leaf.kind != "Box" for x in leaf.low], np.int64
-        )
+        starts = [x for leaf in leaves if leaf.kind != "Box" for x in leaf.low]
+        self._starts = np.array(starts, np.int64)
         has_low, has_high = np.isfinite(self._env_low), np.isfinite(self._env_high)
         low = np.where(has_low, self._env_low, np.where(has_high, self._env_high - 2, -1))
         high = np.where(has_high, self._env_high, low + 2)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, cast
+from typing import Any, Literal, cast, get_args
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from paceline.errors import InputError
 Kind = Literal["Box", "Discrete", "MultiDiscrete", "MultiBinary", "Sequence", "Dict", "Tuple"]
 Path = tuple[str | int, ...]
 
-_KINDS = ("Box", "Discrete", "MultiDiscrete", "MultiBinary", "Sequence", "Dict", "Tuple")
+
 _USUAL_MAX_LENGTH = 32
 _AS_GOOD_AS_INFINITE = 1e30  # Envs often write float32's largest value to mean "no bound".
 
@@ -96,7 +96,7 @@ def describe(space: Any, role: Literal["observation", "action"]) -> Space:
     if isinstance(space, Space):
         return space
     names = [cls.__name__ for cls in type(space).__mro__]
-    kind = cast("Kind | None", next((name for name in names if name in _KINDS), None))
+    kind = cast("Kind | None", next((name for name in names if name in get_args(Kind)), None))
     if kind == "Sequence" and role == "observation" and hasattr(space.feature_space, "low"):
         # Padded with rows of zeros. A last column of ones tells the real rows from those.
         padded = getattr(space, "max_length", _USUAL_MAX_LENGTH), space.feature_space.low.size + 1

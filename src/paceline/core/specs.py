@@ -75,14 +75,13 @@ class Spec:
     @cached_property
     def row_dtype(self) -> np.dtype[np.void]:
         """An observation, with the reward that came with it. `core.rows` explains the fields."""
-        obs = [(name, _stored_dtype(leaf), leaf.shape) for name, leaf in self.inputs.items()]
         fields: list[Any] = [
             *((name, np.int32) for name in ("env", "agent", "group", "team")),
             ("reward", np.float32, (self.streams,)),
             ("group_reward", np.float32),
             ("status", np.uint8),
             ("mask", np.bool_, (sum(self.branches),)),
-            *obs,
+            *((name, _stored_dtype(leaf), leaf.shape) for name, leaf in self.inputs.items()),
         ]
         return np.dtype(fields, align=True)
 
@@ -121,7 +120,7 @@ def _decision_dtype(action: np.dtype[np.void], memory: int) -> np.dtype[np.void]
 
 
 def _stored_dtype(leaf: Space) -> type[np.generic]:
-    if leaf.kind in ("Discrete", "MultiDiscrete"):
+    if leaf.is_categorical:
         return np.int32
     is_small = leaf.kind == "MultiBinary" or leaf.dtype in ("uint8", "bool")
     return np.uint8 if is_small else np.float32

@@ -1,5 +1,6 @@
 """Reads any kind of episode file. The kind is detected from the file's first bytes."""
 
+import functools
 import os
 import stat
 import warnings
@@ -43,9 +44,8 @@ def read_episodes(
         raise InputError("actions_in_input_normalized should be True, False or None.")
     spec = None if action_space is None else Spec.from_spaces(observation_space, action_space)
     paths = [path] if isinstance(path, str | os.PathLike) else path
-    return read(
-        paths, spec, policy, actions_in_input_normalized, lambda x: warnings.warn(x, stacklevel=4)
-    )
+    warn = functools.partial(warnings.warn, stacklevel=3)
+    return read(paths, spec, policy, actions_in_input_normalized, warn)
 
 
 def read(

@@ -153,17 +153,15 @@ def _steps(batch: JsonBatch, spec: Spec, episodes: dict[Any, int]) -> tuple[Arra
         arrays = columns.leaves(name, batch.column(name), spec.observations, count)
         for key, x in zip(spec.inputs, arrays, strict=True):
             rows[key][:, at] = x
-    if "obs.action_mask" in spec.inputs and rows["obs.action_mask"][0, 0].size == sum(
-        spec.branches
-    ):
+    mask = spec.inputs.get("obs.action_mask")
+    if mask is not None and mask.size == sum(spec.branches):
         rows["mask"] = rows["obs.action_mask"].reshape(count, 2, -1) > 0
     chosen = columns.leaves("actions", batch.column("actions"), spec.actions, count)
     timed_out = _timed_out(batch.plain("infos"), count)
     terminated = (batch.numbers(batch.done_column, count) != 0) & ~timed_out
     truncated = (batch.numbers("truncateds", count) != 0) | timed_out
-    rows["status"][:, 1] = np.select(
-        [terminated, truncated], [Status.TERMINATED, Status.TRUNCATED], Status.MIDDLE
-    )
+    endings = [Status.TERMINATED, Status.TRUNCATED]
+    rows["status"][:, 1] = np.select([terminated, truncated], endings, Status.MIDDLE)
     rows["reward"][:, 1, 0] = columns.as_floats("rewards", rewards)
     ids = zip(*(_labels(batch, name, count) for name in ("eps_id", "agent_index")), strict=True)
     rows["env"] = np.array([episodes.setdefault(key, len(episodes)) for key in ids])[:, None]

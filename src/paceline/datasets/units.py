@@ -25,10 +25,8 @@ def in_env_units(actions: Array, leaf: Space, are_normalized: bool | None) -> Ar
             flat = low + (flat.astype(np.float64) + 1) * (high - low) / 2
         return flat.reshape(actions.shape)
     slack = (high - low) / 2  # RLlib stores actions before it clips them.
-    if (
-        len(flat) >= _MIN_ROWS_TO_JUDGE
-        and ((flat < low - slack) | (flat > high + slack)).mean() > 0.5
-    ):
+    is_far = (flat < low - slack) | (flat > high + slack)
+    if len(flat) >= _MIN_ROWS_TO_JUDGE and is_far.mean() > 0.5:
         hint = f" (set {_OPTION} if they are normalised to [-1, 1])" if _is_scaled(leaf) else ""
         raise ColumnError(f"most actions are far outside {leaf}{hint}")
     return actions

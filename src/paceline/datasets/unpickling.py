@@ -26,7 +26,7 @@ _VALUES = {
     *("BINBYTES", "SHORT_BINBYTES", "BINBYTES8", "BYTEARRAY8"),
 }
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
-_NO_OPS = {"PROTO", "FRAME", "READONLY_BUFFER"}
+_NO_OPS = {"PROTO", "FRAME", "READONLY_BUFFER", "STOP"}
 
 
 class PackingError(ValueError):
@@ -114,7 +114,7 @@ def _interpret(data: bytes) -> Any:
         elif name == "BUILD":
             stack[-2].state = stack[-1]
             stack.pop()
-        elif name not in (*_NO_OPS, "STOP"):
+        elif name not in _NO_OPS:
             raise PackingError(f"is a pickle with the instruction {name}, which no array needs")
     return stack.pop()
 

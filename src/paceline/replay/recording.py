@@ -82,10 +82,8 @@ class Recording:
         return Segment(self.rows, decisions)
 
     def require_same_spaces(self, spec: Spec, whose: str) -> None:
-        for part, ours, theirs in (
-            ("observations", self.spec.observations, spec.observations),
-            ("actions", self.spec.actions, spec.actions),
-        ):
+        for part in "observations", "actions":
+            ours, theirs = getattr(self.spec, part), getattr(spec, part)
             if not ours.is_like(theirs):
                 raise InputError(
                     f"{self.source} has {part} of {ours}, and {whose} has {theirs}. Use a "

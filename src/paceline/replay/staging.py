@@ -79,9 +79,7 @@ class Staging:
         self._added = self._dropped = 0
         self._assigners: dict[Hashable, SlotAssigner] = {}
         self._latest: dict[EnvSlot, PendingStep] = {}
-        self._stored: dict[
-            EnvSlot, tuple[PendingStep, Array]
-        ] = {}  # The last step stored, and the memory.
+        self._stored: dict[EnvSlot, tuple[PendingStep, Array]] = {}  # The last step, and memory.
 
     def add(
         self,
@@ -95,9 +93,8 @@ class Staging:
         next_mask: Any,
     ) -> None:
         (env, agent), reward = who, _number(reward)
-        assigner = self._assigners.get(env) or self._assigners.setdefault(
-            env, SlotAssigner(len(self._assigners))
-        )
+        if (assigner := self._assigners.get(env)) is None:
+            assigner = self._assigners[env] = SlotAssigner(len(self._assigners))
         slot = assigner.slot(agent, is_last=status != Status.MIDDLE)
         last = self._latest.get(slot)
         was_running = last is not None and last.status == Status.MIDDLE
@@ -111,18 +108,16 @@ class Staging:
         mask, action, next_obs, next_mask = trees.copy((mask, action, next_obs, next_mask))
         values = obs, mask, action, reward, status, next_obs, next_mask
         place = slot, int(agent is not None), assigner.round
-        self._latest[slot] = PendingStep(
-            self._added, *place, *values, last.number if last and continues else None
-        )
+        follows = last.number if last and continues else None
+        self._latest[slot] = PendingStep(self._added, *place, *values, follows)
         self._added += 1
         self._dropped += len(self.waiting) == self.waiting.maxlen
         self.waiting.append(self._latest[slot])
 
     def skip_reset_step(self, env: Hashable, obs: Any) -> bool:
         """Whether `obs` is the final observation of the env's last episode. True only once."""
-        last = (
-            self._latest.get((self._assigners[env].number, 0)) if env in self._assigners else None
-        )
+        assigner = self._assigners.get(env)
+        last = self._latest.get((assigner.number, 0)) if assigner else None
         if last is None or last.status == Status.MIDDLE or not trees.are_equal(obs, last.next_obs):
             return False
         del self._latest[last.slot]
@@ -146,9 +141,8 @@ class Staging:
         row_decisions["round"] = np.array([step.round for step in steps])[:, None] + [0, 1]
         has_mask = np.array([step.mask is not None for step in steps])
         dropped, self._dropped = self._dropped, 0
-        return StagedSteps(
-            Segment(rows[is_kept], row_decisions[is_kept]), before["mask"], has_mask, dropped
-        )
+        segment = Segment(rows[is_kept], row_decisions[is_kept])
+        return StagedSteps(segment, before["mask"], has_mask, dropped)
 
     def _continuity(self, steps: list[PendingStep]) -> Array:
         """Whether each step continues its slot's previous one. False if that one was dropped."""

@@ -282,9 +282,8 @@ class ReplayStorage:
             view = Segment(self._rows[slot : slot + size], self._decisions[slot : slot + size])
             blocks.append(Block(start, view))
             start += size
-        self._shared_blocks = [ref for ref in self._shared_blocks if ref()] + [
-            weakref.ref(b) for b in blocks
-        ]
+        self._shared_blocks = [ref for ref in self._shared_blocks if ref()]
+        self._shared_blocks += map(weakref.ref, blocks)
         counters = {"start": self._start, "steps": self.steps}
         counters |= {"taken_end": self.cursor.rows, "taken_steps": self.cursor.steps}
         ids = None if self._priorities is None else np.arange(self._start, self._end)
@@ -328,10 +327,8 @@ class ReplayStorage:
         """For each new row: the id of its agent's previous row, and whether the two make a step."""
         earlier, is_step = [], []
         agent_slots = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
-        statuses = rows["status"].tolist()
-        for row_id, (agent_slot, status) in enumerate(
-            zip(agent_slots, statuses, strict=True), self._end
-        ):
+        slots_and_statuses = zip(agent_slots, rows["status"].tolist(), strict=True)
+        for row_id, (agent_slot, status) in enumerate(slots_and_statuses, self._end):
             latest, was_running = self._latest.get(agent_slot, (NO_ROW, False))
             earlier.append(latest)
             is_step.append(was_running and Status.FIRST < status < Status.LOST)

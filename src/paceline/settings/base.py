@@ -107,9 +107,8 @@ def refuse_search_range(key: str, value: Any) -> None:
 def _is_search_range(value: Any) -> bool:
     if isinstance(value, Mapping):
         ranges = (v for k, v in value.items() if k in _SEARCH_WORDS and isinstance(v, list | tuple))
-        return (len(value) == 1 and any(ranges)) or any(
-            isinstance(item, Mapping) and "grid_search" in item for item in value.values()
-        )
+        has_grid = any(isinstance(x, Mapping) and "grid_search" in x for x in value.values())
+        return (len(value) == 1 and any(ranges)) or has_grid
     if isinstance(value, str):
         return "(" in value and value.partition("(")[0].removeprefix("tune.") in _SEARCH_WORDS
     return type(value).__module__.startswith("ray.tune")

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, Self
 
-from pydantic import GetCoreSchemaHandler, TypeAdapter, ValidationError, model_validator
+from pydantic import TypeAdapter, ValidationError, model_validator
 from pydantic_core import core_schema
 
 from paceline.settings.base import SettingError, Settings
@@ -33,9 +33,8 @@ class Schedule(Settings):
 
     def over(self, run_steps: int) -> "Schedule":
         """This schedule with its length in absolute steps."""
-        steps = self.steps or max(
-            1, round((self.fraction or 1.0) * (run_steps - (self.after or 0)))
-        )
+        remaining = run_steps - (self.after or 0)
+        steps = self.steps or max(1, round((self.fraction or 1.0) * remaining))
         return Schedule(start=self.start, end=self.end, steps=steps, after=self.after)
 
     def at(self, step: int) -> float:
@@ -51,12 +50,9 @@ class Changeable:
     kind: Any
     may_be_off: bool = False
 
-    def __get_pydantic_core_schema__(
-        self, source: Any, handler: GetCoreSchemaHandler
-    ) -> core_schema.CoreSchema:
-        return core_schema.no_info_plain_validator_function(
-            self._validate, serialization=core_schema.plain_serializer_function_ser_schema(_dump)
-        )
+    def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> core_schema.CoreSchema:
+        dump = core_schema.plain_serializer_function_ser_schema(_dump)
+        return core_schema.no_info_plain_validator_function(self._validate, serialization=dump)
 
     def _validate(self, value: Any) -> float | Schedule | None:
         if value is None and self.may_be_off:

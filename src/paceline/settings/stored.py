@@ -37,8 +37,7 @@ def storable(value: Any, depth: int = 0) -> Any:
     if depth < MAX_DEPTH and isinstance(value, tuple) and hasattr(value, "_fields"):
         return kind._make(storable(item, depth + 1) for item in value)
     if depth < MAX_DEPTH and _is_storable_dict(value):
-        copied = value.copy()
-        copied.clear()
+        copied = value.copy()  # Of the same type, and with the same default factory.
         for key, item in value.items():
             copied[key] = storable(item, depth + 1)
         return copied
@@ -98,10 +97,8 @@ def _parts(value: Any) -> list[Any]:
         import pandas
 
         with contextlib.suppress(TypeError):  # Cells such as lists have no hash.
-            return [
-                list(getattr(value, "columns", ())),
-                pandas.util.hash_pandas_object(value).array,
-            ]
+            hashes = pandas.util.hash_pandas_object(value).array
+            return [list(getattr(value, "columns", ())), hashes]
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
         return [value.__qualname__]
     if hasattr(value, "__array__"):

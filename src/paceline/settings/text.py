@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
-from paceline.errors import InputError
+from paceline.errors import InputError, refusing_os_errors
 from paceline.settings import pasted
 from paceline.settings.yaml_format import YAML_1_1_BOOLEANS, new_yaml
 
@@ -108,13 +108,10 @@ def _read_value(text: str, place: str) -> Any:
 
 
 def _read_bytes(path: Path) -> bytes:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
-            if _RUN_CONFIG.match(data):
-                return data + file.read()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
+    with refusing_os_errors(f"read {path}", "Check the path."), path.open("rb") as file:
+        data = file.read(MAX_FILE_BYTES + 1)
+        if _RUN_CONFIG.match(data):
+            return data + file.read()
     if len(data) > MAX_FILE_BYTES:
         raise InputError(f"{path} is over {MAX_FILE_BYTES // 1024} KiB: not a settings file.")
     return data

@@ -30,9 +30,6 @@ _LONG_JSON = 2000  # Characters. The YAML parser takes 50 times as long over a l
 
 
 class _Constructor(SafeConstructor):
-    def construct_text(self, node: Node) -> str:
-        return str(node.value)
-
     def construct_tagged_sequence(self, node: Node) -> Any:
         (kind,) = (kind for kind, tag in _SEQUENCE_TAGS.items() if tag == node.tag)
         return kind(self.construct_sequence(node, deep=True))
@@ -51,7 +48,7 @@ class _Constructor(SafeConstructor):
 
 
 # A date is never a setting's type, so it stays text.
-_Constructor.add_constructor("tag:yaml.org,2002:timestamp", _Constructor.construct_text)
+_Constructor.add_constructor("tag:yaml.org,2002:timestamp", lambda self, node: str(node.value))
 _Constructor.add_constructor("!path", lambda self, node: Path(self.construct_scalar(node)))
 _Constructor.add_constructor("!json", lambda self, node: json.loads(self.construct_scalar(node)))
 _Constructor.add_constructor("!namedtuple", _Constructor.construct_namedtuple)
@@ -70,9 +67,6 @@ class _Representer(SafeRepresenter):
         """Only double quotes have escapes for every character."""
         is_plain = _PLAIN_TEXT.fullmatch(text) and text.lower() not in YAML_1_1_BOOLEANS
         return self.represent_scalar(tag, text, style=None if is_plain else '"')
-
-    def represent_path(self, path: Path) -> Node:
-        return self.represent_text(str(path), "!path")
 
     def represent_any_list(self, items: list[Any]) -> Node:
         if _is_json(items) and len(text := json.dumps(items)) > _LONG_JSON:
@@ -101,7 +95,7 @@ class _Representer(SafeRepresenter):
 _Representer.add_representer(str, _Representer.represent_text)
 _Representer.add_representer(list, _Representer.represent_any_list)
 _Representer.add_multi_representer(tuple, _Representer.represent_namedtuple)
-_Representer.add_multi_representer(Path, _Representer.represent_path)
+_Representer.add_multi_representer(Path, lambda self, x: self.represent_text(str(x), "!path"))
 _Representer.add_multi_representer(np.generic, _Representer.represent_numpy)
 for _class in OrderedDict, Counter, defaultdict:
     _Representer.add_representer(_class, _Representer.represent_tagged_dict)
