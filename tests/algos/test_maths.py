@@ -16,7 +16,7 @@ from paceline.algos.actor_critic import Targets
 from paceline.algos.rollout import Rollout
 from paceline.algos.shared.returns import (
     discounted_sums,
-    generalized_advantages,
+    gae,
     importance_weights,
     n_step_returns,
 )
@@ -41,7 +41,7 @@ def flags(*values):
 def test_advantages_stop_at_termination_and_bootstrap_at_a_cut():
     # Two episodes. The first terminates; the second is cut where the value is 10.
     # Errors: 1 + 0.5 * 2 - 1 = 1;  2 - 2 = 0;  3 + 0.5 * 4 - 3 = 2;  4 + 0.5 * 10 - 4 = 5.
-    advantages = generalized_advantages(
+    advantages = gae(
         rewards=column(1, 2, 3, 4),
         values=column(1, 2, 3, 4),
         next_values=column(2, 99, 4, 10),
@@ -56,9 +56,7 @@ def test_advantages_stop_at_termination_and_bootstrap_at_a_cut():
 def test_each_reward_stream_has_its_own_gamma():
     ones, zeros = np.ones((3, 2), np.float32), np.zeros((3, 2), np.float32)
     gamma = np.array([0.5, 1.0])
-    advantages = generalized_advantages(
-        ones, zeros, zeros, flags(0, 0, 1), flags(1, 1, 0), gamma, 1
-    )
+    advantages = gae(ones, zeros, zeros, flags(0, 0, 1), flags(1, 1, 0), gamma, 1)
     assert_allclose(advantages, [[1.75, 3], [1.5, 2], [1, 1]])
 
 

@@ -84,10 +84,8 @@ class AlgorithmSettings(Settings):
             if key not in live:
                 match = None if key in type(self).model_fields else setting_meant(key, live)
                 hint = f"Did you mean {match!r}? " if match else ""
-                choices = ", ".join(live) or "none"
-                raise SettingError(
-                    f"{key} cannot change during a run. {hint}These can: {choices}.", key
-                )
+                hint += f"These can: {', '.join(live) or 'none'}."
+                raise SettingError(f"{key} cannot change during a run. {hint}", key)
         values = dict(type(self)(**(dict(self) | dict(changes))))
         for key in changes:
             if (values[key] is None) != (getattr(self, key) is None):

@@ -43,9 +43,8 @@ class IMPALAAgent(RolloutAgent):
     _objective = Objective(a2c.policy_loss)
 
     def _targets(self, rollout: Rollout, settings: dict[str, float]) -> Targets:
-        rho, trace = (
-            importance_weights(rollout.log_prob, rollout.acting_log_prob, settings[key])
-            for key in ("rho_clip", "trace_clip")
-        )
+        log_probs = rollout.log_prob, rollout.acting_log_prob
+        rho = importance_weights(*log_probs, settings["rho_clip"])
+        trace = importance_weights(*log_probs, settings["trace_clip"])
         values, advantages = vtrace(rollout, rho, trace)
         return Targets(rollout.log_prob, rho, advantages.sum(axis=1), values)

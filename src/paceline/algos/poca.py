@@ -164,10 +164,8 @@ class POCAAgent(ppo.PPOAgent):
         ends = self._stream_ends(steps.terminated) | (group.later[:, :1] == NOBODY)
         if self.algorithm.posthumous_credit:
             ends[:, 0] = group.later[:, 0] == NOBODY
-        rewards, gammas = self._weighted(steps.reward), self._gammas()
-        rollout = Rollout(
-            rewards, ends, continues, steps.log_prob, log_prob, value, next_value, gammas
-        )
+        rewards, current = self._weighted(steps.reward), (log_prob, value, next_value)
+        rollout = Rollout(rewards, ends, continues, steps.log_prob, *current, self._gammas())
         targets = rollout.gae_targets(self.live_settings()["gae_lambda"])
         returns = targets.value
         advantage = ppo.standardized((returns - baseline).sum(axis=1), returns.sum(axis=1))

@@ -19,11 +19,7 @@ from paceline.algos import actor_critic
 from paceline.algos.actor_critic import Actor, ActorCritic, Minibatch, Objective, Targets
 from paceline.algos.shared.network_agent import StepBatch
 from paceline.algos.shared.open_episodes import OpenEpisodes
-from paceline.algos.shared.returns import (
-    discounted_sums,
-    generalized_advantages,
-    importance_weights,
-)
+from paceline.algos.shared.returns import discounted_sums, gae, importance_weights
 from paceline.algos.shared.settings import RewardModelAlgorithm
 from paceline.algos.shared.value_agent import ValueAgent
 from paceline.core import seeds
@@ -99,9 +95,7 @@ class Rollout(NamedTuple):
 
     def advantages(self, gae_lambda: float) -> Array:
         ends = self.terminated, self.continues
-        return generalized_advantages(
-            self.reward, self.value, self.next_value, *ends, self.gamma, gae_lambda
-        )
+        return gae(self.reward, self.value, self.next_value, *ends, self.gamma, gae_lambda)
 
     def gae_targets(self, gae_lambda: float) -> Targets:
         """GAE advantages summed over the streams, and lambda returns as the value targets."""

@@ -38,9 +38,7 @@ class StandardEncoder(eqx.Module):
         shapes = {name: feature_shape(leaf) for name, leaf in spec.inputs.items()}
         sets = [name for name, leaf in spec.inputs.items() if leaf.kind == "Sequence"]
         plain = sum(math.prod(x) for name, x in shapes.items() if name not in (*self.cnns, *sets))
-        self.sets = {
-            name: SetEncoder(rng, shapes[name][1] - 1 + plain, _SET_WIDTH) for name in sets
-        }
+        self.sets = {k: SetEncoder(rng, shapes[k][1] - 1 + plain, _SET_WIDTH) for k in sets}
 
     def __call__(self, inputs: Inputs) -> jax.Array:
         count = len(inputs[self.names[0]])

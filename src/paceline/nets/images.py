@@ -37,7 +37,7 @@ _ARCHITECTURES = {  # "auto" takes the first that fits.
 def image_axes(leaf: Space) -> tuple[int, int] | None:
     """The axes of height and width, if `leaf` is an image. All the others are channels."""
     shape = leaf.shape
-    if leaf.kind in ("Discrete", "MultiDiscrete", "Sequence") or not 2 <= len(shape) <= 4:
+    if leaf.is_categorical or leaf.kind == "Sequence" or not 2 <= len(shape) <= 4:
         return None
     if len(shape) == 2:  # A table of floats is more likely a list of things than an image.
         return (0, 1) if leaf.dtype in ("uint8", "bool") and min(shape) >= 8 else None

@@ -148,9 +148,8 @@ class Normalizer:
 
     def is_usual_reward(self, rewards: Array) -> Array:
         """[N, streams]: false where `observe_rewards` would replace a value as an outlier."""
-        return np.asarray(
-            without_outliers(rewards, self._reward, _REWARD_OUTLIER_FACTOR) == rewards
-        )
+        usual = without_outliers(rewards, self._reward, _REWARD_OUTLIER_FACTOR)
+        return np.asarray(usual == rewards)
 
     def revise_rewards(self, growth: Array) -> None:
         """Correct earlier values: add `growth`, [streams], to the sum of their squares."""

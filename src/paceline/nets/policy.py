@@ -79,9 +79,8 @@ def decide(parts: Parts, obs: Any, mask: Any, memory: Any, noise: Any) -> Decisi
     own, rest = (None, None) if noise is None else jnp.split(noise, [trunk.noise_columns], axis=1)
     x, memory = trunk(features(obs), memory, own)
     chosen = head.choose(x, mask, rest)
-    return chosen._replace(
-        memory=trunk.memory_after_action(x, memory, chosen.continuous, chosen.discrete)
-    )
+    memory = trunk.memory_after_action(x, memory, chosen.continuous, chosen.discrete)
+    return chosen._replace(memory=memory)
 
 
 class CompiledPolicy(AlwaysValidPolicy):
@@ -125,9 +124,8 @@ class CompiledPolicy(AlwaysValidPolicy):
 @runtime.jit
 def _score(parts: Parts, obs: Any, mask: Any, memory: Any, *actions: Any) -> ActionScores:
     x, memory = parts.trunk(parts.features(obs), memory)
-    return ActionScores(
-        *parts.head.score(x, mask, *actions), parts.trunk.memory_after_action(x, memory, *actions)
-    )
+    scores, log_prob = parts.head.score(x, mask, *actions)
+    return ActionScores(scores, log_prob, parts.trunk.memory_after_action(x, memory, *actions))
 
 
 @functools.lru_cache(maxsize=64)

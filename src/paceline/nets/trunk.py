@@ -22,9 +22,9 @@ class GRU(eqx.Module):
         self.from_input = Dense(rng, inputs, 3 * width, gain=1.0)
         self.from_state = Dense(rng, width, 3 * width, gain=1.0)
 
-    def __call__(self, drive: jax.Array, state: jax.Array) -> jax.Array:
-        """[N, 3M] and [N, M] -> [N, M]"""
-        x, h = jnp.split(drive, 3, axis=-1), jnp.split(self.from_state(state), 3, axis=-1)
+    def __call__(self, projected: jax.Array, state: jax.Array) -> jax.Array:
+        """`from_input(x)`, [N, 3M], and [N, M] -> [N, M]"""
+        x, h = jnp.split(projected, 3, axis=-1), jnp.split(self.from_state(state), 3, axis=-1)
         reset, keep = jax.nn.sigmoid(x[0] + h[0]), jax.nn.sigmoid(x[1] + h[1])
         return keep * state + (1 - keep) * jnp.tanh(x[2] + reset * h[2])
 
@@ -74,8 +74,8 @@ class Trunk(eqx.Module):
             return x, memory
 
         def step(state: jax.Array, row: tuple[jax.Array, ...]) -> tuple[jax.Array, jax.Array]:
-            drive, stored, restart = row
-            state = cell(drive, jnp.where(restart, stored, state))
+            projected, stored, restart = row
+            state = cell(projected, jnp.where(restart, stored, state))
             return state, state
 
         rows = cell.from_input(x), memory[:, : self.memory], restarts[:, None]

@@ -68,9 +68,8 @@ class DreamerV3(GradientAlgorithm):
     @model_validator(mode="after")
     def _batch_fits_replay(self) -> Self:
         if self.replay_size < (rows := self.batch_size * self.batch_length):
-            raise SettingError(
-                f"replay_size should be at least one batch: {rows:,} steps.", "replay_size"
-            )
+            message = f"replay_size should be at least one batch: {rows:,} steps."
+            raise SettingError(message, "replay_size")
         return self
 
     def _reconciled(self, values: dict[str, Any]) -> dict[str, Any]:
@@ -140,9 +139,8 @@ class DreamerAgent(ReplayAgent[DreamerNetworks]):
         ids, batch = self._sample(buffer, rng, shape, min(fresh, count * dreamer.batch_size // 2))
         inputs = losses.DreamerBatch(batch, rng.integers(2**32, size=(count, 2), dtype=np.uint32))
         context.settings["lr_warmup"] = np.float32(dreamer.lr_warmup)
-        outputs = self._train(
-            cached_partial(losses.gradient_step, dreamer.horizon), inputs, context
-        )
+        step = cached_partial(losses.gradient_step, dreamer.horizon)
+        outputs = self._train(step, inputs, context)
         self._state_cache(buffer).put(ids, outputs["memory"])
         return outputs
 

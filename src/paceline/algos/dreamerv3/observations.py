@@ -142,8 +142,8 @@ class ImageDecoder(eqx.Module):
         grid = len(state), *self.layout.grid, -1
         # Each block produces some of the channels of every cell.
         x = self.from_recurrent(h).reshape(len(h), blocks, *grid[1:]).transpose(0, 2, 3, 1, 4)
-        drawn = self.from_stochastic[1](self.from_stochastic[0](z))
-        x = norm_silu(x.reshape(grid) + drawn.reshape(grid), self.scale)
+        from_z = self.from_stochastic[1](self.from_stochastic[0](z))
+        x = norm_silu(x.reshape(grid) + from_z.reshape(grid), self.scale)
         for stage in self.stages:
             x = stage(x.repeat(2, axis=1).repeat(2, axis=2))
             x = x if stage.scale is None else norm_silu(x, stage.scale)

@@ -26,20 +26,16 @@ _BLOCKS = 8
 class BlockGRU(eqx.Module):
     """A GRU with block-diagonal weights, so that a wide h stays cheap."""
 
-    readers: tuple[
-        HiddenLayer, HiddenLayer, HiddenLayer
-    ]  # The input layers for h, z and the action.
+    readers: tuple[HiddenLayer, ...]  # The input layers for h, z and the action.
     hidden: BlockLinear
     scale: Any
     gates: tuple[BlockLinear, ...]
 
     def __init__(self, rng: np.random.Generator, size: Size, actions: int) -> None:
-        h, z, action = (
-            HiddenLayer(rng, inputs, size.width)
-            for inputs in (size.recurrent, size.variables * size.classes, actions)
-        )
+        widths = size.recurrent, size.variables * size.classes, actions
         block = size.recurrent // _BLOCKS
-        self.readers, self.scale = (h, z, action), np.ones(size.recurrent, np.float32)
+        self.readers = tuple(HiddenLayer(rng, inputs, size.width) for inputs in widths)
+        self.scale = np.ones(size.recurrent, np.float32)
         self.hidden = BlockLinear(rng, _BLOCKS, block, block, shared=3 * size.width)
         self.gates = tuple(BlockLinear(rng, _BLOCKS, block, block) for _ in range(3))
 

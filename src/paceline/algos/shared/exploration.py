@@ -10,7 +10,6 @@ from paceline.core.codecs import ActionCodec
 from paceline.core.noise import held
 from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
-from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.policy import CompiledPolicy
 from paceline.settings.parts import Part, require_signature
@@ -55,10 +54,8 @@ class PolicyWithRule(AlwaysValidPolicy):
 
     policy: CompiledPolicy
     rule: ExplorationRule
-    spec: Spec
     steps: int
     settings: Mapping[str, float]
-    noise_steps: int
 
     def __call__(
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
@@ -66,18 +63,19 @@ class PolicyWithRule(AlwaysValidPolicy):
         own = self.policy(obs, mask, memory, keys, deterministic)
         if deterministic:
             return own
-        codec, actions = ActionCodec.of(self.spec), np.empty(len(mask), self.spec.action_dtype)
+        spec = self.policy.spec
+        codec, actions = ActionCodec.of(spec), np.empty(len(mask), spec.action_dtype)
         actions["continuous"], actions["discrete"] = own.continuous, own.discrete
         scores = self.policy.score(obs, mask, memory, own.continuous, own.discrete).scores
         scores, after = np.where(mask, scores, -np.inf), np.array(own.memory)
         own_width = after.shape[1] - self.rule.memory  # The rule's memory follows the network's.
         for row, proposed in enumerate(codec.decode(actions)):
             choice = Choice(
-                obs=self.spec.observations.assemble(obs[k][row].copy() for k in self.spec.inputs),
+                obs=spec.observations.assemble(obs[k][row].copy() for k in spec.inputs),
                 action=proposed,
                 scores=scores[row],
                 mask=mask[row].copy(),
-                rng=np.random.default_rng(held(keys[row], self.noise_steps)),
+                rng=np.random.default_rng(held(keys[row], self.policy.noise_steps)),
                 memory=after[row, own_width:],
                 steps=self.steps,
                 settings=self.settings,

@@ -54,10 +54,8 @@ def group_reward_sums(steps: StepOrigins, rewards: Array) -> Array:
     origin = _groups(steps) * span
     order = np.argsort(origin + ended, kind="stable")
     totals = np.cumsum(np.pad(rewards[order], [(1, 0), (0, 0)]), axis=0, dtype=np.float64)
-    before, after = (
-        totals[np.searchsorted((origin + ended)[order], origin + time, side="right")]
-        for time in (began, ended)
-    )
+    times = (origin + ended)[order]
+    before, after = totals[np.searchsorted(times, [origin + began, origin + ended], side="right")]
     return np.asarray(after - before, np.float32)
 
 

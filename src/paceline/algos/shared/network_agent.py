@@ -91,8 +91,7 @@ class NetworkAgent(Agent, Generic[Weights]):
     def policy(self) -> Policy:
         if self._rule is None:
             return self.compiled_policy()
-        current = self.spec, self.steps, self.live_settings(), self._noise_steps
-        return PolicyWithRule(self.compiled_policy(), self._rule, *current)
+        return PolicyWithRule(self.compiled_policy(), self._rule, self.steps, self.live_settings())
 
     def retrace(
         self, obs: Observations, mask: Array, memory: Array, continuous: Array, discrete: Array
@@ -109,7 +108,7 @@ class NetworkAgent(Agent, Generic[Weights]):
 
     def arrays(self) -> dict[str, Array]:
         statistics = {f"normalizer/{k}": v for k, v in self.normalizer.arrays().items()}
-        return to_arrays(self.state) | statistics
+        return gradient_steps.to_arrays(self.state) | statistics
 
     def restore(self, arrays: Mapping[str, Array]) -> None:
         for name, own in self.arrays().items():
@@ -119,7 +118,7 @@ class NetworkAgent(Agent, Generic[Weights]):
                     f"The saved agent does not fit this one: for {name} of shape {own.shape} it "
                     f"has {found}. Use the same algorithm, spaces, networks and reward models."
                 )
-        self.state = from_arrays(self.state, arrays)
+        self.state = gradient_steps.from_arrays(self.state, arrays)
         self.normalizer.restore({k.removeprefix("normalizer/"): v for k, v in arrays.items()})
 
     def compiled_policy(self) -> CompiledPolicy:
@@ -173,16 +172,3 @@ class NetworkAgent(Agent, Generic[Weights]):
         most = max(1, min(int(_FLOPS_PER_CALL / flops), _MOST_UPDATES_PER_CALL))
         usual = math.ceil(self.cadence.segment_steps * self.cadence.updates_per_step * (1 - 1e-9))
         return math.ceil(usual / math.ceil(usual / most))
-
-
-def to_arrays(tree: Any) -> dict[str, Array]:
-    return {_name(path): np.asarray(x) for path, x in jax.tree.leaves_with_path(tree)}
-
-
-def from_arrays(like: Tree, arrays: Mapping[str, Array]) -> Tree:
-    tree: Tree = jax.device_put(jax.tree.map_with_path(lambda path, _: arrays[_name(path)], like))
-    return tree
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator="/")

@@ -24,7 +24,7 @@ def discounted_sums(terms: Array, decays: Array) -> Array:
     return sums.astype(np.float32)
 
 
-def generalized_advantages(
+def gae(
     rewards: Array,  # [T, S]
     values: Array,  # [T, S]
     next_values: Array,  # [T, S], of the observation that each step really led to

@@ -17,19 +17,13 @@ from paceline.algos.rewards.curiosity import Curiosity
 from paceline.algos.rewards.gail import GAIL
 from paceline.algos.rewards.rnd import RND
 from paceline.algos.shared import cloning
-from paceline.algos.shared.network_agent import (
-    NetworkAgent,
-    StepBatch,
-    Weights,
-    from_arrays,
-    to_arrays,
-)
+from paceline.algos.shared.network_agent import NetworkAgent, StepBatch, Weights
 from paceline.algos.shared.settings import RewardModelAlgorithm, ValueAlgorithm
 from paceline.core import seeds
 from paceline.core.batching import in_blocks
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
-from paceline.nets.gradient_steps import Context, TrainState
+from paceline.nets.gradient_steps import Context, TrainState, from_arrays, to_arrays
 from paceline.nets.optimizers import DEFAULT, adam
 from paceline.replay.storage import Transitions
 
@@ -149,6 +143,5 @@ class ValueAgent(NetworkAgent[Weights]):
     def _reward_means(self, rewards: Array) -> dict[str, Array]:
         """For the metrics, from the unscaled rewards, [N, streams]."""
         means = rewards[:, self.spec.streams :].mean(axis=0, keepdims=True).T
-        return {
-            f"{name}_reward": x for name, x in zip(self.algorithm.reward_models, means, strict=True)
-        }
+        keys = (f"{name}_reward" for name in self.algorithm.reward_models)
+        return dict(zip(keys, means, strict=True))
