@@ -119,10 +119,8 @@ def _has_fields(value: Any) -> bool:
         return True
     hooks = "__reduce_ex__", "__reduce__", "__getstate__"
     has_default_pickling = all(getattr(cls, name) is getattr(object, name) for name in hooks)
-    is_plain = all(
-        getattr(base, "__module__", "builtins") != "builtins" for base in cls.__mro__[:-1]
-    )
-    return is_plain and has_default_pickling and hasattr(value, "__dict__")
+    modules = [getattr(base, "__module__", "builtins") for base in cls.__mro__[:-1]]
+    return "builtins" not in modules and has_default_pickling and hasattr(value, "__dict__")
 
 
 def _is_native(value: Any) -> bool:

@@ -32,10 +32,10 @@ def _view(target: object, probe: object, pattern: bytes) -> memoryview:
     return memoryview((ctypes.c_char * len(pattern)).from_address(id(target) + offset)).cast("B")
 
 
-def _python_state_view() -> memoryview:
-    probe = random.Random(0)
-    *words, position = probe.getstate()[1]
-    return _view(_python, probe, struct.pack(f"i{len(words)}I", position, *words))
+def _python_state_bytes(generator: random.Random) -> bytes:
+    """Its state, as CPython lays it out in memory."""
+    *words, position = generator.getstate()[1]
+    return struct.pack(f"i{len(words)}I", position, *words)
 
 
 def _numpy_gaussian_view() -> memoryview:
@@ -46,7 +46,8 @@ def _numpy_gaussian_view() -> memoryview:
 
 
 _python: Any = random._inst
-_python_state, _numpy_gaussian = _python_state_view(), _numpy_gaussian_view()
+_python_state = _view(_python, random.Random(0), _python_state_bytes(random.Random(0)))
+_numpy_gaussian = _numpy_gaussian_view()
 _get_bits: Callable[[], Any] = np.random.mtrand.get_bit_generator
 _set_bits: Callable[[Any], None] = np.random.mtrand.set_bit_generator
 
@@ -59,8 +60,7 @@ class _State:
     def __init__(self, seed: int = 0, purpose: str = "") -> None:
         self.bits = np.random.MT19937(seeds.derive(seed, "np.random", purpose))
         self.numpy_gaussian, self.python_gaussian = bytes(len(_numpy_gaussian)), None
-        *words, position = random.Random(seeds.derive(seed, "random", purpose)).getstate()[1]
-        self.python = struct.pack(f"i{len(words)}I", position, *words)
+        self.python = _python_state_bytes(random.Random(seeds.derive(seed, "random", purpose)))
 
     def save(self) -> None:
         self.bits, self.numpy_gaussian = _get_bits(), _numpy_gaussian.tobytes()

@@ -22,6 +22,7 @@ from paceline.envs.differences import Locations, ObjectDiff, Path, is_ezpickle
 from paceline.errors import InputError
 
 _TRIAL_RESETS, _TRIAL_STEPS = 16, 8
+_RNGS = np.random.Generator, np.random.RandomState
 _FIX = "Pass a function that makes the env and edits it, in place of the env."
 
 
@@ -97,7 +98,7 @@ def _find_edits(env: Any, build: Callable[[], Any]) -> bytes:
         return b""
     other = build()
     # Values that the constructor sets differently each time, such as a port, are not copied.
-    varying = {p for p in _changes(other, new)[0] if p in edits and not _is_generator(edits[p])}
+    varying = {p for p in _changes(other, new)[0] if p in edits and not isinstance(edits[p], _RNGS)}
     unwritable = {path for path, value in edits.items() if not _can_write(new, path, value, paths)}
     # A read-only value that follows from others, such as a vector's length, is right by now.
     derived = unwritable - _changes(env, new)[0].keys() if unwritable else set()
@@ -200,10 +201,6 @@ def _ezpickles(env: Any, seen: set[int]) -> Iterator[Any]:
             yield from _ezpickles(member, seen)
     elif hasattr(type(env), "step"):
         yield from _ezpickles(getattr(env, "__dict__", ()), seen)
-
-
-def _is_generator(value: Any) -> bool:
-    return isinstance(value, np.random.Generator | np.random.RandomState)
 
 
 def _close(env: Any) -> None:

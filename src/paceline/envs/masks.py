@@ -23,11 +23,8 @@ class MaskMethod:
         self._method, self._codec = getattr(layers[-1], _METHOD), ObservationCodec.of(spec)
         self._all_allowed = np.ones(sum(spec.branches), np.bool_)
         self._own_branches = _branches(layers[-1], spec)
-        changing = (
-            x
-            for x in layers[-2::-1]
-            if _maps_actions(x) or _branches(x, spec) != self._own_branches
-        )
+        wrappers = layers[-2::-1]  # The innermost first.
+        changing = (x for x in wrappers if _changes_actions(x, spec, self._own_branches))
         self._changing_wrapper = next((type(x).__name__ for x in changing), None)
 
     @classmethod
@@ -92,5 +89,6 @@ def _branches(layer: Any, spec: Spec) -> tuple[int, ...]:
         return ()
 
 
-def _maps_actions(wrapper: Any) -> bool:
-    return any(cls.__name__ == "ActionWrapper" for cls in type(wrapper).__mro__)
+def _changes_actions(wrapper: Any, spec: Spec, inner_branches: tuple[int, ...]) -> bool:
+    is_action_wrapper = any(cls.__name__ == "ActionWrapper" for cls in type(wrapper).__mro__)
+    return is_action_wrapper or _branches(wrapper, spec) != inner_branches

@@ -115,9 +115,9 @@ class PolicyMapping:
     def _take_name(self, agents: list[str]) -> str:
         stems = {_stem(agent) for agent in agents}
         options = [*(stems if len(stems) == 1 else ["agent"]), re.sub(r"[^\w-]", "_", agents[0])]
-        taken = self._taken
-        name = next((name for name in options if name not in taken), f"{options[-1]}_{len(taken)}")
-        taken.add(name)
+        fallback = f"{options[-1]}_{len(self._taken)}"
+        name = next((name for name in options if name not in self._taken), fallback)
+        self._taken.add(name)
         return name
 
 
@@ -179,7 +179,7 @@ class _Patterns:
 
 
 def _stem(name: str) -> str:
-    """ "red" for red_0."""
+    """The name without its number: "red" for red_0."""
     return re.sub(r"[^\w-]", "_", re.sub(r"[_ .-]?\d+$", "", name)) or "agent"
 
 

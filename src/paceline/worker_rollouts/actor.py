@@ -127,9 +127,8 @@ class WorkerActor:
         chosen["memory"] = request.memory
         # Views of `chosen`, made once because that is slow.
         actions = chosen["action"]
-        self._last = Decision(
-            actions["continuous"], actions["discrete"], chosen["log_prob"], chosen["memory"]
-        )
+        continuous, discrete = actions["continuous"], actions["discrete"]
+        self._last = Decision(continuous, discrete, chosen["log_prob"], chosen["memory"])
         self._own_decisions, self._own_actions = chosen[self._own], actions[self._own]
         self._deadline = time.monotonic() + 2 * _TARGET_SECONDS
 

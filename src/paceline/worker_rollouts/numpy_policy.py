@@ -4,10 +4,10 @@
 uses BLAS, whose rounding depends on its number of threads.
 """
 
-import functools
 import math
 import statistics
 from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,7 +110,7 @@ class NumpyPolicy(AlwaysValidPolicy):
         _run(steps, values)
         return Decision._make(map(values.get, program.results))
 
-    @functools.cached_property
+    @cached_property
     def _prepared(self) -> tuple[dict[int, Array], list[Any]]:
         program = self._program
         values = dict(enumerate(self._weights, len(program.observations) + 3)) | program.constants
@@ -119,10 +119,8 @@ class NumpyPolicy(AlwaysValidPolicy):
 
 
 def _bound(steps: Sequence[NumpyCall]) -> list[Any]:
-    return [
-        (functools.partial(OPERATIONS[name], *options), inputs, result)
-        for name, options, inputs, result in steps
-    ]
+    """(function, inputs, result) for each."""
+    return [(partial(OPERATIONS[x.operation], *x.options), x.inputs, x.result) for x in steps]
 
 
 @np.errstate(all="ignore")  # As compiled code does, whatever an env has told NumPy.

@@ -135,11 +135,10 @@ class _Writer:
                 return self._index(tuple(index), inputs[0], given[0], result)
             case "iota":
                 return np.indices(result.shape, result.dtype)[options["dimension"]]
-            case "dot_general" if all(
-                x.ndim == 2 and x.dtype.kind == "f" for x in (*given, result)
-            ):
+            case "dot_general":
                 (left, right), _ = options["dimension_numbers"]
-                if len(left) == 1:
+                are_matrices = all(x.ndim == 2 and x.dtype.kind == "f" for x in (*given, result))
+                if are_matrices and len(left) == 1:
                     subscripts = f"{('in', 'ni')[left[0]]},{('io', 'oi')[right[0]]}->no"
                     return self._step("einsum", inputs, subscripts)
             case "transpose":

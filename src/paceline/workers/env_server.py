@@ -200,9 +200,10 @@ class EnvServer:
 
     def _fail(self, index: int, error: BaseException) -> None:
         call = self._heartbeat.read().call
-        if isinstance(error, InputError | EnvQuit):
-            kind: Any = "quit" if isinstance(error, EnvQuit) else "invalid"
-            self._faults.append(Fault(kind, index, call, str(error)))
+        if isinstance(error, EnvQuit):
+            self._faults.append(Fault("quit", index, call, str(error)))
+        elif isinstance(error, InputError):
+            self._faults.append(Fault("invalid", index, call, str(error)))
         elif isinstance(error, ChildProcessError):  # Another process died: our stack is no help.
             self._faults.append(Fault("crash", index, call, str(error)))
         else:

@@ -55,8 +55,7 @@ class WorkerHandle:
         self.envs, self._pool = envs, pool
         self.instances = envs[:: pool.instance_size]
         """The index of each simulator instance's first env."""
-        watch = pool.supervision
-        self._limits, self._notify, self._halt = watch.limits, watch.notify, watch.halt
+        self._limits, self._notify = pool.supervision.limits, pool.supervision.notify
         self.runner: Runner | None = None
         self._rows: dict[str, Records] = {}  # In shared memory.
         self._rollout_buffer: RolloutBuffer | None = None
@@ -258,7 +257,7 @@ class WorkerHandle:
 
     def _on_death(self, runner: Runner) -> None:
         last, (code, stack) = runner.heartbeat.read(), runner.exit_status()
-        if code in _STOPPED and self._halt.wait(0.3):
+        if code in _STOPPED and self._pool.supervision.halt.wait(0.3):
             raise Halted  # The signal went to the whole run, so this is no fault of the env.
         how = "hung up" if code is None else system.describe_exit(code)
         fault = Fault("crash", last.env, last.call, f"the process {how}", stack)

@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import functools
 import os
 import socket
 import subprocess
@@ -80,9 +81,8 @@ class ProcessRunner(Runner):
             )
         self.pid = self._process.pid
         self._children: set[Any] = set()
-        self._drain = threading.Thread(
-            target=self._forward_output, args=[show], name="paceline-output", daemon=True
-        )
+        forward = functools.partial(self._forward_output, show)
+        self._drain = threading.Thread(target=forward, name="paceline-output", daemon=True)
         self._drain.start()
         with contextlib.suppress(OSError):  # Its death is noticed when the reply is due.
             self.channel.send((env_factory, envs, dump_every))
@@ -136,10 +136,8 @@ class ThreadRunner(Runner):
         super().__init__(envs)
         self.pid = os.getpid()
         # Its own descriptor, because a stuck thread outlives `release`.
-        arguments = [source, os.dup(self.rows_file), envs]
-        self._thread = threading.Thread(
-            target=self._serve, args=arguments, name="paceline-envs", daemon=True
-        )
+        serve = functools.partial(self._serve, source, os.dup(self.rows_file), envs)
+        self._thread = threading.Thread(target=serve, name="paceline-envs", daemon=True)
         self._thread.start()
 
     def is_alive(self) -> bool:

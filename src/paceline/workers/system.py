@@ -27,9 +27,8 @@ def usable_cores() -> int:
     """The cores that this process may use, given its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     for group in _control_groups("cpu"):
-        quota = _read(group / "cpu.max") or (
-            _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
-        )
+        version_1 = _read(group / "cpu.cfs_quota_us") + _read(group / "cpu.cfs_period_us")
+        quota = _read(group / "cpu.max") or version_1
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores or 1, math.ceil(int(quota[0]) / int(quota[1])))
     return max(1, cores or 1)

@@ -28,22 +28,18 @@ class Communicator:
         self._process: subprocess.Popen[bytes] | None = None
         self._has_connected, self._unsent = False, b""
         try:
+            port = self._connection.port
             if executable is None:
-                print(
-                    f"Listening on port {self._connection.port}. Press Play in the Editor.",
-                    flush=True,
-                )
+                print(f"Listening on port {port}. Press Play in the Editor.", flush=True)
             else:
-                self._process = player.launch(
-                    game, executable, self._connection.port, start.envs.start
-                )
+                self._process = player.launch(game, executable, port, start.envs.start)
             self._handshake(self._receive())
         except BaseException:
             self.close()
             raise
 
     def exchange(self, command: int, message: Any, side_channel: bytes) -> Any:
-        """Returns the game's output. Raises Replayed, after which only a reset may follow."""
+        """Returns the game's output. After EditorRestarted, only a reset may follow."""
         message.input.step.command = command
         message.input.step.side_channel = self._unsent + side_channel
         self._unsent = b""
@@ -87,9 +83,7 @@ class Communicator:
     def _receive(self) -> Any:
         """The pool enforces the timeout. An Editor that has connected may pause for any time."""
         began, has_warned = time.monotonic(), False
-        while True:
-            if (message := self._connection.receive(_POLL_SECONDS)) is not None:
-                break
+        while (message := self._connection.receive(_POLL_SECONDS)) is None:
             if self._process is not None and (code := self._process.poll()) is not None:
                 hint = " before it connected. Try no_graphics, or see its log"
                 hint = "" if self._has_connected else hint

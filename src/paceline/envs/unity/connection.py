@@ -14,8 +14,6 @@ import psutil
 from paceline.envs.unity import messages
 from paceline.errors import InputError
 
-_LARGEST_MESSAGE = 2**30
-
 Replies = queue.SimpleQueue[bytes]  # Quicker to wake than a future.
 
 
@@ -29,10 +27,7 @@ class GameConnection:
         self._server = grpc.server(
             futures.ThreadPoolExecutor(4, "paceline-unity"),
             [grpc.method_handlers_generic_handler(messages.SERVICE, handlers)],
-            options=[
-                ("grpc.so_reuseport", 0),
-                ("grpc.max_receive_message_length", _LARGEST_MESSAGE),
-            ],
+            options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 2**30)],
         )
         self.port = self._listen(host or "127.0.0.1", port or 0)
         if host is None:  # "localhost" may mean either.

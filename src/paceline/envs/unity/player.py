@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 from paceline.envs.unity.settings import UnityEnv
-from paceline.errors import InputError
+from paceline.errors import InputError, refusing_os_errors
 
 _SUFFIXES = ".x86_64", ".x86", ".exe", ".app"
 
@@ -33,10 +33,7 @@ def launch(game: UnityEnv, executable: Path, port: int, index: int) -> "subproce
     if game.log_folder and "-logfile" not in map(str.lower, game.args):
         Path(game.log_folder).mkdir(parents=True, exist_ok=True)
         command += ["-logFile", str(Path(game.log_folder, f"Player-{index}.log"))]
-    try:
+    command += game.args
+    with refusing_os_errors(f"start {executable}", "Use a build for this system."):
         # In a session of its own, so that Ctrl-C reaches the trainer, which then closes the game.
-        command += game.args
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
-    except OSError as error:
-        fix = "Use a build for this system."
-        raise InputError(f"Cannot start {executable}: {error.strerror}. {fix}") from None

@@ -40,10 +40,7 @@ class Sensor:
             return self._image(observation)
         values = np.frombuffer(_packed(observation.floats), np.float32)
         if values.size != math.prod(self._shape):
-            raise InputError(
-                f"The sensor {observation.name} sent {values.size} values, and began as "
-                f"{self._shape}. Give every agent of a behaviour the same sensors."
-            )
+            raise self._mismatch(observation, f"{values.size} values")
         values = values.reshape(self._shape)
         if self._is_set:
             return values.compress(~(np.square(values).sum(axis=1) < PADDING), axis=0)
@@ -55,11 +52,14 @@ class Sensor:
         # Read from each header before any decoding, since a small PNG can unpack to gigabytes.
         found = {(int.from_bytes(x[20:24], "big"), int.from_bytes(x[16:20], "big")) for x in pieces}
         if found != {tuple(size)} or len(pieces) > _MOST_IMAGES:
-            raise InputError(
-                f"The sensor {observation.name} sent images of {sorted(found)[0]}, and began as "
-                f"{self._shape}. Give every agent of a behaviour the same sensors."
-            )
+            raise self._mismatch(observation, f"images of {sorted(found)[0]}")
         return decode_png(observation.png, channels, observation.channel_mapping)
+
+    def _mismatch(self, observation: Any, sent: str) -> InputError:
+        return InputError(
+            f"The sensor {observation.name} sent {sent}, and began as {self._shape}. "
+            "Give every agent of a behaviour the same sensors."
+        )
 
 
 def decode_png(data: bytes, channels: int, mapping: Sequence[int]) -> Array:

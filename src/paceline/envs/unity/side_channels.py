@@ -33,10 +33,8 @@ def engine_frames(game: UnityEnv) -> bytes:
 
 def parameter_frames(samplers: Mapping[str, Sampler], seed: int) -> bytes:
     """The game draws the values itself."""
-    return b"".join(
-        parameter_frame(name, sampler, seeds.derive(seed, name) % 2**31)
-        for name, sampler in samplers.items()
-    )
+    each = (parameter_frame(k, x, seeds.derive(seed, k) % 2**31) for k, x in samplers.items())
+    return b"".join(each)
 
 
 def parameter_frame(name: str, sampler: Sampler, seed: int) -> bytes:
