@@ -102,6 +102,7 @@ def scratch(tmp_path, monkeypatch, build):
     monkeypatch.setattr(sweep, "sweep", short_sweep)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("scratch")
 @pytest.mark.parametrize("page", [x for x in PAGES if blocks(x)], ids=lambda page: page.stem)
 def test_the_code_runs_and_every_run_learns(page, started_runs):
