@@ -23,7 +23,7 @@ from paceline.runs.folder import RunFolder
 
 SHARE = float(sys.argv[1]) if sys.argv[1:] else 1.0
 FAULTS, STOPS, STEPS = (round(SHARE * count) for count in (2000, 200, 2_048_000))
-INTERVAL, STEP_TIMEOUT = 4096, 1
+ENVS, INTERVAL, STEP_TIMEOUT = 8, 4096, 1
 EXIT_CODES = {
     "SIGKILL": -9,
     "SIGTERM": 143,
@@ -69,8 +69,9 @@ def stop(trainer: psutil.Popen, how: str, run: Path) -> int:
         code = trainer.wait(120)
         pl.set(run, lr=schedule | {"after": 0})
         return code
-    if how == "full disk":  # No checkpoint fits any more.
-        trainer.rlimit(psutil.RLIMIT_FSIZE, (20_000, 20_000))
+    if how == "full disk":
+        # No checkpoint fits under this limit, but a new worker's shared memory does.
+        trainer.rlimit(psutil.RLIMIT_FSIZE, (250_000, 250_000))
         time.sleep(random.random())
     if trainer.poll() is None:
         trainer.send_signal(getattr(signal, how, signal.SIGTERM))
@@ -80,9 +81,9 @@ def stop(trainer: psutil.Popen, how: str, run: Path) -> int:
 def main(folder: Path) -> None:
     run, shared_memory = folder / "run", set(Path("/dev/shm").glob("*"))
     env_args = {"folder": folder, "faults": FAULTS, "rate": 1.3 * FAULTS / STEPS}
-    settings = {"checkpoint_every": INTERVAL, "report_every": 1024}
+    settings = {"checkpoint_every": INTERVAL, "report_every": 1024, "hidden": [128, 128]}
     command = [*common.PACELINE, "train", common.env("Unreliable"), "--resume", "--out", run]
-    command += ["--steps", STEPS, "--workers", 2, "--step-timeout", STEP_TIMEOUT]
+    command += ["--steps", STEPS, "--envs", ENVS, "--workers", 2, "--step-timeout", STEP_TIMEOUT]
     command += common.flags("--env-arg", env_args) + common.flags("--set", settings)
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
     options["env"] = os.environ | {"SOAK": folder.name}
@@ -130,7 +131,8 @@ def main(folder: Path) -> None:
     verdicts.add(score >= 475, f"return {score}")
     verdicts.add(not any(left), f"left {len(left[0])} processes and {len(left[1])} shared segments")
     for how, steps in lost.items():
-        most = 0 if how in SAVING_STOPS else INTERVAL
+        # All envs step together, so a checkpoint falls up to a round after its multiple.
+        most = 0 if how in SAVING_STOPS else INTERVAL + ENVS - 1
         verdicts.add(steps <= most, f"{how} lost at most {steps} learned steps, of {most} allowed")
     longest = max(pauses) - STEP_TIMEOUT
     verdicts.add(

@@ -53,7 +53,7 @@ class DQN(TDAlgorithm):
     prioritized: bool = False
     """Sample steps in proportion to their last TD error, to the power of `priority_alpha`."""
     priority_alpha: Share = 0.6
-    """0 is uniform replay."""
+    """How strongly priorities bias sampling. 0 is uniform replay."""
     priority_beta: LiveShare = 0.5
     """The exponent of the importance weights. At 1 they fully correct the sampling bias."""
 

@@ -54,7 +54,7 @@ class RolloutAlgorithm(RewardModelAlgorithm):
     max_grad_norm: LivePositive = 0.5
     """Gradients are clipped to this global norm."""
     initial_std: Positive = 0.6
-    """Of any continuous actions, on a scale where their bounds are -1 and 1."""
+    """The first standard deviation of continuous actions, where their bounds are -1 and 1."""
 
     @model_validator(mode="after")
     def _batch_fits_rollout(self) -> Self:

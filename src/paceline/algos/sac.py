@@ -55,9 +55,9 @@ class SAC(TDAlgorithm, RewardModelAlgorithm):
     initial_temperature: Positive = 0.2
     """The initial weight of entropy against normalised reward."""
     target_entropy: Annotated[float | Schedule, Changeable(_ContinuousEntropy)] = -1.0
-    """For each continuous element. The temperature is tuned to hold the policy there."""
+    """The entropy, for each continuous action, that the temperature is tuned to keep."""
     target_entropy_share: Annotated[float | Schedule, Changeable(_DiscreteEntropy)] = 0.2
-    """The same for discrete choices, as a share of a uniform policy's entropy."""
+    """The target entropy of discrete actions, as a share of a uniform policy's entropy."""
 
     def create(self, spec: Spec, seed: int) -> "SACAgent":
         ActionCodec.of(spec).require_bounds("SAC")

@@ -70,11 +70,11 @@ class RunSettings(Settings):
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the env."""
     env_params: Annotated[dict[str, tuple[Lesson, ...]], PlainValidator(read_parameters)] = {}  # noqa: RUF012
-    """For `reset(options=...)`: constants, samplers and lessons."""
+    """Values for `reset(options=...)`: constants, distributions, or a curriculum of lessons."""
     steps: Count | None = None
     """The run's length: by default 100,000, or 5,000 for BC, or no limit with `max_time`."""
     policy_steps: Count | None = None
-    """In place of `steps`: each policy's own length, unless it has a number."""
+    """In place of `steps`: how many steps each policy learns for, unless it sets its own."""
     max_time: Seconds | None = None
     """Save and stop after this long."""
     stop: Annotated[dict[str, str], PlainValidator(read_conditions)] = {}  # noqa: RUF012
@@ -96,7 +96,7 @@ class RunSettings(Settings):
     device: Annotated[str, BeforeValidator(_device)] = "auto"
     """Where to learn: `cpu`, `gpu` or `gpu:N`. By default a GPU, if JAX has one."""
     preset: bool | str = True
-    """Use tuned settings if this env has some, or else those with this name."""
+    """Whether to use the env's tuned settings, if it has some. An env's name takes that env's."""
     initialize_from: PathText | None = None
     """A run folder or saved agent to take the first weights from."""
 
@@ -105,7 +105,7 @@ class RunSettings(Settings):
     offline: bool | None = None
     """Learn from `demos` alone. That is the default if nothing else would use them."""
     prefill: bool = False
-    """Put `demos` in the replay, and then learn from the env as usual."""
+    """Put `demos` in the replay buffer, and then learn from the env as usual."""
     actions_in_input_normalized: bool | None = None
     """Whether RLlib's JSON in `demos` has its continuous actions scaled to [-1, 1]."""
 
@@ -132,9 +132,9 @@ class RunSettings(Settings):
     checkpoint_time: Seconds = 600.0
     """A checkpoint is also due when this long has passed since the last."""
     keep_checkpoints: Count = 3
-    """How many are kept, not counting the best."""
+    """How many checkpoints are kept, not counting the best."""
     save_replay: bool = True
-    """Without it, a resumed run warms up again."""
+    """Whether checkpoints hold the replay buffer. Without it, a resumed run warms up again."""
 
     step_timeout: Seconds = Limits.step_timeout
     """The limit on an env's step, reset or close."""

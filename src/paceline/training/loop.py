@@ -7,13 +7,12 @@ import time
 from collections.abc import Callable, Mapping
 
 from paceline.actors.policy_snapshot import PolicySnapshot
-from paceline.core.intervals import crosses
 from paceline.errors import RunError
 from paceline.training.build import Components, RunContext
 from paceline.training.learner import Learner
 from paceline.training.pacer import Pacer
 from paceline.training.reports import ReportQueue
-from paceline.training.task import LearnerTask, UpdateRequest
+from paceline.training.task import LearnerTask, UpdateRequest, crosses
 
 WAITING_FOR_CALLER = "waiting for the loop body"
 
@@ -66,7 +65,8 @@ class Loop:
                     range(start, self.steps),
                     version,
                     acknowledgements,
-                    ends_report=is_last or crosses(start, self.steps, self._settings.report_every),
+                    ends_report=is_last
+                    or crosses(range(start, self.steps), self._settings.report_every),
                     is_last=is_last,
                     is_complete=is_complete,
                 )
@@ -95,7 +95,7 @@ class Loop:
         share = max(len(steps), self._iteration_steps / policies) / segment
         if is_last or policies == 1 or self._settings.pace == "serial":
             share = 1.0
-        return UpdateRequest(steps, is_last or crosses(steps.start, steps.stop, segment), share)
+        return UpdateRequest(steps, is_last or crosses(steps, segment), share)
 
     def _wait_for_caller(self) -> int:
         """Stay at most one report ahead. Returns how many acknowledgements count from here on.

@@ -18,8 +18,9 @@ from paceline.training.reports import ReportQueue
 from paceline.training.summary import OUT_OF_TIME
 from paceline.workers import stacks
 
-GRACE_SECONDS = 3.0
-"""How long a thread gets to finish its job, once the run has been told to stop."""
+_GRACE = 3.0  # The seconds that a thread gets to finish its job, once the run is told to stop.
+
+Job = Callable[[], None]
 
 
 class Threads(NamedTuple):
@@ -33,11 +34,9 @@ class Threads(NamedTuple):
 
 
 class Monitor:
-    def __init__(
-        self, run: RunContext, threads: Threads, reports: ReportQueue, heartbeat: Callable[[], None]
-    ) -> None:
-        """`heartbeat` is called once a second, on the logger's thread."""
-        self._run, self._threads, self._reports, self._beat = run, threads, reports, heartbeat
+    def __init__(self, run: RunContext, threads: Threads, reports: ReportQueue, beat: Job) -> None:
+        """`beat` writes the heartbeat, and is called once a second, on the logger's thread."""
+        self._run, self._threads, self._reports, self._beat = run, threads, reports, beat
         settings = run.config.settings
         limits = settings.warn_after, settings.stall_timeout
         self.watchdog = Watchdog(threads, *limits, run.control, run.logger.event)
@@ -46,9 +45,10 @@ class Monitor:
         self._last_beat: futures.Future[None] | None = None
         self._next_beat_at, self._warn_caller_after = 0.0, settings.warn_after
 
-    def wait(
-        self, thread: WatchedThread, job: futures.Future[Any], grace: float = GRACE_SECONDS
-    ) -> bool:
+    def run_on(self, thread: WatchedThread, label: str, job: Job, grace: float = _GRACE) -> bool:
+        return self.wait(thread, thread.submit(label, job), grace)
+
+    def wait(self, thread: WatchedThread, job: futures.Future[Any], grace: float = _GRACE) -> bool:
         """Whether `job` got done before its thread stalled, or outlasted a stop by `grace`."""
         began, control = time.monotonic(), self._run.control
         while not futures.wait([job], POLL_SECONDS).done:

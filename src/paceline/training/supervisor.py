@@ -38,7 +38,7 @@ from paceline.training.hooks.evaluation import EvaluationHook
 from paceline.training.hooks.metrics import MetricsHook
 from paceline.training.learner import Learner
 from paceline.training.loop import Loop
-from paceline.training.monitor import GRACE_SECONDS, Monitor, Threads
+from paceline.training.monitor import Monitor, Threads
 from paceline.training.policy_map import PolicyMap
 from paceline.training.progress import ProgressDisplay, log_start
 from paceline.training.reports import ReportQueue
@@ -94,7 +94,7 @@ class Supervisor:
         self._claim, self._is_quiet, self._earlier_summary = claim, is_quiet, dict[str, Any]()
         self._requests: EditRequests | None = None
         self._monitor = Monitor(self.context, threads, self.reports, self._beat)
-        self._wait = self._monitor.wait
+        self._run_on, self._wait = self._monitor.run_on, self._monitor.wait
         self._thread = threading.Thread(target=self._supervise, name="paceline-run", daemon=True)
 
     @property
@@ -116,14 +116,8 @@ class Supervisor:
         try:
             self._run_on(threads.acting, "setting up", self._set_up)
             if (training := self.training) is not None and not self.control.halt.is_set():
-                self._monitor.progress = ProgressDisplay(
-                    self.context,
-                    training.parts,
-                    lambda: self.steps,
-                    self.curve,
-                    self._is_quiet,
-                    self._monitor.ends_at,
-                )
+                shown = self.context, training.parts, lambda: self.steps, self.curve, self._is_quiet
+                self._monitor.progress = ProgressDisplay(*shown, self._monitor.ends_at)
                 self.is_ready.set()
                 with interpreter.responsive():
                     self._run_on(threads.acting, "training", training.loop.run)
@@ -161,7 +155,7 @@ class Supervisor:
         restored = self._restore()
         if restored is not None and self._has_no_steps_left:
             self._logger.begin(run.counters.steps)
-            self._start_evaluations(restored.policy_map, restored)
+            self._evaluation_hook(restored.policy_map, restored)  # It makes those still owed.
             return
         self._call_back(lambda: self._callbacks.load(run.config.settings.callbacks))
         parts = build(run, restored)
@@ -174,7 +168,7 @@ class Supervisor:
         self._call_back(lambda: self._callbacks.start(run, parts.policy_map))
         self._logger.begin(run.counters.steps)
         log_start(run, self._claim.moved_aside if self._claim else None)
-        self.training = self._assemble(parts, self._start_evaluations(parts.policy_map, restored))
+        self.training = self._assemble(parts, self._evaluation_hook(parts.policy_map, restored))
 
     def _restore(self) -> Restored | None:
         run, saver = self.context, self._saver
@@ -188,9 +182,7 @@ class Supervisor:
             self.policy_map = restored.policy_map
         return restored
 
-    def _start_evaluations(
-        self, policy_map: PolicyMap, restored: Restored | None
-    ) -> EvaluationHook:
+    def _evaluation_hook(self, policy_map: PolicyMap, restored: Restored | None) -> EvaluationHook:
         hook = EvaluationHook(self.context, policy_map, self._evaluator, self._saver)
         if restored is not None:
             hook.restore(restored.checkpoint)
@@ -329,12 +321,7 @@ class Supervisor:
             learner.buffer = Buffer(1)
         system.return_freed_memory()
 
-    # Watching
-
-    def _run_on(
-        self, thread: WatchedThread, name: str, job: Callable[[], Any], grace: float = GRACE_SECONDS
-    ) -> bool:
-        return self._wait(thread, thread.submit(name, job), grace)
+    # The heartbeat, on the logger's thread
 
     def _beat(self) -> None:
         if self._claim is None:

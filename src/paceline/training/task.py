@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from paceline.actors.collector import RolloutBatch
 from paceline.actors.policy_snapshot import PolicySnapshot
-from paceline.core.intervals import crosses
 
 
 class PolicyVersion(NamedTuple):
@@ -46,9 +45,6 @@ class LearnerTask:
         """Each learning policy's own count after the batch."""
         return {name: request.steps.stop for name, request in self.requests.items()}
 
-    def crosses(self, interval: int | None) -> bool:
-        return crosses(self.steps.start, self.steps.stop, interval)
-
 
 class Hook:
     """Called on the learner's thread, when the agents are between two gradient steps."""
@@ -56,3 +52,8 @@ class Hook:
     def before_update(self, task: LearnerTask) -> None: ...
 
     def after_update(self, task: LearnerTask) -> None: ...
+
+
+def crosses(steps: range, interval: int | None) -> bool:
+    """Whether a multiple of `interval` lies after the start of `steps`, up to and with its end."""
+    return interval is not None and steps.stop // interval > steps.start // interval

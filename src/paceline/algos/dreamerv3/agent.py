@@ -61,9 +61,9 @@ class DreamerV3(GradientAlgorithm):
     warmup_steps: Whole = 1024
     """Steps before learning starts."""
     replay_size: Count = 1_000_000
-    """Steps kept for replay."""
+    """The size of the replay buffer, in steps."""
     update_every: Count = 32
-    """Steps between rounds of updates. It does not change how many updates there are."""
+    """Env steps between updates. It does not change the number of gradient steps."""
 
     @model_validator(mode="after")
     def _batch_fits_replay(self) -> Self:

@@ -28,7 +28,7 @@ class GradientAlgorithm(Algorithm):
     lr: LiveNonNegative
     """The learning rate."""
     batch_size: Count
-    """Rows in one gradient step; for DreamerV3, sequences. For A2C and IMPALA it follows
+    """Samples in one gradient step; for DreamerV3, sequences. For A2C and IMPALA it follows
     `rollout_steps`."""
     exploration: OptionalPart = None
     """A function of your own that can replace each action."""
@@ -68,7 +68,7 @@ class NetworkAlgorithm(GradientAlgorithm):
     entities: bool = False
     """Read each 2-D float array as a set of entities, one in each row that is not all zeros."""
     memory: Annotated[Whole, Field(le=16_384)] = 0
-    """The width of the recurrent state."""
+    """The width of a recurrent (GRU) layer. 0 is none."""
     sequence_length: Count = 16
     """With memory, how many steps a gradient flows back through."""
     encoder: OptionalPart = None
@@ -142,11 +142,11 @@ class RewardModelAlgorithm(ValueAlgorithm):
     gail: Strength = None
     """The strength of a reward for resembling the demonstrations."""
     gail_gamma: Share = 0.99
-    """Its discount."""
+    """The discount of the GAIL reward."""
     gail_lr: NonNegative = 3e-4
-    """Its model's learning rate."""
+    """The learning rate of the GAIL model."""
     gail_hidden: Widths = (128, 128)
-    """Its model's hidden layers."""
+    """The hidden layers of the GAIL model."""
     gail_actions: bool = True
     """The discriminator sees the action, rather than the change in the observation."""
     gail_bottleneck: bool = False
@@ -154,21 +154,21 @@ class RewardModelAlgorithm(ValueAlgorithm):
     curiosity: Strength = None
     """The strength of a reward for steps whose outcome was hard to predict."""
     curiosity_gamma: Share = 0.99
-    """Its discount."""
+    """The discount of the curiosity reward."""
     curiosity_lr: NonNegative = 3e-4
-    """Its model's learning rate."""
+    """The learning rate of the curiosity model."""
     curiosity_hidden: Annotated[Widths, Field(min_length=1)] = (128, 128)
-    """Its model's hidden layers."""
+    """The hidden layers of the curiosity model."""
     rnd: Strength = None
     """The strength of a reward for unfamiliar observations."""
     rnd_gamma: Share = 0.99
-    """Its discount."""
+    """The discount of the RND reward."""
     rnd_lr: NonNegative = 1e-4
-    """Its model's learning rate."""
+    """The learning rate of the RND model."""
     rnd_hidden: Widths = (128, 128)
-    """Its model's hidden layers."""
+    """The hidden layers of the RND model."""
     signal_updates: Positive = 1.0
-    """Gradient steps of those three for each one of the policy. A fraction works."""
+    """Gradient steps of GAIL, curiosity and RND for each of the policy's. A fraction works."""
     cloning: Strength = None
     """The weight of a behavioural cloning loss on the demonstrations. A schedule anneals it."""
     cloning_batch_size: Count | None = None

@@ -27,13 +27,13 @@ class TDAlgorithm(ValueAlgorithm):
     warmup_steps: Whole = 1000
     """Steps before learning starts. DQN, SimpleQ and SAC play them at random."""
     replay_size: Count = 1_000_000
-    """Steps kept for replay. It is refused if they cannot fit in memory."""
+    """The size of the replay buffer, in steps. It is refused if it cannot fit in memory."""
     update_every: Count = 32
-    """Steps between rounds of updates. It does not change how many updates there are."""
+    """Env steps between updates. It does not change the number of gradient steps."""
     n_step: Count = 1
     """How many real rewards a target sums before it bootstraps."""
     noise_steps: Annotated[Count, Field(le=2**20)] = 1
-    """Steps for which each sample of exploration noise is kept. More explore further."""
+    """Exploration noise is redrawn every this many steps. Larger values explore further."""
     tau: LiveShare
     """The step size of each target network update. SAC makes one at every gradient step."""
 

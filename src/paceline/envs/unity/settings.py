@@ -33,11 +33,11 @@ class UnityEnv(Settings):
     env_prefix: ClassVar[str] = "unity:"
 
     path: Annotated[str | None, BeforeValidator(_path)] = None
-    """Of the build."""
+    """The path of the built game."""
     args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
-    """For a build's command line."""
+    """Arguments for a build's command line."""
     port: Port | None = None
-    """Of the first copy; the others count up. By default any free one, or 5004 for the Editor."""
+    """The first copy's port; the others count up. By default any, or 5004 for the Editor."""
     host: str | None = None
     """The address to listen on, in place of loopback."""
     no_graphics: bool = False
@@ -47,13 +47,13 @@ class UnityEnv(Settings):
     num_areas: Count = 1
     """Training areas, for a game that replicates them."""
     log_folder: Annotated[str | None, BeforeValidator(_path)] = None
-    """For a build's Player-N.log."""
+    """Where a build writes Player-N.log."""
     width: Count = 84
-    """Of the window."""
+    """The window's width."""
     height: Count = 84
-    """Of the window."""
+    """The window's height."""
     quality_level: Whole = 5
-    """Unity's own."""
+    """Unity's graphics quality level."""
     time_scale: Positive = 20.0
     """How much faster than real time it runs."""
     target_frame_rate: int = -1

@@ -8,7 +8,7 @@ from paceline.core.archive import Archive
 from paceline.runs.saver import Saver
 from paceline.training.build import Components, RunContext
 from paceline.training.hooks.evaluation import EvaluationHook
-from paceline.training.task import Hook, LearnerTask
+from paceline.training.task import Hook, LearnerTask, crosses
 
 # Keeping a state to fall back on may take this share of the time, averaged over these seconds.
 _FALLBACK_SHARE, _FALLBACK_WINDOW = 0.005, 10.0
@@ -30,7 +30,7 @@ class CheckpointHook(Hook):
         if not task.is_complete:
             return
         is_last = task.is_last or bool(self._run.counters.stopped_by)
-        ends_interval = task.crosses(self._settings.checkpoint_every)
+        ends_interval = crosses(task.steps, self._settings.checkpoint_every)
         if ends_interval or is_last:
             self._log_images(task.steps.stop)
         if is_last:

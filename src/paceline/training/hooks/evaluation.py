@@ -22,7 +22,7 @@ from paceline.runs.lines import read_lines
 from paceline.runs.saver import Saver
 from paceline.training.build import RunContext
 from paceline.training.policy_map import PolicyMap, archive_of
-from paceline.training.task import Hook, LearnerTask
+from paceline.training.task import Hook, LearnerTask, crosses
 from paceline.workers.faults import Halted
 
 MAX_WAITING = 4
@@ -51,7 +51,7 @@ class EvaluationHook(Hook):
 
     def after_update(self, task: LearnerTask) -> None:
         every, counters = self._settings.eval_every, self._run.counters
-        is_due = task.is_last or counters.stopped_by or task.crosses(every)
+        is_due = task.is_last or counters.stopped_by or crosses(task.steps, every)
         if every and task.is_complete and is_due:
             self._submit(self._policy_map.agents, counters.steps)
             if len(self._submitted) > MAX_WAITING:

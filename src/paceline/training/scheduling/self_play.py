@@ -12,10 +12,10 @@ from paceline.config.run_settings import SelfPlay
 from paceline.core import seeds
 from paceline.core.archive import Archive
 from paceline.core.events import Event, Notify
-from paceline.core.intervals import crosses
 from paceline.core.policy import Policy
 from paceline.core.rows import Array, Records, completes_step
 from paceline.errors import InputError
+from paceline.training.task import crosses
 
 _ELO_STEP = 4.0
 _ENOUGH_MATCHES = 200
@@ -70,13 +70,13 @@ class SelfPlayScheduler:
         for match in matches:
             self._rate(match)
         self._warn_if_unbeaten(matches)
-        if crosses(span.start, span.stop, self._settings.save_steps):
+        if crosses(span, self._settings.save_steps):
             self._take_snapshots(span.stop)
         # Its own steps, since the previous team may be busy with long episodes for some time yet.
         self._played += sum(int(completes_step(x[x["team"] == self.team]).sum()) for x in rows)
         if is_changing := self._played >= self._settings.team_change:
             self._changes, self._played = self._changes + 1, 0
-        if is_changing or crosses(span.start, span.stop, self._settings.swap_steps):
+        if is_changing or crosses(span, self._settings.swap_steps):
             self._draw(span.stop)
 
     def to_archive(self) -> Archive:
