@@ -34,7 +34,7 @@ GOALS = {
     "B": {"SB3": 5, "SBX": 2.5},
     "C": {"SB3": 2.7, "SBX": 1.6},
 }
-MOST_MEGABYTES = {"A": 700}
+MAX_MEGABYTES = {"A": 700}
 COLUMNS = {"seconds": ".1f", "rate": ",.0f", "megabytes": ",.0f", "updates": ",.0f", "score": ".0f"}
 
 
@@ -107,7 +107,7 @@ def compare(python: str, name: str, verdicts: common.Verdicts) -> None:
         is_same_work = abs(medians[peer]["updates"] / medians["Paceline"]["updates"] - 1) < 0.02
         text = f"{name}: {ratio:.2f} times as fast as {peer} (goal {goal})"
         verdicts.add(ratio >= goal and is_same_work, text + ", on other work" * (not is_same_work))
-    if limit := MOST_MEGABYTES.get(name):
+    if limit := MAX_MEGABYTES.get(name):
         peak = medians["Paceline"]["megabytes"]
         verdicts.add(peak <= limit, f"{name}: {peak:.0f} MB in all (goal {limit})")
 

@@ -35,7 +35,7 @@ def collect(workers):
             collector.play(snapshot)
         assert not pool.events
     thread.close()
-    return collector.cut().segments, collector.steps
+    return collector.take_batch().segments, collector.steps
 
 
 def test_agents_may_come_go_and_take_turns():

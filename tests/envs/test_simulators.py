@@ -82,6 +82,43 @@ def test_a_simulators_mistakes_get_their_fix(env, fix):
         pass
 
 
+class Scripted(pl.Simulator):
+    """One agent begins, and then each step adds rows of these statuses and returns `result`."""
+
+    def __init__(self, statuses, result=False, name="p"):
+        self.specs = {"p": pl.Spec.from_spaces(toys.UNBOUNDED, toys.UNBOUNDED)}
+        self.statuses, self.result, self.name = statuses, result, name
+
+    def reset(self, seed, out):
+        out.add("p", 0, Status.FIRST, 0, [0, 0])
+
+    def step(self, actions, out):
+        for status in self.statuses:
+            out.add(self.name, 0, status, 0, [0, 0])
+        return self.result
+
+
+@pytest.mark.parametrize(
+    ("script", "fix"),
+    [
+        ({"statuses": [Status.MIDDLE] * 2}, "another row before it could act"),
+        ({"statuses": [Status.FIRST]}, "is in an episode"),
+        ({"statuses": [Status.TERMINATED, Status.MIDDLE]}, "is in no episode"),
+        ({"statuses": [np.True_]}, "Give a pl.StepStatus"),
+        ({"statuses": [Status.MIDDLE], "result": True}, "p 0 has not ended"),
+        ({"statuses": [Status.MIDDLE], "result": (0, 0, False, False, {})}, "several values"),
+        ({"statuses": [Status.MIDDLE], "name": "P"}, "Did you mean 'p'"),
+    ],
+)
+def test_rows_in_an_impossible_order_are_refused(script, fix):
+    with helpers.pool_of(Scripted, workers=0, env_kwargs=script) as pool:
+        spec = pool.description.specs["p"]
+        pool.receive()
+        pool.send({"p": np.zeros(1, spec.action_dtype)})
+        with pytest.raises(pl.InputError, match=fix):
+            pool.receive()
+
+
 def test_open_ended_is_stored_as_before():
     stored = toys.Crowd().specs["runner"].to_json() | {"open_ended": True}
     spec = Spec.from_json(stored)

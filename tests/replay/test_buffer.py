@@ -50,7 +50,7 @@ def test_a_lost_episode_leaves_no_terminal_and_no_step_across_the_gap():
 
 def test_sequences_stop_at_the_end_of_an_episode():
     buffer = filled(20, (0, F), (1, F), (0, M), (1, M), (0, END), (0, F), (1, M), (0, M))
-    assert buffer.follow(np.array([2, 3]), 3).tolist() == [[2, 4, NO_ROW], [3, 6, NO_ROW]]
+    assert buffer.successors(np.array([2, 3]), 3).tolist() == [[2, 4, NO_ROW], [3, 6, NO_ROW]]
 
 
 def test_sampled_sequences_run_on_into_the_agent_slots_next_episode():

@@ -7,6 +7,7 @@ import json
 import signal
 import sys
 import threading
+import time
 import zipfile
 
 import helpers
@@ -306,3 +307,10 @@ def test_a_run_that_never_took_a_step_does_not_block_the_retry(out, resume):
     assert ((out / "notes.txt").read_text(), events(out, "fault")) == ("mine", [])
     with pytest.raises(pl.InputError, match="already in use"):
         train(toys.Faulty, out=out)
+
+
+@pytest.mark.slow
+def test_a_time_limit_that_ends_during_compiling_still_gives_the_agent(monkeypatch):
+    monkeypatch.setattr("paceline.training.build.compile_learning", lambda *_: time.sleep(2.5))
+    result = pl.train(toys.Match, parts.Tabular(), max_time=1.5, workers=0, progress=False)
+    assert (result.summary["steps"], result.agent.steps) == (0, 0)

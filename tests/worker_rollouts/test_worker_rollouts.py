@@ -81,7 +81,7 @@ def collect(env, kwargs, algo, workers, lengths, envs=5, **limits):
         for rounds in lengths:
             collector.play(snapshot, rounds)
     thread.close()
-    return collector.cut().segments["agent"], collector.steps, pool.events
+    return collector.take_batch().segments["agent"], collector.steps, pool.events
 
 
 @pytest.mark.slow

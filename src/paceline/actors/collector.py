@@ -51,7 +51,7 @@ class Collector(Protocol):
     def advance(self, snapshot: PolicySnapshot, steps: float, pacer: Pacing) -> None:
         """Play some rounds, but none after the one that makes up `steps` more."""
 
-    def cut(self) -> RolloutBatch:
+    def take_batch(self) -> RolloutBatch:
         """Take what was collected since the last call."""
 
 
@@ -127,7 +127,7 @@ class LocalCollector:
         self.seconds["env"] += ended - decided
         self._rollout_length.adapt(rounds, ended - began)
 
-    def cut(self) -> RolloutBatch:
+    def take_batch(self) -> RolloutBatch:
         parts, self._parts = self._parts, {name: [] for name in self._parts}
         counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
         nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
@@ -187,7 +187,7 @@ class OfflineCollector:
         each = math.ceil(steps / len(self._empty))
         self._each, self.steps = self._each + each, self.steps + each * len(self._empty)
 
-    def cut(self) -> RolloutBatch:
+    def take_batch(self) -> RolloutBatch:
         each, self._each = self._each, 0
         return RolloutBatch(self._empty, dict.fromkeys(self._empty, each), {}, [], each)
 

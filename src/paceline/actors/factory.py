@@ -109,6 +109,10 @@ class CollectorFactory(ABC):
         self._thread.begin("loading steps")
         self._supervision.raise_if_halted()
 
+    def pool_totals(self) -> tuple[int, float]:
+        """The env restarts so far, and the longest that an env has waited, in seconds."""
+        return (self.pool.restarts, self.pool.longest_wait) if self.pool else (0, 0.0)
+
     def close(self, is_hurried: bool = False) -> None:
         if self.pool is not None:
             self.pool.close(is_hurried)

@@ -31,7 +31,7 @@ def play_rounds(
     snapshot, trackers = PolicySnapshot(policies), {name: EpisodeTracker() for name in policies}
     collector = LocalCollector(pool, memories, snapshot, seed, thread, deterministic=deterministic)
     while True:
-        batch = collector.cut()
+        batch = collector.take_batch()
         ended = [x for k, own in trackers.items() for x in own.add(batch.segments[k].rows, 0, k)]
         yield Round(batch, ended, trackers)
         pool.supervision.raise_if_halted()

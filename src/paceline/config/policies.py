@@ -110,4 +110,4 @@ def split(name: str, entry: Mapping[str, Any], default: Algorithm) -> PolicyConf
         parts = default.parts() | {key: Part.of(value) for key, value in own.items()}
         return PolicyConfig(role, kind.model_construct(None, **parts))
     except InputError as error:
-        raise SettingError(f"policies: {name}: {error}", "policies") from None
+        raise SettingError(f"policies: {name}: {error}", "policies") from error

@@ -71,8 +71,9 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
         try:
             own[name] = _resumed_policy(name, entry, earlier, wanted_algorithm, stored, warnings)
         except SettingError as error:
-            cause = str(error).removeprefix(f"policies: {name}: ")
-            raise SettingError(f"For the policy {name}: {cause}", "policies") from None
+            raise SettingError(
+                f"For the policy {name}: {error.__cause__ or error}", "policies"
+            ) from None
     return RunConfig(source, algorithm, settings, own, warnings=tuple(warnings))
 
 

@@ -15,7 +15,7 @@ def uniform_noise(keys: Any, size: int) -> Any:
     return ((bits >> 9).astype(np.float32) + 0.5) / 2**23
 
 
-def held(keys: Any, steps: int) -> Any:
+def hold_keys(keys: Any, steps: int) -> Any:
     """Keys that change only every `steps` decisions. [N, 2] uint32; column 0 counts decisions."""
     return keys if steps == 1 else keys // np.array([steps, 1], np.uint32)
 

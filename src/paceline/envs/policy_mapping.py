@@ -12,7 +12,7 @@ from typing import NamedTuple
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 
-_USUAL_SLOTS, _MOST_SLOTS = 64, 1024
+_USUAL_SLOTS, _MAX_SLOTS = 64, 1024
 
 
 class SlotAllocator:
@@ -89,7 +89,7 @@ class PolicyMapping:
         for behaviour, spaces in self._spaces.items():
             sizes = team_sizes[behaviour]
             count = sizes.total()
-            slots = min(count, _MOST_SLOTS) if is_complete else max(count, _USUAL_SLOTS)
+            slots = min(count, _MAX_SLOTS) if is_complete else max(count, _USUAL_SLOTS)
             slots = rules.max_agents or slots
             group = min(slots, max(sizes.values())) if is_complete else slots
             self.specs[behaviour] = Spec(spaces.observations, spaces.actions, slots, 1, group)

@@ -12,8 +12,9 @@ from typing import Any, ClassVar
 
 from paceline.envs import global_random, instances, pettingzoo, registry
 from paceline.envs.gymnasium import GymEnv, rejects_argument
-from paceline.envs.interface import Simulator, StartInfo
+from paceline.envs.interface import Simulator, SimulatorWrapper, StartInfo
 from paceline.envs.policy_mapping import MappingRules
+from paceline.envs.validation import ValidationWrapper
 from paceline.errors import InputError, nearest
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
@@ -110,7 +111,9 @@ class EnvSource:
         if self.mapping_rules.teams or self.mapping_rules.max_agents:
             why = "states its own agents" if is_simulator else "has one agent"
             raise InputError(f"This env {why}, so remove teams and max_agents.")
-        return made if is_simulator else GymEnv(made)
+        if isinstance(made, SimulatorWrapper):  # One of Paceline's own.
+            return made
+        return ValidationWrapper(made) if is_simulator else GymEnv(made)
 
     def _refuse_wrong_arguments(self, make: Callable[..., Any], error: TypeError) -> None:
         fix = "Check --env-arg (env_kwargs in Python)."

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.core.noise import held, uniform_noise
+from paceline.core.noise import hold_keys, uniform_noise
 from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
@@ -98,7 +98,7 @@ class CompiledPolicy(AlwaysValidPolicy):
     def __call__(
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
     ) -> Decision:
-        (act, weights), keys = self._compiled, held(keys, self.noise_steps)
+        (act, weights), keys = self._compiled, hold_keys(keys, self.noise_steps)
         packed = np.asarray(act[bool(deterministic)](weights, obs, mask, memory, keys))
         first, second = self._edges
         discrete = packed[:, first:second].astype(np.int32)

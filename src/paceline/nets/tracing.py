@@ -10,7 +10,7 @@ _CALLS = {"jit", "pjit", "closed_call", "custom_jvp_call", "custom_vjp_call"}
 _CALLS |= {"remat2", "checkpoint"}
 
 
-def follow(
+def eval_jaxpr(
     traced: Any, arguments: Sequence[Any], apply: Callable[[Any, list[Any]], list[Any]]
 ) -> list[Any]:
     """Evaluate `traced`, where `apply(equation, inputs)` gives each operation's results.
@@ -30,7 +30,7 @@ def follow(
         inputs, kinds = list(map(read, equation.invars)), [x.aval for x in equation.outvars]
         if equation.primitive.name in _CALLS:
             inner = equation.params.get("jaxpr") or equation.params["call_jaxpr"]
-            results = follow(inner, inputs, apply)
+            results = eval_jaxpr(inner, inputs, apply)
         elif any(kind.size for kind in kinds):
             results = apply(equation, inputs)
         else:

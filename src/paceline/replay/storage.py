@@ -186,7 +186,7 @@ class ReplayStorage:
         restarts[:, 1:] = self._previous[ids[:, 1:]] != ids[:, :-1]
         return ids, restarts
 
-    def follow(self, ids: Array, length: int) -> Array:
+    def successors(self, ids: Array, length: int) -> Array:
         """[len(ids), length]: each step and those after it, then NO_ROW where the episode ends."""
         chains = np.empty((len(ids), length), np.int64)
         chains[:, 0] = ids
@@ -339,7 +339,7 @@ class ReplayStorage:
         if start <= self._start:
             return
         ids = np.arange(self._start, start)
-        lost = self.follow(ids, 2)[:, 1]
+        lost = self.successors(ids, 2)[:, 1]
         lost = lost[lost != NO_ROW]
         self._start, self._held = start, self._held - len(lost)
         if self._priorities is not None:

@@ -112,7 +112,7 @@ class Logger:
             for sink in self._sinks:
                 try:
                     write(sink)
-                except OSError as error:
+                except Exception as error:  # No sink may fail a run.
                     if sink not in self._failed:
                         self._failed.add(sink)
                         console.warn(f"Warning: Cannot write {sink.name}: {error}. Going on.")

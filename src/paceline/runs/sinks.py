@@ -15,7 +15,7 @@ Record = Mapping[str, Any]
 
 
 class Sink:
-    """Override what you need. Methods are called in order, on the logger's thread."""
+    """Override what you need. Methods run in order on the thread of the heartbeat: be quick."""
 
     name: str
     """For a message, if it cannot write."""

@@ -133,9 +133,8 @@ class EnvCheck:
                 where = "right after reset" if at == 0 else f"at step {at}"
                 self.findings.problems.append(
                     "The seed is ignored: two episodes with the same seed and actions differ "
-                    f"{where}, so runs will not repeat. Call super().reset(seed=seed), draw every "
-                    "random number from self.np_random, np.random or random, and reset all state "
-                    "in reset."
+                    f"{where}, so runs will not repeat. In reset, seed your generator and reset "
+                    "all state. In Gymnasium, call super().reset(seed=seed) and use self.np_random."
                 )
                 return
 
@@ -157,8 +156,8 @@ class EnvCheck:
         elif limit is None:
             (findings.problems if steps >= _LONG_EPISODE else findings.notes).append(
                 f"No episode ended in {steps:,} steps. If episodes never end, no return can be "
-                "reported. Return truncated=True at a time limit, or wrap the env in "
-                "gymnasium.wrappers.TimeLimit."
+                "reported. Truncate them at a time limit, as "
+                "gymnasium.wrappers.TimeLimit does."
             )
         if not has_reward:
             findings.notes.append(

@@ -87,14 +87,20 @@ def plan(
     envs = LocalEnvs(resolved, task.supervision, task.thread)
     with contextlib.closing(WatchedThread("learner", task.control.fail)) as learner_thread:
         threads = task.thread, learner_thread
-        run = RunContext(resolved, None, task.control, task.logger, envs, Counters(envs), *threads)
+        run = RunContext(
+            resolved, None, task.control, task.logger, envs, Counters(envs.pool_totals), *threads
+        )
         return task.run(lambda: Planner(run, began).predict(), close=envs.close)
 
 
 class Planner:
     def __init__(self, run: RunContext, began: float) -> None:
         runtime.start(run.config.settings.threads, run.config.settings.device)
-        self._run, self._config, self._parts = run, run.config, build(run)
+        self._run, self._config, self._parts = (
+            run,
+            run.config,
+            build(run, None, lambda agents: None),
+        )
         self._policy_map, scheduler, self._learners, collector = self._parts
         assert isinstance(collector, LocalCollector)
         self._collector, self._startup = collector, time.monotonic() - began
@@ -108,7 +114,7 @@ class Planner:
         collecting = self._time(self._collect())
         busy_cores = (self._workers_cpu() - cpu_before) / (time.monotonic() - began)
         env_share = self._collector.seconds["env"] / sum(self._collector.seconds.values())
-        sample = self._collector.cut().segments
+        sample = self._collector.take_batch().segments
         learning = self._time_learning(sample)
         longest = max(x.cadence.segment_steps for x in self._policy_map.learning.values())
         affordable = int(2 * _SAMPLE_SECONDS / max(collecting, learning))

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from paceline.actors.agent_slots import compile_acting
@@ -57,8 +57,10 @@ class Components(NamedTuple):
     collector: Collector
 
 
-def build(run: RunContext, restored: Restored | None = None) -> Components:
-    """Call on the acting thread, once JAX has started. `train` and `plan` both use this."""
+def build(
+    run: RunContext, restored: Restored | None, on_agents: Callable[[PolicyMap], None]
+) -> Components:
+    """Call on the acting thread. `on_agents` gets them early, in case a stop ends the compiling."""
     settings, counters = run.config.settings, run.counters
     checkpoint, buffers = (restored.checkpoint, restored.buffers) if restored else (None, {})
     curriculum = Curriculum(settings.env_params, run.logger.event)
@@ -68,7 +70,7 @@ def build(run: RunContext, restored: Restored | None = None) -> Components:
     description = run.envs.start(curriculum.samplers, counters.steps, agents)
 
     run.acting_thread.begin("building the agent")
-    policy_map = _policy_map(run, description.specs, restored)
+    on_agents(policy_map := _policy_map(run, description.specs, restored))
     scheduler = Scheduler(settings, policy_map, description, curriculum, run.logger.event)
     if checkpoint:
         scheduler.restore(checkpoint)
@@ -76,9 +78,12 @@ def build(run: RunContext, restored: Restored | None = None) -> Components:
 
     # Learning and acting compile side by side.
     run.acting_thread.begin("compiling")
-    clones, draws = {k: x.clone() for k, x in policy_map.learning.items()}, run.folder is not None
+    clones, with_images = (
+        {k: x.clone() for k, x in policy_map.learning.items()},
+        run.folder is not None,
+    )
     timings = run.learner_thread.submit(
-        "compiling", lambda: {name: compile_learning(x, draws) for name, x in clones.items()}
+        "compiling", lambda: {name: compile_learning(x, with_images) for name, x in clones.items()}
     )
     policies = {name: agent.policy() for name, agent in policy_map.agents.items()}
     for name, agent in policy_map.agents.items() if settings.eval_every else ():

@@ -3,17 +3,16 @@
 import collections
 import time
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from paceline.actors.episodes import Episode, EpisodeTracker
-from paceline.actors.factory import CollectorFactory
 from paceline.core.archive import Archive
 from paceline.core.rows import Segment
 
 
 class Counters:
-    def __init__(self, envs: CollectorFactory) -> None:
+    def __init__(self, pool_totals: Callable[[], tuple[int, float]]) -> None:
         self.run_id = uuid.uuid4().hex
         self.policy_steps: dict[str, int] = {}
         """Each learning policy's steps that have reached the learner."""
@@ -27,7 +26,7 @@ class Counters:
         """The stop condition that was met, if any."""
         self.time_spent = dict.fromkeys(("env", "acting", "waiting", "learning"), 0.0)
         """Seconds since this start. Learning overlaps the other three."""
-        self._envs, self._began = envs, time.monotonic()
+        self._pool_totals, self._began = pool_totals, time.monotonic()
         self._earlier = {"seconds": 0.0, "restarts": 0, "longest_env_wait_s": 0.0}
 
     @property
@@ -58,8 +57,7 @@ class Counters:
         }
 
     def totals(self) -> dict[str, Any]:
-        pool = self._envs.pool
-        restarts, wait = (pool.restarts, pool.longest_wait) if pool else (0, 0.0)
+        restarts, wait = self._pool_totals()
         return {
             "seconds": self.seconds,
             "restarts": self._earlier["restarts"] + restarts,

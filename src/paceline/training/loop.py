@@ -55,18 +55,18 @@ class Loop:
                 self._collect(version.snapshot, stop)
                 is_complete = True
             finally:  # After a stop too, so that no step is lost.
-                batch = self._collector.cut()
+                batch = self._collector.take_batch()
                 spans = {k: range(n, n + batch.steps[k]) for k, n in self._collected.items()}
                 self._collected = {name: span.stop for name, span in spans.items()}
                 is_last = self._steps_left(self._collected) <= 0
+                steps = range(start, self.steps)
                 task = LearnerTask(
                     batch,
                     {name: self._request(name, span, is_last) for name, span in spans.items()},
-                    range(start, self.steps),
+                    steps,
                     version,
                     acknowledgements,
-                    ends_report=is_last
-                    or crosses(range(start, self.steps), self._settings.report_every),
+                    ends_report=is_last or crosses(steps, self._settings.report_every),
                     is_last=is_last,
                     is_complete=is_complete,
                 )

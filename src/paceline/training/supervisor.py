@@ -86,7 +86,14 @@ class Supervisor:
             config, supervision, threads.acting, lambda: control.result(self._evaluator.describe())
         )
         self.context = RunContext(
-            config, folder, control, logger, envs, Counters(envs), threads.acting, threads.learner
+            config,
+            folder,
+            control,
+            logger,
+            envs,
+            Counters(envs.pool_totals),
+            threads.acting,
+            threads.learner,
         )
         keep = settings.keep_checkpoints
         self._saver = Saver(folder, keep, threads.saver, logger.event) if folder else None
@@ -158,8 +165,7 @@ class Supervisor:
             self._evaluation_hook(restored.policy_map, restored)  # It makes those still owed.
             return
         self._call_back(lambda: self._callbacks.load(run.config.settings.callbacks))
-        parts = build(run, restored)
-        self.policy_map = parts.policy_map
+        parts = build(run, restored, lambda agents: setattr(self, "policy_map", agents))
         if folder is not None:
             folder.write_config(run.config.to_config())
             folder.summary.unlink(missing_ok=True)

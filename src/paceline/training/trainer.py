@@ -79,7 +79,7 @@ class Trainer:
         **settings: Any,
     ) -> None:
         if (resume or force) and out is None:
-            raise InputError(f"--{'resume' if resume else 'force'} needs --out, the run's folder.")
+            raise InputError(f"--{'resume' if resume else 'force'} needs --out DIR, the folder.")
         interpreter.collect_earlier_runs()
         folder = None if out is None else RunFolder(out)
         stored = folder.read_config() if folder and resume and folder.config.exists() else None

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.core.noise import held, uniform_noise
+from paceline.core.noise import hold_keys, uniform_noise
 from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
 
@@ -101,7 +101,9 @@ class NumpyPolicy(AlwaysValidPolicy):
 
     def noise(self, keys: Array) -> Array:
         """For any number of rows, so that it can be drawn for many rounds at once."""
-        return np.asarray(uniform_noise(held(keys, self._noise_steps), self._program.noise_columns))
+        return np.asarray(
+            uniform_noise(hold_keys(keys, self._noise_steps), self._program.noise_columns)
+        )
 
     def with_noise(self, obs: Observations, mask: Array, memory: Array, noise: Array) -> Decision:
         program, (values, steps) = self._program, self._prepared

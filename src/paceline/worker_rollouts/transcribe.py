@@ -12,12 +12,12 @@ from paceline.core.policy import LARGEST_BLOCK, Decision
 from paceline.core.rows import observations
 from paceline.core.specs import Spec
 from paceline.nets.policy import CompiledPolicy, Parts, decide, noise_columns
-from paceline.nets.tracing import follow
+from paceline.nets.tracing import eval_jaxpr
 from paceline.worker_rollouts.numpy_policy import OPERATIONS, NumpyCall, NumpyPolicy, Program
 
 # NumPy is the quicker way for no more weights than this, and no more multiplications in a round.
-_MOST_WEIGHTS, _MOST_PRODUCTS = 100_000, 400_000
-_MOST_STEPS = 150  # With more, a compiled call and a trip to the worker are quicker.
+_MAX_WEIGHTS, _MAX_PRODUCTS = 100_000, 400_000
+_MAX_STEPS = 150  # With more, a compiled call and a trip to the worker are quicker.
 _UNKNOWN = "unknown"
 _PLAIN_TYPES = np.float32, np.int32, np.uint8, np.bool_
 
@@ -26,7 +26,7 @@ def to_numpy_policy(policy: CompiledPolicy, rows: int) -> NumpyPolicy | None:
     """The same policy for batches of `rows`, if it is small and simple enough."""
     leaves, structure = jax.tree.flatten(policy.parts)
     size = sum(x.size for x in leaves)
-    if size > min(_MOST_WEIGHTS, _MOST_PRODUCTS // rows) or rows > LARGEST_BLOCK:
+    if size > min(_MAX_WEIGHTS, _MAX_PRODUCTS // rows) or rows > LARGEST_BLOCK:
         return None
     program = _program(structure, tuple(x.shape for x in leaves), policy.spec, rows)
     weights = [np.asarray(leaf, np.float32) for leaf in leaves]
@@ -56,7 +56,7 @@ def transcribe(traced: Any, observations: Sequence[str], noise_columns: int) -> 
     `traced` takes its arguments in the order that `Program` describes, and returns a `Decision`.
     """
     writer = _Writer(arguments := len(traced.in_avals))
-    results = Decision._make(map(writer.number, follow(traced, range(arguments), writer.apply)))
+    results = Decision._make(map(writer.number, eval_jaxpr(traced, range(arguments), writer.apply)))
     needed, used = set(results), list[NumpyCall]()
     for step in reversed(writer.steps):
         if step.result in needed:
@@ -68,7 +68,7 @@ def transcribe(traced: Any, observations: Sequence[str], noise_columns: int) -> 
             varying.add(step.result)
     setup = tuple(step for step in used if step.result not in varying)
     steps = tuple(step for step in used if step.result in varying)
-    if len(steps) > _MOST_STEPS or any(step.operation == _UNKNOWN for step in used):
+    if len(steps) > _MAX_STEPS or any(step.operation == _UNKNOWN for step in used):
         return None
     constants = {number: x for number, x in writer.constants.items() if number in needed}
     return Program(tuple(observations), noise_columns, constants, setup, steps, results)

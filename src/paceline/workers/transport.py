@@ -40,9 +40,7 @@ class EnvDescription(NamedTuple):
 
     @classmethod
     def of(cls, env: Simulator) -> "EnvDescription":
-        specs = getattr(env, "specs", None)
-        if not (isinstance(specs, dict) and {type(x) for x in specs.values()} == {Spec}):
-            raise InputError('Set self.specs in the constructor: {"name": Spec.from_spaces(...)}.')
+        specs = env.specs
         teams = {name: tuple(env.teams.get(name, (0,))) for name in specs}
         return cls(specs, env.episode_limit, teams, env.is_dense, env.resets_itself, env.can_reseed)
 
@@ -133,8 +131,6 @@ class SharedStepWriter:
         group_reward: float = 0.0,
     ) -> None:
         codec, at, env = self._codecs[behaviour], self.counts[behaviour], self.instance
-        if agent and not 0 < agent < self._specs[behaviour].max_agents:
-            raise InputError(f"{behaviour} has no agent {agent}. Count from 0, below max_agents.")
         arrays = codec.encode(obs)
         mask = codec.mask(obs, mask, status > Status.MIDDLE)
         row = env, agent, group, team, reward, group_reward, status, mask, *arrays

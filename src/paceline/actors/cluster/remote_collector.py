@@ -57,7 +57,7 @@ class RemoteCollector:
         self.seconds["acting"] += max(acting)
         self.seconds["env"] += max(0, time.perf_counter() - began - seconds - max(acting))
 
-    def cut(self) -> RolloutBatch:
+    def take_batch(self) -> RolloutBatch:
         batches, self._batches = self._batches or [self._lost_batch(range(0))], []
         segments = {k: Segment.merge([batch.segments[k] for batch in batches]) for k in self._specs}
         info = MetricAccumulator()

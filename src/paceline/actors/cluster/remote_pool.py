@@ -23,7 +23,7 @@ from paceline.workers.transport import EnvDescription
 RemoteCall = tuple[str, bytes]
 """The name of a method of `RemoteWorker`, and its pickled arguments."""
 Recover = Callable[[range], list[RemoteCall]]
-_MOST_LOSSES = 3
+_MAX_LOSSES = 3
 _SHORTEST_TIMEOUT = 10.0
 
 
@@ -185,7 +185,7 @@ class RemotePool:
         self._lost_nodes.append(old)
         shard.losses, shard.restarts, self.restarts = shard.losses + 1, 0, self.restarts + 1
         loss = f"Envs {share[0]} to {share[-1]} were lost on node {old[:8]}: {cause}".rstrip(".")
-        if not (nodes := self._cluster.nodes()) or shard.losses > _MOST_LOSSES:
+        if not (nodes := self._cluster.nodes()) or shard.losses > _MAX_LOSSES:
             raise RunError(
                 f"{loss}. No node is left that can run them. See that each has this Paceline and "
                 "the env's code, and resume."

@@ -22,7 +22,7 @@ from paceline.workers.pool import Pool
 from paceline.workers.transport import EnvDescription
 
 _ANSWER_SECONDS = 0.5
-_MOST_PRINTED = 256  # Pieces of the envs' output in one answer.
+_MAX_PRINTED = 256  # Pieces of the envs' output in one answer.
 
 
 class RemoteWorkerConfig(NamedTuple):
@@ -56,7 +56,7 @@ class RemoteWorker:
     def __init__(self) -> None:
         self._thread, self._halt = WatchedThread("acting", lambda error: None), threading.Event()
         self._events = collections.deque[Event]()
-        self._printed = collections.deque[str](maxlen=_MOST_PRINTED)
+        self._printed = collections.deque[str](maxlen=_MAX_PRINTED)
         self._pool: Pool | None = None
         self._call: futures.Future[Any] = futures.Future()
         self._described_at = 0.0
@@ -121,7 +121,7 @@ class RemoteWorker:
             count = min(self._collector.most_rounds(self._snapshot), burst, rounds - done)
             self._collector.play(self._snapshot, count)
             done += count
-        batch = self._collector.cut()
+        batch = self._collector.take_batch()
         # The trainer knows the opponents' weights already.
         for at, match in enumerate(batch.matches):
             opponents = tuple(x._replace(policy=None) for x in match.opponents)

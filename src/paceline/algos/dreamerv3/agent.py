@@ -30,7 +30,7 @@ from paceline.settings.base import SettingError
 from paceline.settings.schedule import LiveNonNegative, LivePositive, LiveShare, Schedule
 from paceline.settings.values import Count, Whole
 
-_MOST_CACHE_BYTES = 2**30
+_MAX_CACHE_BYTES = 2**30
 
 
 class DreamerV3(GradientAlgorithm):
@@ -158,7 +158,7 @@ class DreamerAgent(ReplayAgent[DreamerNetworks]):
     def _state_cache(self, buffer: Buffer) -> RecurrentStateCache:
         if buffer not in self._state_caches:
             width = self.state.weights.trunk.memory
-            slots = min(2 * buffer.capacity, _MOST_CACHE_BYTES // (4 * width))
+            slots = min(2 * buffer.capacity, _MAX_CACHE_BYTES // (4 * width))
             self._state_caches[buffer] = RecurrentStateCache(slots, width)
         return self._state_caches[buffer]
 

@@ -21,7 +21,7 @@ CONTEXT_STEPS = 5
 """The model sees this many observations, and after that only the first of each new episode."""
 
 _SMALLEST_SIDE = 48
-_MOST_CHARTS, _CHART = 8, (200, 60)
+_MAX_CHARTS, _CHART = 8, (200, 60)
 _TRUTH, _PREDICTION, _SEEN = "black", "#d55e00", "#e8e8e8"
 
 
@@ -76,7 +76,7 @@ def _charts(pair: Array) -> Array:
     """A row for each element and a column for each example. The observed steps are shaded."""
     from PIL import Image, ImageDraw
 
-    pair, (width, height) = pair[..., :_MOST_CHARTS], _CHART
+    pair, (width, height) = pair[..., :_MAX_CHARTS], _CHART
     _, length, examples, elements = pair.shape
     low, high = pair[0].min(axis=(0, 1)), pair[0].max(axis=(0, 1))
     spans = np.where(high > low, high - low, 1)

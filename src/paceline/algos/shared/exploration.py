@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from paceline.core.codecs import ActionCodec
-from paceline.core.noise import held
+from paceline.core.noise import hold_keys
 from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
 from paceline.errors import InputError
@@ -75,7 +75,7 @@ class PolicyWithRule(AlwaysValidPolicy):
                 action=proposed,
                 scores=scores[row],
                 mask=mask[row].copy(),
-                rng=np.random.default_rng(held(keys[row], self.policy.noise_steps)),
+                rng=np.random.default_rng(hold_keys(keys[row], self.policy.noise_steps)),
                 memory=after[row, own_width:],
                 steps=self.steps,
                 settings=self.settings,

@@ -26,7 +26,7 @@ from paceline.settings.schedule import Schedule
 
 # A compiled call cannot be interrupted, so each is kept to some tens of milliseconds.
 _FLOPS_PER_CALL = 4e9
-_MOST_UPDATES_PER_CALL = 256
+_MAX_UPDATES_PER_CALL = 256
 
 
 class HasTrunk(Protocol):
@@ -169,6 +169,6 @@ class NetworkAgent(Agent, Generic[Weights]):
         weights = self.state.weights
         forward = 2 * sum(x.size for x in jax.tree.leaves(weights)) + weights.trunk.flops()
         flops = 3 * forward * self.algorithm.batch_size * self._rows_per_step
-        most = max(1, min(int(_FLOPS_PER_CALL / flops), _MOST_UPDATES_PER_CALL))
+        most = max(1, min(int(_FLOPS_PER_CALL / flops), _MAX_UPDATES_PER_CALL))
         usual = math.ceil(self.cadence.segment_steps * self.cadence.updates_per_step * (1 - 1e-9))
         return math.ceil(usual / math.ceil(usual / most))

@@ -96,7 +96,7 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
         else:
             ids = buffer.sample(rng, math.prod(shape), by_priority)
             restarts = np.ones(shape, np.bool_)
-        chains, ids = buffer.follow(ids.ravel(), algorithm.n_step), ids.reshape(shape)
+        chains, ids = buffer.successors(ids.ravel(), algorithm.n_step), ids.reshape(shape)
         steps = buffer.transitions(ids, last_ids=chains.max(axis=1).reshape(shape))
         rewards, happened = buffer.rewards(chains), chains != NO_ROW
         if algorithm.reward_models:  # Recomputed, since the reward models have been trained since.

@@ -9,7 +9,7 @@ from paceline.core.spaces import Space
 from paceline.envs.unity.sensors import Sensor
 from paceline.errors import InputError
 
-_MOST_ACTIONS = 2**20
+_MAX_ACTIONS = 2**20
 
 
 class Behaviour:
@@ -27,7 +27,7 @@ class Behaviour:
         if not self._sensors or not (self._continuous or self._branches):
             raise InputError(f"The behaviour {name} needs observations and actions. Add some.")
         counts = [*self._branches, self._continuous + 1]
-        if min(counts) < 1 or sum(counts) > _MOST_ACTIONS:
+        if min(counts) < 1 or sum(counts) > _MAX_ACTIONS:
             raise InputError(f"The behaviour {name} has an impossible number of actions. Check it.")
         size, last = self._continuous, tuple(float(n - 1) for n in self._branches)
         box = Space("Box", (size,), "float32", (-1.0,) * size, (1.0,) * size)

@@ -16,7 +16,7 @@ from paceline.errors import InputError
 
 _NONE, _TRANSLATIONAL, _VARIABLE = 1, 2, 4
 _PNG_SIGNATURE_BYTES = 8
-_MOST_IMAGES = 256
+_MAX_IMAGES = 256
 
 
 class Sensor:
@@ -48,10 +48,10 @@ class Sensor:
 
     def _image(self, observation: Any) -> Array:
         channels, *size = self.space.shape
-        pieces = list(itertools.islice(_split(observation.png), _MOST_IMAGES + 1))
+        pieces = list(itertools.islice(_split(observation.png), _MAX_IMAGES + 1))
         # Read from each header before any decoding, since a small PNG can unpack to gigabytes.
         found = {(int.from_bytes(x[20:24], "big"), int.from_bytes(x[16:20], "big")) for x in pieces}
-        if found != {tuple(size)} or len(pieces) > _MOST_IMAGES:
+        if found != {tuple(size)} or len(pieces) > _MAX_IMAGES:
             raise self._mismatch(observation, f"images of {sorted(found)[0]}")
         return decode_png(observation.png, channels, observation.channel_mapping)
 

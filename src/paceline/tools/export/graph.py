@@ -21,7 +21,7 @@ from onnx import helper, numpy_helper
 from paceline import __version__
 from paceline.core.rows import Array
 from paceline.errors import InputError
-from paceline.nets.tracing import follow
+from paceline.nets.tracing import eval_jaxpr
 
 BATCH = 100_003
 OPSET, IR_VERSION = 15, 8
@@ -84,7 +84,9 @@ class Graph:
         shapes = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in leaves]
         examples = jax.tree.unflatten(structure, shapes)
         traced, results = jax.make_jaxpr(function, return_shape=True)(*examples)
-        return jax.tree.unflatten(jax.tree.structure(results), follow(traced, leaves, self._apply))
+        return jax.tree.unflatten(
+            jax.tree.structure(results), eval_jaxpr(traced, leaves, self._apply)
+        )
 
     def model(self) -> Any:
         """The ONNX model, without the nodes and constants that no output needs."""
