@@ -12,17 +12,6 @@ class InputError(ValueError):
     """The request cannot work as given. The message has the cause and the fix. Exit code 2."""
 
 
-class WeightsMismatchError(InputError):
-    """Saved weights are for another env or network. `difference` says how, and what to do."""
-
-    def __init__(self, difference: str) -> None:
-        super().__init__(difference)
-        self.difference = difference
-
-    def __str__(self) -> str:
-        return f"--initialize-from does not fit: {self.difference}"
-
-
 class RunError(RuntimeError):
     """Work began and cannot go on. Whatever could be saved has been. Exit code 1."""
 

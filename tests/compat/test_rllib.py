@@ -241,7 +241,7 @@ def test_an_algorithm_trains_acts_saves_and_restores(tmp_path):
     with pytest.raises(pl.InputError, match="has been built"):
         algo.config.lr = 0.5
     other = rllib.PPO(small().training(observation_filter="MeanStdFilter", horizon=4))
-    with pytest.raises(pl.InputError, match="The checkpoint does not fit"):
+    with pytest.raises(pl.InputError, match="The saved weights do not fit"):
         other.restore(tmp_path)
     assert other.train()["episode_len_mean"] == 4
     rllib.shutdown()

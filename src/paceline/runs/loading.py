@@ -11,7 +11,7 @@ from paceline.core import archive
 from paceline.core.archive import Archive
 from paceline.core.specs import Spec
 from paceline.display import console
-from paceline.errors import InputError, WeightsMismatchError
+from paceline.errors import InputError
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder, StrPath
 from paceline.settings import names
@@ -163,7 +163,7 @@ def initialize(agent: Agent, state: Archive) -> None:
 
     def misfit(key: str, theirs: object, ours: object) -> InputError:
         difference = f"that agent's {key} is {theirs}, and this run's is {ours}."
-        return WeightsMismatchError(f"{difference} Use the same.")
+        return InputError(f"The saved weights do not fit: {difference} Use the same.")
 
     if not spec.has_spaces_of(agent.spec):
         raise misfit("env", spec, agent.spec)

@@ -17,7 +17,7 @@ from paceline.compat.rllib.checkpoints import Checkpoint
 from paceline.compat.rllib.config import ALGORITHM_CLASSES, AlgorithmConfig, ResultConfig
 from paceline.compat.rllib.options import note_no_effect
 from paceline.compat.rllib.results import Totals
-from paceline.errors import InputError, WeightsMismatchError
+from paceline.errors import InputError
 from paceline.runs.folder import StrPath
 from paceline.tools.evaluate import EvaluationSetup
 from paceline.training.reports import Report
@@ -170,10 +170,7 @@ class Algorithm:
     def restore(self, checkpoint_path: StrPath) -> None:
         """As in RLlib, the replay buffer starts empty."""
         stored, running = checkpoints.read(checkpoint_path), self._trainer
-        try:
-            self._start(stored.weights, stored.totals)
-        except WeightsMismatchError as error:
-            raise InputError(f"The checkpoint does not fit: {error.difference}") from None
+        self._start(stored.weights, stored.totals)
         running.close()
         self._recent.clear()
 
