@@ -1,4 +1,4 @@
-"""Builds what a run trains with: its envs, agents, buffers and collector, all compiled."""
+"""Builds or restores what a run trains with: envs, agents, buffers and collector, all compiled."""
 
 import contextlib
 import math
@@ -7,17 +7,21 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from paceline.actors.agent_slots import compile_acting
+from paceline.actors.buffers import buffer_for
 from paceline.actors.collector import Collector
 from paceline.actors.evaluator import match_agents
 from paceline.actors.factory import CollectorFactory
 from paceline.agents.agent import Agent
 from paceline.config.run_config import RunConfig
 from paceline.core import archive
-from paceline.core.events import Event
+from paceline.core.archive import Archive, DamagedError
+from paceline.core.events import Event, Notify
 from paceline.core.rows import blank_segment
 from paceline.core.specs import Spec
 from paceline.errors import InputError, RunError
 from paceline.replay.buffer import Buffer
+from paceline.runs.checkpoints import Checkpoints
+from paceline.runs.divergence import has_diverged, newest_working
 from paceline.runs.folder import RunFolder
 from paceline.runs.logger import Logger
 from paceline.supervision.control import Control
@@ -25,7 +29,6 @@ from paceline.supervision.threads import WatchedThread
 from paceline.training.counters import Counters
 from paceline.training.policy_learner import PolicyLearner
 from paceline.training.policy_map import PolicyMap
-from paceline.training.restore import Restored
 from paceline.training.scheduling.curriculum import Curriculum
 from paceline.training.scheduling.scheduler import Scheduler
 
@@ -47,6 +50,15 @@ class RunContext(NamedTuple):
 
     def warn(self, kind: str, message: str) -> None:
         self.logger.event(Event(kind, message))
+
+
+class Restored(NamedTuple):
+    """The state of a resumed run."""
+
+    checkpoint: Archive
+    policy_map: PolicyMap
+    buffers: dict[str, Buffer]
+    """For the policies whose replay was saved, unless the run has no steps left."""
 
 
 class Components(NamedTuple):
@@ -150,3 +162,41 @@ def _buffer(run: RunContext, name: str, agent: Agent, restored: Buffer | None) -
         run.warn("demos", f"demos had {before:,} steps when the run began, and now has {now:,}.")
     run.envs.supply_demos(name, agent, episodes, buffer)
     return buffer
+
+
+def restore(
+    config: RunConfig, store: Checkpoints, notify: Notify, heartbeat: Callable[[], None]
+) -> Restored | None:
+    """Load the newest checkpoint that is neither damaged nor diverged. None if there is none.
+
+    `heartbeat` is called between blocks of the replay.
+    """
+
+    def warn(message: str) -> None:
+        notify(Event("damaged_checkpoint", message))
+
+    def load(checkpoint: Archive) -> Restored:
+        policy_map, buffers = PolicyMap.restored(config, checkpoint), {}
+        if policy_map.steps_left(checkpoint.header["run"]["policy_steps"]):
+            if has_diverged(checkpoint) and (step := newest_working(store)) is not None:
+                text = f"The newest weights have diverged, so the run goes back to step {step:,}."
+                notify(Event("diverged", text, facts={"at": step}))
+                store.set_aside_after(step, "diverged")
+                return load(archive.read(store.path(step)))
+            for name in checkpoint.header.get("replay", ()):
+                agent = policy_map.agents[name]
+                buffers[name] = buffer_for(agent, config)
+                blank = blank_segment(agent.spec, agent.memory)
+                store.restore_buffer(checkpoint, name, buffers[name], blank, heartbeat)
+            store.set_aside_after(checkpoint.header["run"]["steps"])
+        return Restored(checkpoint, policy_map, buffers)
+
+    try:
+        return store.newest_undamaged(load, warn)
+    except DamagedError:
+        # Checkpoints share their replay blocks, so one bad block can spoil them all.
+        checkpoint = store.newest_undamaged(lambda state: state, lambda text: None)
+        if checkpoint is None or not checkpoint.header.pop("replay", None):
+            raise
+    warn("The saved replay is damaged. It is left out, and will fill again.")
+    return load(checkpoint)

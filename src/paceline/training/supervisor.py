@@ -29,7 +29,7 @@ from paceline.runs.sinks import folder_sinks
 from paceline.supervision import interpreter
 from paceline.supervision.control import POLL_SECONDS, Control
 from paceline.supervision.threads import WatchedThread
-from paceline.training.build import Components, RunContext, build
+from paceline.training.build import Components, Restored, RunContext, build, restore
 from paceline.training.counters import Counters
 from paceline.training.hooks.callbacks import Callbacks
 from paceline.training.hooks.checkpoint import CheckpointHook
@@ -42,7 +42,6 @@ from paceline.training.monitor import Monitor, Threads
 from paceline.training.policy_map import PolicyMap
 from paceline.training.progress import ProgressDisplay, log_start
 from paceline.training.reports import ReportQueue
-from paceline.training.restore import Restored, restore
 from paceline.training.summary import summarize, summary_line
 from paceline.workers import stacks, system
 from paceline.workers.faults import Supervision
