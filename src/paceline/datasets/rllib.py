@@ -11,8 +11,9 @@ import numpy as np
 
 from paceline.core.codecs import ActionCodec
 from paceline.core.rows import Array, Records, Status
+from paceline.core.spaces import Space
 from paceline.core.specs import Spec
-from paceline.datasets import columns, units, unpickling
+from paceline.datasets import columns, unpickling
 from paceline.datasets.columns import ColumnError
 from paceline.datasets.options import ReadOptions
 from paceline.errors import InputError
@@ -26,6 +27,8 @@ _SEPARATORS = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches i
 _REQUIRED = "obs", "new_obs", "actions", "rewards"
 _POLICY_OUTPUTS = {"action_dist_inputs", "action_logp", "action_prob"}
 _ADVICE = "Use a valid recording of the same env."
+_MIN_ROWS_TO_JUDGE = 10
+_UNITS_KEY = "actions_in_input_normalized"
 
 
 class JsonBatch(NamedTuple):
@@ -84,7 +87,7 @@ def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | Non
     rows, *chosen = (np.concatenate(x) for x in zip(*parts, strict=True))
     with _at(first_place):  # The units are judged from the whole file, as a line may be one step.
         actions = _actions(chosen, spec, options.actions_normalized)
-    warning = units.ambiguity(chosen, spec.actions, is_from_policy)
+    warning = _units_warning(chosen, spec.actions, is_from_policy)
     if warning and options.actions_normalized is None:
         options.warn(str(path), warning)
     order = np.argsort(rows["env"][:, 0], kind="stable")
@@ -133,7 +136,7 @@ def _at(place: str) -> Iterator[None]:
 def _actions(chosen: list[Array], spec: Spec, are_normalized: bool | None) -> Records:
     """[steps, 2], to match `_steps`. Each action is stored with the row that it leads to."""
     leaves = zip(chosen, spec.actions.leaves(), strict=True)
-    arrays = [units.in_env_units(x, leaf, are_normalized) for x, (_, leaf) in leaves]
+    arrays = [_in_env_units(x, leaf, are_normalized) for x, (_, leaf) in leaves]
     actions = np.zeros((len(arrays[0]), 2), spec.action_dtype)
     continuous, discrete = ActionCodec.of(spec).from_leaves(arrays)
     actions["continuous"][:, 1], actions["discrete"][:, 1] = continuous, discrete
@@ -246,3 +249,51 @@ def _documents(path: Path, whole: str) -> Iterator[tuple[str, Any]]:
         except (RecursionError, ValueError):
             raise InputError(f"{path}:{line} is not one of RLlib's batches. {_ADVICE}") from None
         yield f"{path}:{line}", document
+
+
+def _in_env_units(actions: Array, leaf: Space, are_normalized: bool | None) -> Array:
+    """`actions` is [steps, *leaf.shape], for the whole of a file, which does not state its units.
+
+    A policy with RLlib's default `normalize_actions` writes actions normalised to [-1, 1], before
+    clipping, and a script usually writes them in the env's units.
+    """
+    if leaf.kind != "Box" or not leaf.low:
+        return actions
+    flat = actions.reshape(len(actions), -1)
+    low, high = np.array(leaf.low), np.array(leaf.high)
+    if are_normalized:  # No range check: a Gaussian policy's samples may lie far beyond [-1, 1].
+        if _is_scaled(leaf):
+            flat = low + (flat.astype(np.float64) + 1) * (high - low) / 2
+        return flat.reshape(actions.shape)
+    slack = (high - low) / 2  # RLlib stores actions before it clips them.
+    is_far = (flat < low - slack) | (flat > high + slack)
+    if len(flat) >= _MIN_ROWS_TO_JUDGE and is_far.mean() > 0.5:
+        hint = f" (set {_UNITS_KEY} if they are normalised to [-1, 1])" if _is_scaled(leaf) else ""
+        raise ColumnError(f"most actions are far outside {leaf}{hint}")
+    return actions
+
+
+def _units_warning(arrays: list[Array], space: Space, is_from_policy: bool) -> str | None:
+    """A warning that the units are in doubt, or None if they are certain or make no difference.
+
+    Normalised actions exceed [-1, 1] only as a policy's unclipped samples. So if a file holds no
+    policy outputs, actions beyond [-1, 1] and within the env's bounds must be in the env's units.
+    """
+    leaves = zip(arrays, space.leaves(), strict=True)
+    scaled = [(x.reshape(len(x), -1), leaf) for x, (_, leaf) in leaves if _is_scaled(leaf)]
+    exceeds_one = any((np.abs(x) > 1).any() for x, _ in scaled)
+    fits = all((x == x.clip(*np.array([s.low, s.high], np.float32))).all() for x, s in scaled)
+    if not scaled or (exceeds_one and fits and not is_from_policy):
+        return None
+    return (
+        f"Its actions are read in the env's units, as {space}, but they may be normalised to "
+        f"[-1, 1], as RLlib's PPO and SAC write them. Set {_UNITS_KEY} to true if they are, or "
+        "to false if not."
+    )
+
+
+def _is_scaled(leaf: Space) -> bool:
+    """Whether normalising changes it. RLlib scales only a float Box with all its bounds finite."""
+    is_bounded = bool(leaf.low) and bool(np.isfinite([leaf.low, leaf.high]).all())
+    is_unit = {*leaf.low} == {-1} and {*leaf.high} == {1}
+    return leaf.kind == "Box" and leaf.dtype.startswith("float") and is_bounded and not is_unit

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
+from ruamel.yaml.tokens import ScalarToken
 
 from paceline.errors import InputError, refusing_os_errors
-from paceline.settings import pasted
 from paceline.settings.yaml_format import YAML_1_1_BOOLEANS, new_yaml
 
 MAX_FILE_BYTES = 256 * 1024
@@ -22,6 +22,11 @@ MAX_ALIASED_VALUES = 20_000  # A few lines of aliases can expand to billions.
 
 _RUN_CONFIG = re.compile(rb"version: \d+\r?\n")
 _PASSED_TO_THE_ENV = {"env_kwargs", "env_params", "env_config"}
+_ODD_SPACES = "\u00a0\u2000-\u200a\u202f\u205f\u3000"
+_INVISIBLE = "\u200b\u2060\ufeff\x1a"
+_VALUE_START = r"(?<![^\s\[{,])"
+_QUOTED = rf"""{_VALUE_START}(?:"(?:[^"\\\n]|\\.)*"|'(?:[^'\n]|'')*')"""
+_CURLY_QUOTED = rf"""{_VALUE_START}[\u2018\u201c](?P<inside>[^\u2019\u201d'"\n]*)[\u2019\u201d]"""
 
 
 class Document(NamedTuple):
@@ -47,7 +52,7 @@ def read_file(path: Path, is_typed: bool = True) -> Document:
     """`is_typed` is False for a file that Paceline wrote, where every character is meant."""
     text = re.sub(r"\r+\n?", "\n", decode(_read_bytes(path)))
     try:
-        root = (yaml := new_yaml()).compose(pasted.repaired(text) if is_typed else text)
+        root = (yaml := new_yaml()).compose(_repair_pasted(text) if is_typed else text)
         if root is None:
             return Document({}, {})
         if not isinstance(root, MappingNode):
@@ -75,7 +80,7 @@ def read_pairs(pairs: Iterable[str], flag: str) -> dict[str, Any]:
     """Read KEY=VALUE arguments. Values are YAML, so 3e-4, true and [64, 64] have their types."""
     values: dict[str, Any] = {}
     for pair in pairs:
-        key, equals, text = (pasted.without_invisible(x).strip() for x in pair.partition("="))
+        key, equals, text = (_without_invisible(x).strip() for x in pair.partition("="))
         if not key or not equals:
             raise InputError(f"{flag} {pair!r} should have the form KEY=VALUE.")
         if key in values:
@@ -94,7 +99,7 @@ def _read_value(text: str, place: str) -> Any:
     if not is_structured and not re.fullmatch(r"[\w.+-]+", text):
         return text  # Free text, in which "#" or ": " must not be taken for YAML.
     try:
-        root = (yaml := new_yaml()).compose(pasted.repaired(text))
+        root = (yaml := new_yaml()).compose(_repair_pasted(text))
         _refuse_yes_or_no(root, place)
         for _, _, node in _entries(root, place):
             _refuse_yes_or_no(node, place)
@@ -156,3 +161,37 @@ def _describe_syntax_error(error: YAMLError, text: str, path: Path) -> str:
         return f"{path}:{mark.line + 1}: YAML does not allow a tab here. Use spaces."
     problem = getattr(error, "problem", "invalid YAML")
     return f"{path}:{mark.line + 1}: {problem}. Each setting is a line 'key: value'."
+
+
+def _without_invisible(text: str) -> str:
+    """Zero-width characters are dropped, except between quotes."""
+    return re.sub(rf"({_QUOTED})|[{_INVISIBLE}]", r"\1", text)
+
+
+def _repair_pasted(text: str) -> str:
+    """Undo what word processors and web pages do to YAML's syntax. Raises YAMLError.
+
+    Spaces become plain and quotes straight wherever they are syntax. Text inside a value is kept.
+    """
+    text = re.sub(rf"(?m)^[ {_ODD_SPACES}]+", _spaces, _without_invisible(text))
+    # Each replacement keeps its length, so a value has the same position in both texts.
+    plain = re.sub(rf"[{_ODD_SPACES}]", " ", text)
+    plain = re.sub(r"(?m)(?<![ \t])[ \t]+$", _spaces, plain)
+    plain = re.sub(f"{_QUOTED}|{_CURLY_QUOTED}", _straight_quotes, plain)
+    if plain == text:
+        return text
+    characters = list(plain)
+    for token in new_yaml().scan(plain):
+        if isinstance(token, ScalarToken):
+            quote = int(token.style in ("'", '"'))
+            inside = slice(token.start_mark.index + quote, token.end_mark.index - quote)
+            characters[inside] = text[inside]
+    return "".join(characters)
+
+
+def _spaces(match: re.Match[str]) -> str:
+    return " " * len(match[0])
+
+
+def _straight_quotes(match: re.Match[str]) -> str:
+    return match[0] if match["inside"] is None else f"'{match['inside']}'"

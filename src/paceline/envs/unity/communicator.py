@@ -1,18 +1,21 @@
-"""The protocol with one game: a handshake, then commands and answers in turn."""
+"""Starts one game and speaks its protocol: a handshake, then commands and answers in turn."""
 
 import contextlib
+import os
 import subprocess
 import time
+from pathlib import Path
 from typing import Any
 
 from paceline.core import seeds
 from paceline.envs.interface import StartInfo
-from paceline.envs.unity import messages, player, side_channels
+from paceline.envs.unity import messages, side_channels
 from paceline.envs.unity.connection import GameConnection
 from paceline.envs.unity.settings import EDITOR_PORT, UnityEnv
-from paceline.errors import EnvQuit, InputError
+from paceline.errors import EnvQuit, InputError, refusing_os_errors
 
 _POLL_SECONDS, _PAUSE_SECONDS, _QUIT_SECONDS = 0.2, 5.0, 5.0
+_SUFFIXES = ".x86_64", ".x86", ".exe", ".app"
 
 
 class EditorRestarted(Exception):
@@ -22,7 +25,7 @@ class EditorRestarted(Exception):
 class Communicator:
     def __init__(self, game: UnityEnv, start: StartInfo) -> None:
         self._game, self._start = game, start
-        executable = None if game.path is None else player.find_executable(game.path)
+        executable = None if game.path is None else _find_executable(game.path)
         port = game.port and game.port + start.envs.start
         self._connection = GameConnection(game.host, port if executable else port or EDITOR_PORT)
         self._process: subprocess.Popen[bytes] | None = None
@@ -32,7 +35,7 @@ class Communicator:
             if executable is None:
                 print(f"Listening on port {port}. Press Play in the Editor.", flush=True)
             else:
-                self._process = player.launch(game, executable, port, start.envs.start)
+                self._process = _launch(game, executable, port, start.envs.start)
             self._handshake(self._receive())
         except BaseException:
             self.close()
@@ -98,3 +101,32 @@ class Communicator:
         if self._process is None:
             raise EnvQuit("the Editor left play mode")
         raise ChildProcessError("The game quit by itself.")
+
+
+def _find_executable(path: str) -> Path:
+    """A build is named with or without its system's suffix."""
+    stem = next((path.removesuffix(x) for x in _SUFFIXES if path.endswith(x)), path)
+    for candidate in map(Path, (path, *(stem + suffix for suffix in _SUFFIXES), stem)):
+        for found in sorted(candidate.glob("Contents/MacOS/*")) or [candidate]:
+            if found.is_file():
+                if not os.access(found, os.X_OK):
+                    raise InputError(f"{found} is not executable. Run chmod +x on it.")
+                return found
+    raise InputError(
+        f"There is no Unity build at {path}, with or without {', '.join(_SUFFIXES)}. "
+        "Check the path."
+    )
+
+
+def _launch(game: UnityEnv, executable: Path, port: int, index: int) -> "subprocess.Popen[bytes]":
+    command = [str(executable)]
+    if game.no_graphics or (game.no_graphics_monitor and index > 0):
+        command += ["-nographics", "-batchmode"]
+    command += ["--mlagents-port", str(port)]
+    if game.log_folder and "-logfile" not in map(str.lower, game.args):
+        Path(game.log_folder).mkdir(parents=True, exist_ok=True)
+        command += ["-logFile", str(Path(game.log_folder, f"Player-{index}.log"))]
+    command += game.args
+    with refusing_os_errors(f"start {executable}", "Use a build for this system."):
+        # In a session of its own, so that Ctrl-C reaches the trainer, which then closes the game.
+        return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
