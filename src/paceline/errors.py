@@ -46,9 +46,7 @@ def install_command(extra: str) -> str:
         needs = importlib.metadata.requires("paceline") or []
     except importlib.metadata.PackageNotFoundError:
         return f"In Paceline's folder, run: pip install '.[{extra}]'"
-    wanted = [
-        need.partition(";")[0].strip() for need in needs if f"'{extra}'" in need.replace('"', "'")
-    ]
+    wanted = [x.partition(";")[0].strip() for x in needs if f"'{extra}'" in x.replace('"', "'")]
     return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *wanted])}"
 
 

@@ -71,9 +71,8 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
         try:
             own[name] = _resumed_policy(name, entry, earlier, wanted_algorithm, stored, warnings)
         except SettingError as error:
-            raise SettingError(
-                f"For the policy {name}: {error.__cause__ or error}", "policies"
-            ) from None
+            cause = error.__cause__ or error
+            raise SettingError(f"For the policy {name}: {cause}", "policies") from None
     return RunConfig(source, algorithm, settings, own, warnings=tuple(warnings))
 
 

@@ -14,6 +14,8 @@ class Event:
     facts: Mapping[str, Any] = field(default_factory=dict)
     """Values for programs to read, fit for JSON."""
     stack: str = ""
+    once: bool = False
+    """Only the first such event of its kind is logged."""
 
 
 Notify = Callable[[Event], None]

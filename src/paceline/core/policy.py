@@ -75,9 +75,7 @@ def decide(
 def _check(decision: Decision, spec: Spec, discrete: Array, mask: Array) -> None:
     for name, size in ("continuous", spec.continuous), ("discrete", len(spec.branches)):
         if size and not np.ndim(getattr(decision, name)):
-            raise InputError(
-                f"The policy's answer has no {name} part. Give one for {spec.actions}."
-            )
+            raise InputError(f"The policy's answer has no {name} part. {spec.actions} needs one.")
     if ((discrete < 0) | (discrete >= spec.branches)).any():
         raise InputError(f"The policy chose outside {spec.actions}. Count each choice from zero.")
     if not np.take_along_axis(mask, spec.branch_starts + discrete, axis=1).all():

@@ -35,9 +35,7 @@ class ValidationWrapper(SimulatorWrapper):
     def add(self, behaviour: str, agent: int, status: int, *values: Any, **more: Any) -> None:
         key, who = (behaviour, agent), f"{behaviour} {agent}"
         if behaviour not in self.specs:
-            raise InputError(
-                f"specs has no {behaviour!r}. {suggestion(str(behaviour), self.specs)}"
-            )
+            raise InputError(f"specs has no {behaviour!r}. {suggestion(behaviour, self.specs)}")
         if agent not in range(self.specs[behaviour].max_agents):
             raise InputError(f"{behaviour} has no agent {agent!r}. Count from 0, below max_agents.")
         if type(status).__name__ == "bool" or status not in range(Status.LOST):

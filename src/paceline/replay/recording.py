@@ -121,9 +121,7 @@ def blank(spec: Spec, count: int, source: str) -> tuple[Records, Records]:
     """Zeroed arrays for `count` rows and their actions. Refuses more than `MAX_BYTES`."""
     leaves = [leaf.size for leaf in spec.inputs.values()]
     if min(leaves) <= 0:
-        raise InputError(
-            f"{source} has an array of no values in {spec.observations}. Remove that array."
-        )
+        raise InputError(f"{source} has an empty array in {spec.observations}. Remove it.")
     is_sane = sum(leaves) + sum(spec.branches) < 2**26
     if not is_sane or count * (spec.row_dtype.itemsize + spec.action_dtype.itemsize) > MAX_BYTES:
         raise too_large(source)

@@ -36,7 +36,7 @@ class Logger:
         self._lock = threading.Lock()
         self._warned_at: collections.deque[float] = collections.deque(maxlen=_MAX_WARNINGS)
         self._stacks_shown: collections.deque[str] = collections.deque(maxlen=8)
-        self._failed: set[Sink] = set()
+        self._failed, self._first_events = set[Sink](), dict[str, Event]()
 
     def close(self) -> None:
         """Write nothing more to the sinks, not even what is waiting."""
@@ -55,6 +55,8 @@ class Logger:
         self._send(lambda sink: sink.text(f"{text}\n"))
 
     def event(self, event: Event) -> None:
+        if event.once and self._first_events.setdefault(event.kind, event) is not event:
+            return
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         record = {"time": now, "steps": self._steps(), "event": event.kind}
         record |= {"message": event.message, **event.facts, "stack": event.stack or None}

@@ -24,7 +24,7 @@ class Saver:
         self.store = store = Checkpoints(folder)
         self._folder, self._keep, self._thread, self._notify = folder, keep, thread, notify
         self._unwritten_best: list[Archive] = []
-        self._has_warned = self._best_works = False
+        self._best_works = False
         self.best: dict[str, Any] | None = None
         """The best agent's `score` and `steps`, and what it was `judged_by`."""
         with contextlib.suppress(DamagedError):
@@ -87,13 +87,12 @@ class Saver:
         state = Archive(state.header | {"diverged": has_diverged}, state.arrays)
         self.store.save(step, state, replays, self._keep, lambda: thread.begin(_WRITING))
         self._notify(Event("checkpoint", f"Saved step {step:,}.", "record", {"at": step}))
-        if has_diverged and not self._has_warned:
-            self._has_warned = True
+        if has_diverged:
             message = (
                 f"By step {step:,} some weights are NaN or over {divergence.MAX_WEIGHT:g}, so "
                 "learning has probably diverged. A resume goes back to before that."
             )
-            self._notify(Event("large_weights", message))
+            self._notify(Event("large_weights", message, once=True))
 
     def _write_best(self) -> None:
         if self._unwritten_best:

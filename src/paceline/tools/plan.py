@@ -96,11 +96,8 @@ def plan(
 class Planner:
     def __init__(self, run: RunContext, began: float) -> None:
         runtime.start(run.config.settings.threads, run.config.settings.device)
-        self._run, self._config, self._parts = (
-            run,
-            run.config,
-            build(run, None, lambda agents: None),
-        )
+        self._run, self._config = run, run.config
+        self._parts = build(run, None, lambda agents: None)
         self._policy_map, scheduler, self._learners, collector = self._parts
         assert isinstance(collector, LocalCollector)
         self._collector, self._startup = collector, time.monotonic() - began

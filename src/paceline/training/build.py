@@ -90,10 +90,8 @@ def build(
 
     # Learning and acting compile side by side.
     run.acting_thread.begin("compiling")
-    clones, with_images = (
-        {k: x.clone() for k, x in policy_map.learning.items()},
-        run.folder is not None,
-    )
+    clones = {name: agent.clone() for name, agent in policy_map.learning.items()}
+    with_images = run.folder is not None
     timings = run.learner_thread.submit(
         "compiling", lambda: {name: compile_learning(x, with_images) for name, x in clones.items()}
     )

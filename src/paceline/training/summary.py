@@ -30,13 +30,13 @@ def summarize(
     else:
         status, reason = "interrupted", control.reason
     agents = policy_map.agents if policy_map else {}
-    policies = {
-        name: {key: _or_none(value) for key, value in metrics.items()}
+    policies: dict[str, Any] = {
+        name: {key: None if math.isnan(value) else value for key, value in metrics.items()}
         | {"updates": agents[name].updates, "weights_sha256": agents[name].weights_sha256()}
         | ({"elo": elo[name]} if name in elo else {})
         for name, metrics in counters.policy_metrics(agents).items()
     }
-    totals = counters.totals()
+    totals, mean = counters.totals(), counters.episodes.return_mean
     return {
         "version": FORMAT_VERSION,
         "run_id": counters.run_id,
@@ -45,7 +45,7 @@ def summarize(
         "steps": counters.steps,
         "updates": policy_map.updates if policy_map else 0,
         "episodes": counters.episodes.count,
-        "return_mean": _or_none(counters.episodes.return_mean),
+        "return_mean": None if math.isnan(mean) else mean,
         "steps_per_second": counters.steps / totals["seconds"],
         **totals,
         "weights_sha256": policy_map.weights_sha256() if policy_map else None,
@@ -68,7 +68,3 @@ def summary_line(summary: dict[str, Any], can_resume: bool) -> str:
         return f"Finished ({reason}): {totals_text}" if reason else f"Finished: {totals_text}"
     advice = ". --resume goes on from here." if can_resume else ""
     return f"Stopped ({reason}): {totals_text}{advice}"
-
-
-def _or_none(value: float) -> Any:
-    return None if math.isnan(value) else value

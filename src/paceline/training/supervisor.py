@@ -102,14 +102,12 @@ class Supervisor:
         self._monitor = Monitor(self.context, threads, self.reports, self._beat)
         self._run_on, self._wait = self._monitor.run_on, self._monitor.wait
         self._thread = threading.Thread(target=self._supervise, name="paceline-run", daemon=True)
+        self.start = self._thread.start
 
     @property
     def steps(self) -> int:
         counters, training = self.context.counters, self.training
         return training.loop.steps if training and not counters.stopped_by else counters.steps
-
-    def start(self) -> None:
-        self._thread.start()
 
     def join(self, seconds: float) -> bool:
         """Whether the run has ended. Its own deadlines see to it that it will."""
@@ -250,10 +248,10 @@ class Supervisor:
         if (progress := self._monitor.progress) is not None:
             self._monitor.progress = None
             progress.close()
-        if checkpoints is None:
+        if checkpoints is None or self._saver is None:
             return
         if isinstance(self.control.error, DivergedError):
-            saved = checkpoints.roll_back()
+            saved = self._saver.roll_back(checkpoints.first_state)
         elif is_between_updates and not learner.has_failed:
             saved = checkpoints.save()
         else:

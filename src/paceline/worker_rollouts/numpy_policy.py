@@ -101,9 +101,8 @@ class NumpyPolicy(AlwaysValidPolicy):
 
     def noise(self, keys: Array) -> Array:
         """For any number of rows, so that it can be drawn for many rounds at once."""
-        return np.asarray(
-            uniform_noise(hold_keys(keys, self._noise_steps), self._program.noise_columns)
-        )
+        keys = hold_keys(keys, self._noise_steps)
+        return np.asarray(uniform_noise(keys, self._program.noise_columns))
 
     def with_noise(self, obs: Observations, mask: Array, memory: Array, noise: Array) -> Decision:
         program, (values, steps) = self._program, self._prepared

@@ -37,9 +37,7 @@ class Behaviour:
 
     def observation(self, info: Any) -> Any:
         if len(info.observations) != len(self._sensors):
-            raise InputError(
-                f"The agents of {self.name} have different sensors. Give them the same."
-            )
+            raise InputError(f"The agents of {self.name} have different sensors. Make them alike.")
         arrays = tuple(map(Sensor.read, self._sensors, info.observations))
         return arrays if len(arrays) > 1 else arrays[0]
 

@@ -84,9 +84,8 @@ class Graph:
         shapes = [np.broadcast_to(np.zeros((), x.dtype), x.shape) for x in leaves]
         examples = jax.tree.unflatten(structure, shapes)
         traced, results = jax.make_jaxpr(function, return_shape=True)(*examples)
-        return jax.tree.unflatten(
-            jax.tree.structure(results), eval_jaxpr(traced, leaves, self._apply)
-        )
+        values = eval_jaxpr(traced, leaves, self._apply)
+        return jax.tree.unflatten(jax.tree.structure(results), values)
 
     def model(self) -> Any:
         """The ONNX model, without the nodes and constants that no output needs."""

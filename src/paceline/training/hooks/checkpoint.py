@@ -23,7 +23,7 @@ class CheckpointHook(Hook):
         self._run, self._settings, self._parts = run, run.config.settings, parts
         self._evaluations, self._saver = evaluations, saver
         self._saved_at, self._is_due = time.monotonic(), False
-        self._first_state = self._fallback_state = self._state()
+        self.first_state = self._fallback_state = self._state()
         self._next_fallback_at = -math.inf
 
     def after_update(self, task: LearnerTask) -> None:
@@ -52,9 +52,6 @@ class CheckpointHook(Hook):
         learners = self._parts.learners if self._settings.save_replay else {}
         buffers = {name: learner.snapshot_buffer() for name, learner in learners.items()}
         return self._saver.save(self._fallback_state, buffers)
-
-    def roll_back(self) -> Future[str | None]:
-        return self._saver.roll_back(self._first_state)
 
     def _state(self) -> Archive:
         """All of a checkpoint but the replay."""

@@ -42,7 +42,6 @@ class EvaluationHook(Hook):
         self._run, self._settings, self._policy_map = run, run.config.settings, policy_map
         self._evaluator, self._saver = evaluator, saver
         self._submitted: list[_Waiting] = []
-        self._has_warned = False
 
     @property
     def waiting(self) -> list[_Waiting]:
@@ -83,13 +82,8 @@ class EvaluationHook(Hook):
         self._submitted = [*self.waiting, _Waiting(steps, state, made)]
 
     def _wait_for_oldest(self) -> None:
-        if not self._has_warned:
-            self._has_warned = True
-            message = (
-                "Evaluation is slower than training, which now waits for it. Raise eval_every, or "
-                "lower eval_episodes."
-            )
-            self._run.logger.event(Event("bottleneck", message, "info"))
+        message = "Training now waits for evaluation. Raise eval_every, or lower eval_episodes."
+        self._run.logger.event(Event("bottleneck", message, "info", once=True))
         self._run.learner_thread.begin("waiting for an evaluation", is_timed=False)
         with contextlib.suppress(Halted):
             self._run.control.result(self._submitted[0].made)

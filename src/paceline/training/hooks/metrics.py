@@ -2,6 +2,7 @@
 
 from paceline.actors.episodes import RECENT
 from paceline.config import stop_conditions
+from paceline.core.events import Event
 from paceline.core.metrics import MAX_KEYS, MetricAccumulator
 from paceline.runs.saver import Saver
 from paceline.training.build import Components, RunContext
@@ -17,7 +18,7 @@ class MetricsHook(Hook):
         self._run, self._counters, self._settings = run, run.counters, run.config.settings
         self._policy_map, self._scheduler, self._learners, _ = parts
         self._callbacks, self._saver = callbacks, saver
-        self._info, self._has_warned_of_keys = MetricAccumulator(), False
+        self._info = MetricAccumulator()
         self._at_last_report = self._totals()
 
     def after_update(self, task: LearnerTask) -> None:
@@ -67,10 +68,9 @@ class MetricsHook(Hook):
 
     def _info_metrics(self) -> dict[str, float]:
         info = self._info.take_means()
-        if len(info) >= MAX_KEYS and not self._has_warned_of_keys:
-            self._has_warned_of_keys = True
+        if len(info) >= MAX_KEYS:
             message = f"info has over {MAX_KEYS} numeric keys. Each report keeps the first ones."
-            self._run.warn("info_keys", message)
+            self._run.logger.event(Event("info_keys", message, once=True))
         return {f"info/{key}": value for key, value in info.items()}
 
     def _save_if_best(self) -> None:
