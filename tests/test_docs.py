@@ -63,8 +63,8 @@ def started_runs(monkeypatch):
     """The supervisor of each run that starts in this process."""
     runs, supervisor = [], trainer.Supervisor
 
-    def recorded(*arguments):
-        runs.append(supervisor(*arguments))
+    def recorded(*arguments, **options):
+        runs.append(supervisor(*arguments, **options))
         return runs[-1]
 
     monkeypatch.setattr(trainer, "Supervisor", recorded)
