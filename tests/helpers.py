@@ -46,6 +46,13 @@ def trainer(env, algo="ppo", **options):
     return pl.Trainer(env, algo, **{"progress": False, "steps": 256, **SMALL[algo], **options})
 
 
+def buffer_after(env, algo="dqn", **options):
+    """The replay buffer and the reports of a whole run."""
+    with trainer(env, algo, **options) as running:
+        buffer, reports = running._run.training.parts.learners["agent"].buffer, list(running)
+    return buffer, reports
+
+
 def run(*arguments, program=PACELINE, **options):
     options = {"env": ENVIRONMENT, "timeout": 120, **options}
     command = [*program, *map(str, arguments)]

@@ -54,6 +54,8 @@ DOCUMENTED = {  # These have other methods too, which are for Paceline's own use
     pydantic.BaseModel: "",
     pl.Cadence: "segment_steps updates_per_step warmup_steps replay_size",
     pl.Simulator: "teams episode_limit resets_itself can_reseed reset step close draw_env_params",
+    pl.JaxEnv: "max_episode_steps reset step",
+    pl.Vectorized: "",
     pl.Spec: "from_spaces",
     pl.StepStatus: "FIRST MIDDLE TERMINATED TRUNCATED",
     pl.StepWriter: "add record",

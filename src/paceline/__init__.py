@@ -28,8 +28,10 @@ if TYPE_CHECKING:
     from paceline.envs.interface import StepStatus as StepStatus
     from paceline.envs.interface import StepWriter as StepWriter
     from paceline.envs.unity.settings import UnityEnv as UnityEnv
+    from paceline.envs.vector.source import Vectorized as Vectorized
     from paceline.errors import InputError as InputError
     from paceline.errors import RunError as RunError
+    from paceline.jax_envs.interface import JaxEnv as JaxEnv
     from paceline.replay.buffer import Buffer as Buffer
     from paceline.runs.edits import set as set
     from paceline.runs.loading import load as load
@@ -61,7 +63,9 @@ _NAMES = {
     "datasets.writer": "EpisodeWriter",
     "envs.interface": "Simulator StepStatus StepWriter",
     "envs.unity.settings": "UnityEnv",
+    "envs.vector.source": "Vectorized",
     "errors": "InputError RunError",
+    "jax_envs.interface": "JaxEnv",
     "replay.buffer": "Buffer",
     "runs.edits": "set",
     "runs.loading": "load",

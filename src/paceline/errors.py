@@ -7,6 +7,8 @@ import shlex
 import sys
 from collections.abc import Iterable, Iterator
 
+_MOST_OPTIONS = 100
+
 
 class InputError(ValueError):
     """The request cannot work as given. The message has the cause and the fix. Exit code 2."""
@@ -68,4 +70,7 @@ def suggestion(word: str, options: Iterable[str]) -> str:
     """A sentence that offers the nearest option, or else all of them."""
     options = sorted(options)
     match = nearest(word, options)
-    return f"Did you mean {match!r}?" if match else f"Choose from: {', '.join(options)}."
+    if match:
+        return f"Did you mean {match!r}?"
+    more = f", and {len(options) - _MOST_OPTIONS:,} more" if len(options) > _MOST_OPTIONS else ""
+    return f"Choose from: {', '.join(options[:_MOST_OPTIONS])}{more}."

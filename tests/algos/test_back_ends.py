@@ -7,9 +7,11 @@ import pytest
 from gymnasium import spaces
 
 import paceline as pl
-from paceline.nets import runtime
-from paceline.nets.images import Convolution
+from paceline.nets import convolution, runtime
+from paceline.nets.convolution import Convolution
+from paceline.nets.images import max_pool
 from paceline.nets.layers import Dense
+from paceline.nets.products import precision
 from paceline.worker_rollouts.transcribe import to_numpy_policy
 
 RNG = np.random.default_rng(0)
@@ -30,10 +32,12 @@ def test_the_cpu_is_recognised_however_it_was_chosen():
         (Dense(RNG, 5, 3, 1.0), (4, 5)),
         (Convolution(Dense(RNG, 3 * 3 * 2, 5, 1.0), 3, 1), (2, 6, 7, 2)),
         (Convolution(Dense(RNG, 8 * 8 * 3, 5, 1.0), 8, 4), (2, 15, 21, 3)),
+        (Convolution(Dense(RNG, 4 * 4 * 2, 3, 1.0), 4, 2), (6, 9, 8, 2)),
     ],
 )
 def test_both_forms_give_the_same_values_and_gradients(layer, shape, monkeypatch):
     x = np.random.default_rng(1).normal(size=shape).astype(np.float32)
+    monkeypatch.setattr(convolution, "_CHUNK_BYTES", 2000)  # So that there are several.
 
     def run(is_on_cpu):
         monkeypatch.setattr(runtime, "is_on_cpu", lambda: is_on_cpu)
@@ -41,11 +45,49 @@ def test_both_forms_give_the_same_values_and_gradients(layer, shape, monkeypatch
         traced = jax.jit(lambda *args: (args[0](args[1]), gradients(*args))).trace(layer, x)
         text = str(traced.jaxpr)
         assert ("optimization_barrier" in text) == is_on_cpu
-        assert ("conv_general" in text) == (isinstance(layer, Convolution) and not is_on_cpu)
         return jax.tree.leaves(traced.lower().compile()(layer, x))
 
     for on_cpu, elsewhere in zip(run(True), run(False), strict=True):
         np.testing.assert_allclose(on_cpu, elsewhere, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("is_on_cpu", [True, False])
+def test_bfloat16_rounds_the_operands_and_sums_in_float32(is_on_cpu, monkeypatch):
+    monkeypatch.setattr(runtime, "is_on_cpu", lambda: is_on_cpu)
+    # 1 + 2**-10 rounds to 1. A sum in bfloat16 would stop growing at 256.
+    x, layer = np.full((2, 301), 1 + 2**-10, np.float32), Dense(RNG, 301, 3, 0.0)
+    layer = jax.tree.map(lambda w: w + (w.ndim == 2), layer)
+    forward = jax.jit(lambda layer, x: layer(x))
+    with precision("bfloat16"):
+        y, gradient = forward(layer, x), jax.grad(lambda layer: layer(x).sum())(layer)
+    assert y.dtype == gradient.weight.dtype == np.float32
+    assert (y == 301).all()
+    assert (gradient.weight == 2).all()
+    np.testing.assert_allclose(forward(layer, x), 301 * (1 + 2**-10))
+
+
+def test_the_cpu_makes_every_wide_product_of_a_gradient_in_bfloat16():
+    """XLA silently widens the operands of a product that its bfloat16 kernels do not take."""
+    layers, x = [Dense(RNG, 256, 256, 1.0) for _ in range(2)], np.ones((512, 256), np.float32)
+    gradient = runtime.jit(jax.grad(lambda layers, x: jnp.sum(layers[1](layers[0](x)) ** 2)))
+    with precision("bfloat16"):
+        text = gradient.lower(layers, x).compile().as_text()
+    operands = [x for x in text.split("\n\n") if "ROOT" in x and " dot(" in x]
+    assert len(operands) == 5
+    assert all(x.count("= bf16[") == 2 for x in operands)
+
+
+@pytest.mark.parametrize("sides", [(6, 7), (5, 4), (1, 2)])
+def test_max_pooling_equals_xlas(sides):
+    def expected(x):
+        return jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+
+    x = RNG.normal(size=(2, *sides, 3)).astype(np.float32)
+    ours, theirs = (
+        jax.jit(lambda x, pool=pool: (pool(x), jax.grad(lambda x: jnp.sum(pool(x) ** 2))(x)))(x)
+        for pool in (max_pool, expected)
+    )
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), ours, theirs)
 
 
 @pytest.mark.slow

@@ -72,7 +72,7 @@ class AgentSlots:
             if matchmaker is None and slots.tobytes() == self._in_order:
                 decide(policy, self._spec, inputs, deterministic, self._block, chosen)
             else:
-                everyone = [(policy, list(range(len(rows))))]
+                everyone: list[tuple[Policy, Any]] = [(policy, np.arange(len(rows)))]
                 for player, own in matchmaker.players(slots, policy) if matchmaker else everyone:
                     self._decide_padded(player, np.array(own), slots, inputs, deterministic, chosen)
             self._last.put(slots, chosen)
@@ -104,15 +104,16 @@ class AgentSlots:
 
         So its action is the same whichever other agents are acting, here or on another node.
         """
-        answers = np.empty(self._block, into.dtype)
-        while len(rows):
-            places, first = np.unique(self._places[slots[rows]], return_index=True)
-            block = np.full(self._block, rows[0])
-            block[places] = rows[first]
-            padded = tuple(select(x, block) for x in inputs)
-            decide(policy, self._spec, padded, deterministic, self._block, answers)
-            into[rows[first]] = answers[places]
-            rows = np.delete(rows, first)
+        places = self._places[slots[rows]]
+        order = places.argsort(kind="stable")
+        rows, places = rows[order], places[order]
+        blocks = np.arange(len(rows)) - places.searchsorted(places)  # The first with room.
+        positions = blocks * self._block + places
+        sources = np.full((blocks.max() + 1) * self._block, rows[0])
+        sources[positions] = rows
+        answers, padded = np.empty(len(sources), into.dtype), [select(x, sources) for x in inputs]
+        decide(policy, self._spec, tuple(padded), deterministic, self._block, answers)
+        into.put(rows, answers.take(positions))
 
     def index(self, rows: Records) -> Array:
         envs: Array = rows["env"]

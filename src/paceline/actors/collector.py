@@ -42,6 +42,16 @@ class Pacing(Protocol):
         """How long the rest of the segment may take."""
 
 
+class Unpaced:
+    """A `Pacing` that never waits."""
+
+    def before_rounds(self, rounds_left: int, most: int) -> int:
+        return most
+
+    def seconds_to_fill(self) -> float:
+        return 0.0
+
+
 class Collector(Protocol):
     """Where the loop gets its steps: from envs here, from a cluster, or from a recording."""
 

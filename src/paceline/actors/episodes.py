@@ -3,9 +3,19 @@
 import math
 from typing import Any, NamedTuple
 
-from paceline.core.rows import Records, Status
+import numpy as np
+
+from paceline.core.rows import Records, Status, completes_step
+from paceline.core.slots import SlotTable
 
 RECENT = 100
+
+_SUMS = np.dtype(
+    [
+        *[("total_reward", np.float64), ("length", np.int64)],
+        *[("group_reward", np.float64), ("first_step", np.int64), ("is_running", np.bool_)],
+    ]
+)
 
 
 class Episode(NamedTuple):
@@ -27,9 +37,14 @@ class Episode(NamedTuple):
 class EpisodeTracker:
     def __init__(self) -> None:
         self.count = 0
-        self.running: dict[tuple[int, int], tuple[float, int, float, int]] = {}
-        """By env and agent: the first four fields of an `Episode`, so far."""
+        self._so_far = SlotTable(np.zeros((), _SUMS))
         self._recent: list[Episode] = []  # Replaced whole, so that any thread may read it.
+
+    @property
+    def running(self) -> dict[tuple[int, int], tuple[float, int, float, int]]:
+        """By env and agent: the first four fields of an `Episode`, so far."""
+        pairs = zip(self._so_far.slots(), self._so_far.values.tolist(), strict=True)
+        return {slot: sums[:4] for slot, sums in pairs if sums[4]}
 
     @property
     def return_mean(self) -> float:
@@ -42,20 +57,34 @@ class EpisodeTracker:
 
     def add(self, rows: Records, steps: int = 0, policy: str = "") -> list[Episode]:
         """Returns the episodes that ended, but none lost to a fault. `steps` came before `rows`."""
-        ended, running = [], self.running
-        slots = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
-        columns = (x.tolist() for x in (rows["status"], rows["reward"][:, 0], rows["group_reward"]))
-        for slot, status, reward, share in zip(slots, *columns, strict=True):
-            total, length, shared, began = running.pop(slot, (0.0, 0, 0.0, steps))
-            steps += Status.FIRST < status < Status.LOST
-            sums = total + reward, length + 1, shared + share, began
-            if status == Status.MIDDLE:
-                running[slot] = sums
-            elif status == Status.FIRST:
-                running[slot] = 0.0, 0, 0.0, steps
-            elif status != Status.LOST:
-                env, agent = slot
-                ended.append(Episode(*sums, steps, status == Status.TERMINATED, env, agent, policy))
+        if not len(rows):
+            return []
+        order, firsts, lasts, slots = self._so_far.group(rows)
+        status, is_step = rows["status"][order], completes_step(rows)
+        steps_after, is_step = (steps + is_step.cumsum())[order], is_step[order]
+
+        # Sum each of the P parts of episodes that the rows hold.
+        begins = status == Status.FIRST
+        begins[1:] |= status[:-1] > Status.MIDDLE
+        begins[firsts] = True
+        parts, starts = begins.cumsum() - 1, begins.nonzero()[0]  # [N] and [P]
+        sums = np.zeros(len(starts), _SUMS)
+        sums["first_step"] = steps_after[starts] - is_step[starts]
+        earlier = self._so_far.values[slots]
+        goes_on = earlier["is_running"] & (status[firsts] != Status.FIRST)
+        sums[parts[firsts[goes_on]]] = earlier[goes_on]
+        sums["total_reward"] += np.bincount(parts, rows["reward"][order, 0] * is_step)
+        sums["group_reward"] += np.bincount(parts, rows["group_reward"][order] * is_step)
+        sums["length"] += np.bincount(parts[is_step], minlength=len(starts))
+        sums["is_running"][parts[lasts]] = status[lasts] <= Status.MIDDLE
+        self._so_far.values[slots] = sums[parts[lasts]]
+
+        ends = (is_step & (status != Status.MIDDLE)).nonzero()[0]
+        ends = ends[order[ends].argsort()]
+        who = rows["env"][order[ends]], rows["agent"][order[ends]]
+        columns = steps_after[ends], status[ends] == Status.TERMINATED, *who
+        facts = zip(sums[parts[ends]].tolist(), *(x.tolist() for x in columns), strict=True)
+        ended = [Episode._make((*own[:4], *rest, policy)) for own, *rest in facts]
         self.note(ended)
         return ended
 

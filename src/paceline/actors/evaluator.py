@@ -92,6 +92,8 @@ class Evaluator:
             supervision.notify(dataclasses.replace(event, message=message, facts=facts))
 
         labelled, workers = dataclasses.replace(supervision, notify=notify), settings.workers != 0
+        if settings.env_params:
+            source.require_env_params()
         source = source.for_evaluation()
         self._new_pool = functools.partial(Pool, source, 1, int(workers), 0, labelled)
         self._env_params = final_samplers(settings.env_params)

@@ -11,6 +11,7 @@ from paceline.actors.agent_slots import compile_acting
 from paceline.actors.cluster.remote_collector import RemoteCollector
 from paceline.actors.cluster.remote_pool import RemotePool
 from paceline.actors.collector import Collector, LocalCollector, OfflineCollector
+from paceline.actors.compiled import CompiledCollector
 from paceline.actors.policy_snapshot import PolicySnapshot
 from paceline.agents.agent import Agent
 from paceline.config import demos
@@ -21,6 +22,8 @@ from paceline.core.specs import Spec
 from paceline.datasets import reading
 from paceline.envs.gymnasium import BEHAVIOUR
 from paceline.errors import InputError
+from paceline.jax_envs.source import JaxSource
+from paceline.nets.policy import CompiledPolicy
 from paceline.replay.buffer import Buffer
 from paceline.replay.recording import Recording
 from paceline.supervision.threads import WatchedThread
@@ -118,12 +121,20 @@ class CollectorFactory(ABC):
             self.pool.close(is_hurried)
 
     def _open(self, pool: Pool | RemotePool, env_params: Mapping[str, Any]) -> EnvDescription:
-        asked, envs = self._config.settings.workers or 0, self._config.envs
-        if asked > envs:
-            message = f"workers={asked} is more than envs={envs}, so {envs} will run. "
-            self._supervision.notify(Event("workers", message + "Raise envs to use more."))
+        config, notify = self._config, self._supervision.notify
+        if (asked := config.settings.workers or 0) > (most := config.instances):
+            message = f"workers={asked} is more than envs={most}, so {most} will run. Raise envs"
+            if most < config.envs:
+                message = (
+                    f"workers={asked} is more than the vector env's instances, so {most} will run. "
+                    "Lower envs_per_instance"
+                )
+            notify(Event("workers", f"{message} to use more."))
         self._thread.begin("starting the envs", is_timed=False)
-        return pool.open(env_params)
+        description = pool.open(env_params)
+        if description.hint and config.envs > 1:
+            notify(Event("hint", description.hint, "info"))
+        return description
 
     def _seed(self, purpose: str, steps: int) -> int:
         """It follows from `steps`, so that a resumed run does not repeat its first episodes."""
@@ -148,7 +159,7 @@ class LocalEnvs(CollectorFactory):
         self.pool = Pool(config.source, config.envs, config.workers, seed, self._supervision)
         return self._open(self.pool, env_params)
 
-    def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> LocalCollector:
+    def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> Collector:
         assert self.pool is not None
         pool, memories = self.pool, {name: agent.memory for name, agent in agents.items()}
         for name, spec in pool.description.specs.items():
@@ -156,6 +167,36 @@ class LocalEnvs(CollectorFactory):
         seed, first_round = self._seed("actions", steps), steps * _ROUNDS_PER_STEP
         lockstep = self._config.settings.pace != "realtime"
         return LocalCollector(pool, memories, snapshot, seed, self._thread, first_round, lockstep)
+
+
+class CompiledEnvs(LocalEnvs):
+    """A JAX env, in this process. Only a policy that is not JAX code needs it in workers."""
+
+    def __str__(self) -> str:
+        config = self._config
+        compiled = f"on {config.source.name} with envs={config.envs}, in one compiled rollout"
+        return compiled if self.pool is None else super().__str__()
+
+    def start(self, env_params: Mapping[str, Any], steps: int, restored: Agents) -> EnvDescription:
+        source = self._config.source
+        assert isinstance(source, JaxSource)
+        self._thread.begin("starting the envs")
+        self._env = env = source.batched(self._config.envs)
+        return EnvDescription({BEHAVIOUR: env.spec}, env.episode_limit, {BEHAVIOUR: (0,)})
+
+    def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> Collector:
+        config, policy = self._config, snapshot.policies[BEHAVIOUR]
+        if not isinstance(policy, CompiledPolicy):
+            super().start({}, steps, {})
+            return super().collector(agents, snapshot, steps)
+        if config.instances > 1:
+            raise InputError("A JAX env's rollout is one compiled call. Remove envs_per_instance.")
+        if (asked := config.settings.workers or 0) > 1:
+            message = f"workers={asked} has no effect: a JAX env is compiled with the policy."
+            self._supervision.notify(Event("workers", message))
+        seed, first_round = self._seed("envs", steps), steps * _ROUNDS_PER_STEP
+        watchers = self._thread, self._supervision
+        return CompiledCollector(self._env, agents[BEHAVIOUR], policy, seed, *watchers, first_round)
 
 
 class ClusterEnvs(CollectorFactory):
@@ -221,4 +262,11 @@ def collector_factory(
 ) -> CollectorFactory:
     if config.settings.offline:
         return Recordings(config, supervision, thread, describe_evaluation_env)
-    return (ClusterEnvs if config.settings.cluster else LocalEnvs)(config, supervision, thread)
+    if config.settings.cluster:
+        return ClusterEnvs(config, supervision, thread)
+    return local_envs(config, supervision, thread)
+
+
+def local_envs(config: RunConfig, supervision: Supervision, thread: WatchedThread) -> LocalEnvs:
+    kind = CompiledEnvs if config.source.capabilities.is_compiled else LocalEnvs
+    return kind(config, supervision, thread)

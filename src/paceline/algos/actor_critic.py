@@ -19,7 +19,6 @@ from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk
-from paceline.replay.storage import Transitions
 
 # Networks
 
@@ -62,12 +61,11 @@ class ActorCritic(NamedTuple):
 
 
 @runtime.jit
-def estimate(networks: ActorCritic, features: Features, steps: Transitions) -> tuple[Any, ...]:
-    """The current `log_prob`, [N], and the values of `obs` and `next_obs`, [N, streams]."""
-    x, memory = networks.trunk(features(steps.obs), steps.memory)
-    next_x, _ = networks.trunk(features(steps.next_obs), memory)
+def estimate(networks: ActorCritic, features: Features, steps: StepBatch) -> tuple[Any, Any]:
+    """The current `log_prob`, [N], and value, [N, streams]. Each row has its own memory."""
+    x, _ = networks.trunk(features(steps.obs), steps.memory)
     _, log_prob = networks.actor.score(x, steps.mask, steps.continuous, steps.discrete)
-    return log_prob, networks.critic(x), networks.critic(next_x)
+    return log_prob, networks.critic(x)
 
 
 @runtime.jit

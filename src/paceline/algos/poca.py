@@ -151,7 +151,7 @@ class POCAAgent(ppo.PPOAgent):
         where = buffer.origins(ids)
         group = group_members(where, continues, self._size)
         steps = steps._replace(reward=_group_rewards(buffer, ids))
-        steps, restarts = self._observe(steps, where, continues)
+        steps, restarts, _ = self._observe(steps, where, continues)
         members = _member_finder(steps, buffer.memories(ids))
 
         def estimate_rows(rows: Array) -> Any:

@@ -5,6 +5,7 @@ So its log-probabilities and values are recomputed at the start of each update, 
 makes its own off-policy correction.
 """
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
@@ -28,11 +29,14 @@ from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets.gradient_steps import cached_partial
 from paceline.nets.layers import MLP, Activation
+from paceline.nets.products import precision
 from paceline.replay.buffer import Buffer
 from paceline.replay.storage import StepOrigins, Transitions
 from paceline.settings.base import SettingError
 from paceline.settings.schedule import LiveNonNegative, LivePositive
 from paceline.settings.values import Count, Positive, Widths
+
+_ROOM_FOR_FINAL_ROWS = 1 / 16
 
 
 class RolloutAlgorithm(RewardModelAlgorithm):
@@ -176,33 +180,44 @@ class RolloutAgent(ValueAgent[ActorCritic]):
         self, buffer: Buffer, ids: Array, steps: Transitions, continues: Array, pause: Progress
     ) -> Generator[Progress, None, Callable[[Array], Minibatch]]:
         """Compute the targets. Returns a function from row indices to minibatches."""
-        steps, restarts = self._observe(steps, buffer.origins(ids), continues)
+        steps, restarts, next_memory = self._observe(steps, buffer.origins(ids), continues)
+        batch, count = StepBatch.of(steps, restarts), len(ids)
+        # Most steps lead to the next step's observation. The others' are estimated as extra rows.
+        lasts = np.flatnonzero(~continues)
+        finals = select(batch._replace(obs=steps.next_obs, memory=next_memory), lasts)
+        joined = jax.tree.map(lambda *parts: np.concatenate(parts), batch, finals)
 
         def estimate_rows(rows: Array) -> Any:
-            inputs = self.normalizer.features, select(steps, rows)
+            inputs = self.normalizer.features, select(joined, rows)
             return actor_critic.estimate(self.state.weights, *inputs)
 
-        log_prob, value, next_value = yield from self._estimate(estimate_rows, len(ids), pause)
+        log_prob, values = yield from self._estimate(estimate_rows, count + len(lasts), pause)
+        next_value = values[1 : count + 1].copy()
+        next_value[lasts] = values[count:]
         rewards, ends = self._weighted(steps.reward), self._stream_ends(steps.terminated)
-        estimates = log_prob, value, next_value
+        estimates = log_prob[:count], values[:count], next_value
         rollout = Rollout(rewards, ends, continues, steps.log_prob, *estimates, self._gammas())
         targets = self._targets(rollout, self.live_settings())
-        whole = Minibatch(StepBatch.of(steps, restarts), targets)
+        whole = Minibatch(batch, targets)
         return lambda rows: select(whole, rows)
 
     def _observe(
         self, steps: Transitions, where: StepOrigins, continues: Array
-    ) -> tuple[Transitions, Array]:
-        """Update the normaliser, and recompute rewards and memories. Also returns `restarts`."""
+    ) -> tuple[Transitions, Array, Array]:
+        """Update the normaliser, and recompute rewards and memories.
+
+        Also returns `restarts`, and the memory after each step.
+        """
         self.normalizer.observe(steps.obs)
         steps = steps._replace(reward=self._rewards(steps))
         if self.algorithm.normalize_rewards:
             self._measure_returns(steps.reward, where, continues)
         self._rollout_metrics = self._reward_means(steps.reward)
         restarts = ~np.roll(continues, 1)
-        if self.algorithm.memory:
-            steps = steps._replace(memory=self._recomputed_memory(steps, restarts))
-        return steps, restarts
+        if not self.algorithm.memory:
+            return steps, restarts, steps.memory
+        before, after = self._recomputed_memory(steps, restarts)
+        return steps._replace(memory=before), restarts, after
 
     def _measure_returns(self, rewards: Array, where: StepOrigins, continues: Array) -> None:
         """Update the reward scale with these steps' returns, and what they add to earlier ones."""
@@ -223,27 +238,30 @@ class RolloutAgent(ValueAgent[ActorCritic]):
         for rows in self._blocks(count):
             if parts:
                 yield pause
-            parts.append(estimate_rows(rows))
+            with precision(self.algorithm.precision):  # So that the first ratios are 1.
+                parts.append(estimate_rows(rows))
         log_prob, value, *rest = (np.concatenate(x)[:count] for x in zip(*parts, strict=True))
         self._rollout_metrics["value_mean"] = self._in_envs_units(value[:, 0].mean(keepdims=True))
         return log_prob, value, *rest
 
     def _blocks(self, count: int) -> Iterator[Array]:
         """Row indices in blocks of one size, which compiles once. The last row is the padding."""
-        size = min(self.algorithm.rollout_steps, max(self.algorithm.batch_size, 512))
+        usual = self.algorithm.rollout_steps
+        blocks = math.ceil(usual / max(self.algorithm.batch_size, 512))
+        size = math.ceil(usual / blocks * (1 + _ROOM_FOR_FINAL_ROWS))
         for start in range(0, count, size):
             yield np.minimum(np.arange(start, start + size), count - 1)
 
-    def _recomputed_memory(self, steps: Transitions, restarts: Array) -> Array:
-        """The recurrent state before each row, recomputed with the current weights."""
+    def _recomputed_memory(self, steps: Transitions, restarts: Array) -> tuple[Array, Array]:
+        """The recurrent state before and after each row, recomputed with the current weights."""
         trunk, features = self.state.weights.trunk, self.normalizer.features
-        memory = np.array(steps.memory)
+        before, parts = np.array(steps.memory), []
         for rows in self._blocks(len(restarts)):
-            inputs = select(steps.obs, rows), memory[rows], restarts[rows]
-            after = np.asarray(actor_critic.unroll_memory(trunk, features, *inputs))
+            inputs = select(steps.obs, rows), before[rows], restarts[rows]
+            parts.append(after := np.asarray(actor_critic.unroll_memory(trunk, features, *inputs)))
             leads_on = np.flatnonzero(~restarts[rows[0] + 1 : rows[0] + 1 + len(rows)])
-            memory[rows[leads_on] + 1] = after[leads_on]
-        return memory
+            before[rows[leads_on] + 1] = after[leads_on]
+        return before, np.concatenate(parts)[: len(before)]
 
     def _minibatches(self, steps: int, updates: int) -> Iterator[Array]:
         """Rows for each compiled call, [up to updates_per_call, batch_size].

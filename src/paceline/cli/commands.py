@@ -42,6 +42,7 @@ def train_or_plan(
     cluster: options.Cluster = None,
     device: options.Device = None,
     pace: options.Pace = None,
+    precision: options.Precision = None,
     env_args: options.EnvArgs = None,
     config: options.Config = None,
     sets: options.Sets = None,

@@ -15,7 +15,10 @@ def _argument(help: str, metavar: str) -> Any:
     return Argument(help=help, metavar=metavar, show_default=False)
 
 
-_ENV_HELP = "A Gymnasium id, module:callable, path/file.py:callable or unity:PATH."
+_ENV_HELP = (
+    "A Gymnasium id, module:callable, path/file.py:callable, vector:ENV, envpool:ID, gymnax:ID, "
+    "jax:module:callable or unity:PATH."
+)
 _ALGOS = "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, dreamerv3, bc, or module:Class."
 
 _OPTIONAL_ENV_HELP = f"{_ENV_HELP} --config or --resume can supply it."
@@ -31,6 +34,9 @@ Seed = Annotated[str | None, _text("0 by default.", "S")]
 Envs = Annotated[str | None, _text("Copies of the env.", "N")]
 Workers = Annotated[str | None, _text("Processes for the envs; 0 keeps them in this one.", "N")]
 Pace = Annotated[str | None, _text("exact (the default), realtime or serial.", "PACE", "--pace")]
+Precision = Annotated[
+    str | None, _text("float32 (the default), or bfloat16 for matrix products.", "TYPE")
+]
 EnvArgs = Annotated[
     list[str] | None, _text("An argument for the env. Repeatable.", "KEY=VALUE", "--env-arg")
 ]

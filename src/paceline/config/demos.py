@@ -10,8 +10,10 @@ from paceline.config.run_config import RUN_KEYS, RunConfig, split_settings
 from paceline.errors import InputError
 from paceline.settings.base import SettingError
 
-_ONLY_ONLINE = "warmup_steps replay_size epsilon exploration noise_steps envs save_replay"
-_NOT_IN_EVERY_CONFIG = {"actions_in_input_normalized"}
+_ONLY_ONLINE = (
+    "warmup_steps replay_size epsilon exploration noise_steps envs envs_per_instance save_replay"
+)
+_NOT_IN_EVERY_CONFIG = {"actions_in_input_normalized", "envs_per_instance"}
 
 
 def is_offline(asked: Mapping[str, Any], kind: type[Algorithm]) -> bool:

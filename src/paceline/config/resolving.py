@@ -4,6 +4,7 @@ All settings share one flat namespace. In rising order of priority they come fro
 a preset, a config file, the algorithm object, and keyword arguments or flags.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -62,9 +63,19 @@ def resolve(
     for metric in resolved.settings.stop:
         metric_names.require_known(metric, resolved, "stop")
     rules = run_config.mapping_rules_in(resolved.to_config())
-    source = replace(resolved.source, mapping_rules=rules)
+    size = _instance_size(resolved.source, resolved.envs, resolved.settings.envs_per_instance)
+    source = replace(resolved.source, mapping_rules=rules, instance_size=size)
     warnings = *resolved.warnings, *_outgrown_schedules(resolved, stored or values)
     return replace(resolved, source=source, warnings=warnings)
+
+
+def _instance_size(source: EnvSource, envs: int, asked: int | None) -> int:
+    if source.capabilities.is_batched:
+        return min(asked or envs, envs)
+    if asked is not None:
+        message = "envs_per_instance is for a vector env, such as vector:CartPole-v1. Remove it."
+        raise SettingError(message, "envs_per_instance")
+    return source.instance_size
 
 
 def _read(path: Path) -> text.Document:
@@ -109,6 +120,8 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
     source = EnvSource.of(asked.get("env") or "", settings.env_kwargs)
     if source.capabilities.has_own_teams and settings.teams:
         raise SettingError("This env has its own teams. Remove teams.", "teams")
+    if settings.env_params:
+        source.require_env_params()
     settings = settings.model_copy(update={"env_kwargs": storable(dict(source.kwargs))})
     preset = _preset(settings.preset, source.name, kind)
     chosen = {key for key, value in asked.items() if value is not None}
@@ -133,7 +146,9 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
         raise InputError(source.single_env_refusal)
     if settings.workers is None and not settings.cluster:  # A cluster's free CPUs decide there.
         # A worker mostly waits for an external program, so each gets one whatever the cores.
-        run["workers"] = run["envs"] if is_external else system.default_workers(run["envs"])
+        size = _instance_size(source, run["envs"], settings.envs_per_instance)
+        instances = math.ceil(run["envs"] / size)
+        run["workers"] = instances if is_external else system.default_workers(instances)
     length = run["steps"] or max(own_steps, default=10**6)
     run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
     run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)

@@ -129,6 +129,8 @@ def _require_same_algorithm(kind: type[Algorithm], stored: str) -> None:
 
 def _require_same_env(name: str, stored: str, warnings: list[str]) -> None:
     """Python objects have no lasting name. Their spaces are checked later."""
+    if EnvSource.kind_of(name) is not EnvSource.kind_of(stored):
+        raise _changed("env", stored, name)
     if UNSTORED not in name and UNSTORED not in stored and name != stored:
         if not names.are_same(name, stored):
             _require_same("env", stored, name)

@@ -37,8 +37,12 @@ class RunConfig:
         return self.settings.envs or 1
 
     @property
+    def instances(self) -> int:
+        return math.ceil(self.envs / self.source.instance_size)
+
+    @property
     def workers(self) -> int:
-        return min(self.settings.workers or 0, math.ceil(self.envs / self.source.instance_size))
+        return min(self.settings.workers or 0, self.instances)
 
     @property
     def title(self) -> str:

@@ -83,6 +83,8 @@ class RunSettings(Settings):
     """Every random number in the run is derived from it."""
     envs: Annotated[Count, Field(le=65_536)] | None = None
     """Copies of the env: by default 8 with rollouts, and 1 with replay or for a Unity game."""
+    envs_per_instance: Count | None = None
+    """For a vector env: how many of the envs each instance has. By default, one has them all."""
     workers: Whole | None = None
     """Processes for the envs, or 0 for none: by default the cores less one, or one per game."""
     cluster: str | None = None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from paceline.core import trees
 from paceline.core.rows import Array, Observations, Records
 from paceline.core.spaces import Path, Space
 from paceline.core.specs import Spec, leaf_name
@@ -36,6 +37,10 @@ class ObservationCodec:
     def encode(self, obs: Any) -> list[Array]:
         """The arrays of `obs` in the order of `Spec.inputs`. They may alias `obs`."""
         return [read(obs) for read in self._readers]
+
+    def encode_batch(self, obs: Any, count: int) -> list[Array]:
+        """`encode`, where every array has a first axis of `count` envs."""
+        return [read(obs, count) for read in self._readers]
 
     def stack(self, observations: Sequence[Any]) -> Observations:
         """A batch for a policy. It checks for NaN, since no worker has checked these."""
@@ -75,6 +80,24 @@ class ObservationCodec:
             f"{name} forbids every action (1 means allowed). "
             "Allow at least one, or end the episode."
         )
+
+    def masks(self, obs: Any, given: Any, count: int) -> Array:
+        """`mask` for `count` envs, [count, sum(branches)]. A row may forbid every action."""
+        if given is None and isinstance(obs, Mapping):
+            given = obs.get("action_mask")
+        if given is None or not self._all_allowed.size:
+            return np.ones((count, self._all_allowed.size), np.bool_)
+        if not isinstance(given, np.ndarray) or given.dtype == object:  # Structured, or a list.
+            rows = given if len(given) == count and not isinstance(given, Mapping) else None
+            rows = trees.unbatch(given, "action_mask", count) if rows is None else rows
+            parts = [_mask_values(row, self._actions, "action_mask") for row in rows]
+            given = np.concatenate(parts)
+        if given.size != count * self._all_allowed.size or not (given >= 0).all():
+            raise InputError(
+                f"action_mask is {reprlib.repr(given)}. Give a 0 or 1 for each of the "
+                f"{self._all_allowed.size} choices, in each of the {count} envs."
+            )
+        return np.asarray(given.reshape(count, -1) != 0)
 
 
 class ActionCodec:
@@ -206,12 +229,13 @@ def action_name(path: Path) -> str:
     return "action" + leaf_name(path).removeprefix("obs")
 
 
-def _reader(name: str, path: Path, leaf: Space) -> Callable[[Any], Array]:
+def _reader(name: str, path: Path, leaf: Space) -> Callable[..., Array]:
     """A function that finds one array in an observation or an action, and checks it."""
-    shape, limits = leaf.shape, _whole_number_limits(leaf)
+    limits = _whole_number_limits(leaf)
     space = "observation_space" if name.startswith("obs") else "action_space"
 
-    def read(obs: Any) -> Array:
+    def read(obs: Any, count: int = 0) -> Array:
+        shape = (count, *leaf.shape) if count else leaf.shape
         try:
             for key in path:
                 obs = obs[key]
@@ -230,7 +254,8 @@ def _reader(name: str, path: Path, leaf: Space) -> Callable[[Any], Array]:
         if array.shape != shape:
             if array.squeeze().shape != tuple(n for n in shape if n != 1):
                 raise ShapeError(
-                    f"{name} has shape {array.shape}, but {space} declares {shape}. "
+                    f"{name} has shape {array.shape}, but {space} declares {leaf.shape}"
+                    f"{f' for each of {count} envs' if count else ''}. "
                     "Change one to match the other."
                 )
             array = array.reshape(shape)

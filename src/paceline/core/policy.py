@@ -66,10 +66,14 @@ def decide(
         raise InputError(
             f"The policy's answer has {_shapes(decision)}. Return {_shapes(wanted)}."
         ) from None
-    if (continuous := actions["continuous"]).size and not np.isfinite(continuous).all():
-        raise DivergedError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
+    require_finite(actions["continuous"])
     if not isinstance(policy, AlwaysValidPolicy):
         _check(decision, spec, actions["discrete"], mask=inputs[1])
+
+
+def require_finite(continuous: Array) -> None:
+    if continuous.size and not np.isfinite(continuous).all():
+        raise DivergedError("The policy chose NaN or infinity: learning has diverged. Lower lr.")
 
 
 def _check(decision: Decision, spec: Spec, discrete: Array, mask: Array) -> None:

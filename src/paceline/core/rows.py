@@ -25,6 +25,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from paceline.core.specs import Spec
+from paceline.errors import InputError
 
 Array = NDArray[Any]
 Records = NDArray[np.void]
@@ -81,6 +82,16 @@ def completes_step(rows: Records) -> NDArray[np.bool_]:
 def are_all_middle(rows: Records) -> bool:
     """Whether no episode began or ended, as is usual. Faster than either test above."""
     return rows["status"].tobytes().count(Status.MIDDLE) == len(rows)
+
+
+def settle_masks(rows: Records, spec: Spec) -> None:
+    """Refuse a mask that allows nothing. An episode's last row may have one, which is lifted."""
+    if rows["mask"].all():
+        return
+    is_stuck = ~np.logical_or.reduceat(rows["mask"], spec.branch_starts, axis=1).all(axis=1)
+    if (is_stuck & needs_action(rows)).any():
+        raise InputError("A mask forbids every action. Allow one, or end the episode.")
+    rows["mask"][is_stuck] = True
 
 
 def observations(rows: Records) -> Observations:

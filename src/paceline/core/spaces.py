@@ -54,6 +54,12 @@ class Space:
         parts = {key: child.assemble(leaves) for key, child in self.children}
         return parts if self.kind == "Dict" else tuple(parts.values())
 
+    def arrays(self, value: Any) -> list[Any]:
+        """The inverse of `assemble`."""
+        if not self.children:
+            return [value]
+        return [array for key, child in self.children for array in child.arrays(value[key])]
+
     def is_like(self, other: "Space") -> bool:
         """Whether kinds, shapes and bounds match. Float precision is ignored."""
         return self._outline() == other._outline()

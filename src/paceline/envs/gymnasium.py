@@ -23,12 +23,10 @@ class GymEnv(Simulator):
                     f"{reprlib.repr(env)} is not a Gymnasium env: it has no {name}. "
                     "Give an env's id, its class, or a function that returns one."
                 )
-        if any(cls.__name__ in ("VectorEnv", "VecEnv") for cls in type(env).__mro__):
-            raise InputError(
-                "This is a vector env. Give a single env, and set envs=N to run N copies of it."
-            )
+        refuse_vector_env(env)
         spec = Spec.from_spaces(env.observation_space, env.action_space)
         self.wrapped, self.specs = env, {BEHAVIOUR: spec}
+        self.observation_space = env.observation_space
         self._action_space, self._masks = spec.actions, MaskMethod.find(env, spec)
         self.episode_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
 
@@ -78,6 +76,23 @@ class GymEnv(Simulator):
         if hasattr(self.wrapped, "seed"):
             self.wrapped.seed(seed)
         return call_reset(self.wrapped.reset, None, options)
+
+
+def refuse_vector_env(env: Any) -> None:
+    """For an object that was given, or made, where a single env is wanted."""
+    kinds = {(cls.__module__.partition(".")[0], cls.__name__) for cls in type(env).__mro__}
+    if ("paceline", "VectorEnv") in kinds:
+        raise InputError("pl.VectorEnv is for your own loop. Give the env inside it, and envs=N.")
+    if any(name == "VecEnv" for _, name in kinds):
+        raise InputError("This is a vector env. Give a single env, and set envs=N for N copies.")
+    if any(name == "VectorEnv" for _, name in kinds):
+        spec = getattr(env, "spec", None)
+        is_own = getattr(spec, "kwargs", {}).get("vectorization_mode") == "vector_entry_point"
+        by_id = f'"vector:{spec.id}"' if spec and is_own and env is env.unwrapped else ""
+        raise InputError(
+            f"This is a vector env. Give {by_id or 'pl.Vectorized(make) or vector:module:make'}, "
+            f"and set envs=N.{'' if by_id else ' make(num_envs) returns the vector env.'}"
+        )
 
 
 def call_reset(reset: Callable[..., Any], seed: int | None, options: Any) -> Any:

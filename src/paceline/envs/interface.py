@@ -53,8 +53,8 @@ class StepWriter(Protocol):
         call can add the first rows of new episodes.
         """
 
-    def record(self, info: Mapping[Any, Any]) -> None:
-        """Add the numbers in `info` to the run's metrics. Other values are ignored."""
+    def record(self, info: Mapping[Any, Any], weight: int = 1) -> None:
+        """Add the numbers in `info` to the run's metrics, each as the mean of `weight` steps."""
 
     def send_to_trainer(self, message: Any) -> None:
         """`message` must be picklable. Only the last of each round arrives."""
@@ -79,6 +79,8 @@ class Simulator(ABC):
     """Whether `reset` with the same seed repeats an episode."""
     is_dense = False
     """Each env has one agent, which acts in every round. In-worker rollouts need that."""
+    hint: str = ""
+    """A line to show the user, about a faster form of this env."""
 
     _param_samplers: Mapping[str, Any] = MappingProxyType({})
     _param_rng: Any = None
@@ -117,7 +119,7 @@ class SimulatorWrapper(Simulator):
     def __init__(self, inner: Simulator) -> None:
         self.inner, self.specs, self.teams = inner, inner.specs, inner.teams
         self.episode_limit, self.can_reseed = inner.episode_limit, inner.can_reseed
-        self.resets_itself = inner.resets_itself
+        self.resets_itself, self.hint = inner.resets_itself, inner.hint
 
     def receive_from_trainer(self, message: Any) -> None:
         self.inner.receive_from_trainer(message)

@@ -7,7 +7,13 @@ Gymnasium id or a callable, which `EnvSource` itself handles.
 import pkgutil
 from typing import Any, NamedTuple
 
-SOURCES = {"unity:": "paceline.envs.unity.source:UnitySource"}
+SOURCES = {
+    "vector:": "paceline.envs.vector.source:VectorSource",
+    "envpool:": "paceline.envs.vector.envpool:EnvPoolSource",
+    "gymnax:": "paceline.jax_envs.gymnax:GymnaxSource",
+    "jax:": "paceline.jax_envs.source:JaxSource",
+    "unity:": "paceline.envs.unity.source:UnitySource",
+}
 """By name, so that a source and its dependencies are imported only when it is used."""
 
 
@@ -22,6 +28,10 @@ class Capabilities(NamedTuple):
     """A policy that plays no agent gets a warning, not an error."""
     can_change_on_resume: bool = False
     """A resume may change its path and arguments, `envs`, `env_params` and `pace`."""
+    is_batched: bool = False
+    """One instance steps many envs, and resets each by itself, so `env_params` cannot reach it."""
+    is_compiled: bool = False
+    """It is a `jax_envs.source.JaxSource`, whose steps can be compiled with the policy."""
     video_refusal: str = ""
     """The message for `--video`, if it cannot render one."""
 

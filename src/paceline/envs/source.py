@@ -4,23 +4,19 @@ An `EnvSource` is made in the trainer and opened in a worker. Users' modules are
 it is opened, so an import that hangs or crashes is supervised like any other call.
 """
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
-from paceline.envs import global_random, instances, pettingzoo, registry
-from paceline.envs.gymnasium import GymEnv, rejects_argument
+from paceline.envs import ids, instances, pettingzoo, registry
+from paceline.envs.gymnasium import GymEnv, refuse_vector_env, rejects_argument
 from paceline.envs.interface import Simulator, SimulatorWrapper, StartInfo
 from paceline.envs.policy_mapping import MappingRules
 from paceline.envs.validation import ValidationWrapper
-from paceline.errors import InputError, nearest
+from paceline.errors import InputError
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
-
-_PREFIXED = " or ".join(f"{prefix}PATH" for prefix in registry.SOURCES)
-_FORMS = f"ENV is a Gymnasium id, module:callable, path/file.py:callable or {_PREFIXED}."
 
 
 class UnknownEnvArgument(InputError):
@@ -78,7 +74,10 @@ class EnvSource:
         if isinstance(env, str) or (callable(env) and (inspect.isclass(env) or not _is_env(env))):
             return cls(env, kwargs)
         if not _is_env(env):
-            raise InputError(f"{env!r} is not an env. {_FORMS} Python also takes any callable.")
+            raise InputError(f"{env!r} is not an env. {ids.FORMS} Python also takes any callable.")
+        refuse_vector_env(env)
+        if hasattr(env, "default_params") and hasattr(env, "step_env"):
+            raise InputError("This is a gymnax env. Give gymnax:ID, or gymnax:module:callable.")
         if kwargs:
             raise InputError("env_kwargs cannot apply to an env that exists. Pass its class.")
         return cls(instances.copier(env))
@@ -98,69 +97,99 @@ class EnvSource:
         return self
 
     def open(self, start: StartInfo = StartInfo()) -> Simulator:  # noqa: B008
-        with global_random.fixed_state():
-            make = _find(self.target) if isinstance(self.target, str) else self.target
-        try:
-            made = make(start.envs.start) if isinstance(make, Numbered) else make(**self.kwargs)
-        except TypeError as error:
-            self._refuse_wrong_arguments(make, error)
-            raise
+        make = ids.find(self.target, _make_registered)
+        if isinstance(self.target, str):  # It may name a module, or an env that exists.
+            make = self._plain(make).target
+        made = make(start.envs.start) if isinstance(make, Numbered) else self.call(make)
         is_simulator = isinstance(made, Simulator)
         if not is_simulator and pettingzoo.is_zoo_env(made):
             return pettingzoo.adapt(made, self.mapping_rules)
-        if self.mapping_rules.teams or self.mapping_rules.max_agents:
-            why = "states its own agents" if is_simulator else "has one agent"
-            raise InputError(f"This env {why}, so remove teams and max_agents.")
+        self.refuse_mapping_rules("states its own agents" if is_simulator else "has one agent")
         if isinstance(made, SimulatorWrapper):  # One of Paceline's own.
             return made
-        return ValidationWrapper(made) if is_simulator else GymEnv(made)
+        if is_simulator:
+            return ValidationWrapper(made)
+        self._refuse_other_kind(made)
+        env, spec = GymEnv(made), getattr(made, "spec", None)
+        if getattr(spec, "vector_entry_point", None) and getattr(spec, "id", "") == self.target:
+            env.hint = f"{self.target} also has a vector env, for many envs: vector:{self.target}."
+        return env
 
-    def _refuse_wrong_arguments(self, make: Callable[..., Any], error: TypeError) -> None:
+    def call(self, make: Callable[..., Any], *args: Any, **more: Any) -> Any:
+        """Call `make` with the env's arguments, and explain any that it does not take."""
+        try:
+            return make(*args, **more, **self.kwargs)
+        except TypeError as error:
+            self._refuse_wrong_arguments(error, make, *args, **more)
+            raise
+
+    def refuse_mapping_rules(self, why: str) -> None:
+        if self.mapping_rules.teams or self.mapping_rules.max_agents:
+            raise InputError(f"This env {why}, so remove teams and max_agents.")
+
+    def require_env_params(self) -> None:
+        """Call this if there are any."""
+        if self.capabilities.is_batched:
+            raise InputError(
+                f"{self.name} starts its episodes by itself, so env_params cannot reach it. Use a "
+                "single env, or give constants as env_kwargs."
+            )
+
+    def _plain(self, found: Any) -> "EnvSource":
+        self._refuse_other_kind(found)
+        return EnvSource.parse(found, {})
+
+    def _refuse_other_kind(self, found: Any) -> None:
+        if prefix := getattr(found, "env_prefix", None):
+            name = self.target if isinstance(self.target, str) else "module:callable"
+            raise InputError(f"This env needs its prefix. Write {prefix}{name}.")
+
+    def _refuse_wrong_arguments(self, error: TypeError, make: Any, *args: Any, **more: Any) -> None:
         fix = "Check --env-arg (env_kwargs in Python)."
         for key in self.kwargs:
             if rejects_argument(error, key):
                 raise UnknownEnvArgument(f"{self.name} takes no argument {key!r}. {fix}") from None
         try:
-            inspect.signature(make).bind(**self.kwargs)
+            inspect.signature(make).bind(*args, **more, **self.kwargs)
         except TypeError as mismatch:
             raise InputError(f"Cannot call {self.name}: {mismatch}. {fix}") from None
         except ValueError:
             return  # It has no signature to check.
 
 
+class BatchedSource(EnvSource):
+    """A kind of env that is named as a prefix and then an ENV, and steps many envs at once."""
+
+    prefix: ClassVar[str]
+    capabilities = registry.Capabilities(is_batched=True)
+
+    @classmethod
+    def parse(cls, env: Any, kwargs: Mapping[str, Any]) -> Self:
+        if env == cls.prefix:
+            raise InputError(f"Name the env after the prefix, as in {cls.prefix}CartPole-v1.")
+        return cls(env, kwargs)
+
+    @property
+    def inner(self) -> Any:
+        """What follows the prefix, or the object that was given."""
+        target = self.target
+        return target.removeprefix(self.prefix) if isinstance(target, str) else target
+
+    @property
+    def name(self) -> str:
+        return self.prefix + names.name_of(self.inner, nameless="env")
+
+    def call(self, make: Callable[..., Any], *args: Any, **more: Any) -> Any:
+        self.refuse_mapping_rules("has one agent")
+        return super().call(make, *args, **more)
+
+
 def _is_env(value: Any) -> bool:
     return hasattr(value, "step") and hasattr(value, "reset")
 
 
-def _find(text: str) -> Callable[..., Any]:
-    place, colon, attribute = text.rpartition(":")
-    if text.endswith(".py"):
-        raise InputError(f"Name the env's class or function as well: {text}:MyEnv.")
-    if not colon:
-        return functools.partial(_make_registered, text)
-    if not attribute.replace(".", "_").isidentifier():
-        names.import_place(place)  # Which registers it.
-        return functools.partial(_make_registered, attribute)
-    target = EnvSource.of(names.locate(text), {}).target
-    return _find(target) if isinstance(target, str) else target
-
-
 def _make_registered(env_id: str, /, **kwargs: Any) -> Any:
-    import gymnasium  # Only workers pay for this import.
+    import gymnasium
 
-    try:
-        entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
-        if isinstance(entry_point, str):
-            with global_random.fixed_state():
-                gymnasium.envs.registration.load_env_creator(entry_point)
-        return gymnasium.make(env_id, **{"disable_env_checker": True, **kwargs})
-    except (gymnasium.error.DependencyNotInstalled, gymnasium.error.DeprecatedEnv) as error:
-        raise InputError(f"Cannot make {env_id}: {error}") from None
-    except gymnasium.error.Error as error:
-        is_malformed = not gymnasium.envs.registration.ENV_ID_RE.fullmatch(env_id)
-        is_unknown = is_malformed or isinstance(error, gymnasium.error.UnregisteredEnv)
-        if env_id in gymnasium.registry or not is_unknown:
-            raise
-        match = nearest(env_id, gymnasium.registry)
-        hint = f"Did you mean {match!r}?" if match else _FORMS
-        raise InputError(f"There is no Gymnasium env {env_id!r}. {hint}") from None
+    kwargs = {"disable_env_checker": True, **kwargs}
+    return ids.make_registered(lambda env_id: gymnasium.make(env_id, **kwargs), env_id)

@@ -1,16 +1,15 @@
 """Which observations are images, and the convolutional networks that read them."""
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from paceline.core.spaces import Space
 from paceline.errors import InputError
-from paceline.nets import runtime
+from paceline.nets.convolution import Convolution
 from paceline.nets.layers import Dense
 
 CnnName = Literal["auto", "none", "small", "simple", "nature", "match3", "resnet"]
@@ -46,35 +45,6 @@ def image_axes(leaf: Space) -> tuple[int, int] | None:
     return None if squarest is None else (squarest, squarest + 1)
 
 
-class Convolution(eqx.Module):
-    """A 2-D convolution without padding. Every back end uses the same weight layout."""
-
-    dense: Any
-    """A layer whose weight is [span, span, stride, stride, channels, filters], reshaped to
-    [size * size * channels, filters], where span is size / stride."""
-    size: int = eqx.field(static=True)
-    stride: int = eqx.field(static=True)
-    """It must divide `size`."""
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """[N, height, width, channels] -> [N, height', width', filters]"""
-        stride, span = self.stride, self.size // self.stride
-        if not runtime.is_on_cpu():
-            kernel = self.dense.weight.reshape(span, span, stride, stride, -1).swapaxes(1, 2)
-            kernel = kernel.reshape(self.size, self.size, x.shape[-1], -1)
-            axes = "NHWC", "HWIO", "NHWC"
-            y = jax.lax.conv_general_dilated(x, kernel, (stride,) * 2, "VALID", None, None, axes)
-            return jnp.add(y, self.dense.bias)
-        # On the CPU, one matrix product over gathered patches trains four to eight times faster.
-        # Each square of stride x stride pixels becomes one cell, so there is less to gather.
-        count, rows, columns = len(x), x.shape[1] // stride, x.shape[2] // stride
-        x = x[:, : rows * stride, : columns * stride].reshape(count, rows, stride, columns, -1)
-        cells = x.swapaxes(2, 3).reshape(count, rows * columns, -1)
-        windows = sliding_window_view(np.arange(rows * columns).reshape(rows, -1), (span, span))
-        patches = cells[:, windows.ravel()].reshape(-1, len(self.dense.weight))
-        return jnp.reshape(self.dense(patches), (count, *windows.shape[:2], -1))
-
-
 class ResidualStage(eqx.Module):
     """One of the three stages of IMPALA's ResNet. It halves the height and width."""
 
@@ -82,9 +52,7 @@ class ResidualStage(eqx.Module):
     blocks: tuple[tuple[Convolution, Convolution], ...]
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = self.entry(_padded(x)).transpose(0, 3, 1, 2)
-        x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 1, 3, 3), (1, 1, 2, 2), "SAME")
-        x = x.transpose(0, 2, 3, 1)
+        x = max_pool(self.entry(_padded(x)))
         for first, second in self.blocks:
             x += second(_padded(jax.nn.relu(first(_padded(jax.nn.relu(x))))))
         return jnp.asarray(x)
@@ -126,6 +94,18 @@ class CNN(eqx.Module):
         for layer in self.layers:
             x = jax.nn.relu(layer(x))
         return jax.nn.relu(self.dense(x.reshape(len(x), -1)))
+
+
+def max_pool(x: jax.Array) -> jax.Array:
+    """Over 3x3 windows at stride 2, padded. On the CPU, `reduce_window` is far slower."""
+    for axis in 1, 2:
+        pairs, odd = divmod(x.shape[axis], 2)
+        padding = [(odd, 2) if at == axis else (0, 0) for at in range(4)]
+        x = jnp.pad(x, padding, constant_values=-jnp.inf)
+        x = x.reshape(*x.shape[:axis], pairs + odd + 1, 2, *x.shape[axis + 1 :])
+        before = (slice(None),) * axis
+        x = jnp.maximum(jnp.maximum(x[*before, :-1, 0], x[*before, :-1, 1]), x[*before, 1:, 0])
+    return x
 
 
 def _padded(x: jax.Array) -> jax.Array:

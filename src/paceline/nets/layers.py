@@ -1,7 +1,6 @@
 """Dense networks. They take whole batches, and NumPy initialises them, which compiles nothing."""
 
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
@@ -10,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.nets import runtime
+from paceline.nets.products import matmul
 
 Activation = Literal["tanh", "relu", "silu", "elu", "linear"]
 
@@ -21,25 +20,6 @@ _ACTIVATIONS: dict[Activation, Callable[[jax.Array], jax.Array]] = {
     "elu": jax.nn.elu,
     "linear": lambda x: x,
 }
-
-
-@jax.custom_vjp
-def _cpu_matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
-    """`x @ weight`, with a gradient that is faster on the CPU."""
-    return x @ weight
-
-
-def _cpu_matmul_vjp(inputs: tuple[Any, Any], grad: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """XLA's fast CPU kernels take no transposed left operand, so copy the narrower one."""
-    x, weight = inputs
-    copied: Callable[[jax.Array], jax.Array] = jax.lax.optimization_barrier  # Prevents fusion.
-    rows, grads = (y.reshape(math.prod(y.shape[:-1]), y.shape[-1]) for y in (x, grad))
-    if rows.shape[1] <= grads.shape[1]:
-        return grad @ weight.T, copied(rows.T) @ grads
-    return grad @ weight.T, copied(copied(grads.T) @ rows).T
-
-
-_cpu_matmul.defvjp(lambda x, weight: (x @ weight, (x, weight)), _cpu_matmul_vjp)
 
 
 class Dense(eqx.Module):
@@ -54,8 +34,7 @@ class Dense(eqx.Module):
 
     def __call__(self, x: jax.Array) -> jax.Array:
         """[..., inputs] -> [..., outputs]"""
-        y = _cpu_matmul(x, self.weight) if runtime.is_on_cpu() else x @ self.weight
-        return jnp.add(y, self.bias)
+        return jnp.add(matmul(x, self.weight), self.bias)
 
 
 class MLP(eqx.Module):

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import jax
 from jax._src import xla_bridge
 
+from paceline.core import allocator
 from paceline.errors import InputError, install_command
 from paceline.nets import cache
 
@@ -20,6 +21,10 @@ _COMPILER_OPTIONS = {
     "xla_disable_hlo_passes": "cpu-parallel-task-assigner",
     # Independent parts, such as twin critics, get their own buffers and so can run side by side.
     "xla_cpu_scheduler_type": "CPU_SCHEDULER_TYPE_CONCURRENCY_OPTIMIZED",
+    # Convolutions are left out: YNNPACK's copy every patch first, and are slower than Eigen's.
+    "xla_cpu_experimental_ynn_fusion_type": (
+        "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT,LIBRARY_FUSION_TYPE_REDUCE"
+    ),
     "xla_gpu_deterministic_ops": True,
 }
 
@@ -34,6 +39,7 @@ def start(threads: int = DEFAULT_THREADS, device: str | None = None) -> bool:
     that would give different bits on different machines. `device` is as in `RunSettings`.
     """
     global _started_with
+    allocator.keep_freed_memory()
     if not xla_bridge.backends_are_initialized():
         # Run each call on the thread that makes it. Paceline has its own threads for overlap.
         _configure(jax_cpu_enable_async_dispatch=False)

@@ -7,7 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from paceline.core.rows import Array, Observations, Records, Segment, Status, observations
+from paceline.core.rows import (
+    Array,
+    Observations,
+    Records,
+    Segment,
+    Status,
+    completes_step,
+    needs_action,
+    observations,
+)
+from paceline.core.slots import SlotTable
 from paceline.errors import InputError
 from paceline.replay.links import NO_ROW, Links
 from paceline.replay.priorities import SumTree
@@ -19,6 +29,7 @@ LINK_BYTES = 8
 
 _MAX_REDRAWS = 1000
 _SPARE_BYTES, _SPARE_SHARE = 32 * 2**20, 16
+_NO_LATEST_ROW = np.array((NO_ROW, False), [("id", np.int64), ("is_running", np.bool_)])
 
 
 class Transitions(NamedTuple):
@@ -80,8 +91,7 @@ class ReplayStorage:
         self.cursor = Cursor()
         self._start = self._end = 0  # The ids of the oldest row held, and of the next to come.
         self._held, self._slots = 0, 1
-        # For each (env, agent): its latest row's id, and whether that episode is still running.
-        self._latest: dict[tuple[int, int], tuple[int, bool]] = {}
+        self._latest = SlotTable(_NO_LATEST_ROW)
         self._priorities: SumTree | None = None
         self._shared_blocks: list[weakref.ref[Block]] = []
         self._rows: Records = np.zeros(0, np.void)
@@ -223,7 +233,7 @@ class ReplayStorage:
     @property
     def agent_slots(self) -> int:
         """How many (env, agent) pairs have added rows."""
-        return len(self._latest)
+        return len(self._latest.values)
 
     def records(self, ids: Array) -> Segment:
         return Segment(self._rows.take(ids % self._slots), self._decisions.take(ids % self._slots))
@@ -325,15 +335,16 @@ class ReplayStorage:
 
     def _link(self, rows: Records) -> tuple[Array, Array]:
         """For each new row: the id of its agent's previous row, and whether the two make a step."""
-        earlier, is_step = [], []
-        agent_slots = zip(rows["env"].tolist(), rows["agent"].tolist(), strict=True)
-        slots_and_statuses = zip(agent_slots, rows["status"].tolist(), strict=True)
-        for row_id, (agent_slot, status) in enumerate(slots_and_statuses, self._end):
-            latest, was_running = self._latest.get(agent_slot, (NO_ROW, False))
-            earlier.append(latest)
-            is_step.append(was_running and Status.FIRST < status < Status.LOST)
-            self._latest[agent_slot] = row_id, status <= Status.MIDDLE
-        return np.array(earlier, np.int64), np.array(is_step, np.bool_)
+        earlier, is_step = np.empty(len(rows), np.int64), np.empty(len(rows), np.bool_)
+        if not len(rows):
+            return earlier, is_step
+        order, firsts, lasts, slots = self._latest.group(rows)
+        latest, ids, is_running = self._latest.values, self._end + order, needs_action(rows)[order]
+        earlier[order[1:]], is_step[order[1:]] = ids[:-1], is_running[:-1]
+        heads = order[firsts]
+        earlier[heads], is_step[heads] = latest["id"][slots], latest["is_running"][slots]
+        latest["id"][slots], latest["is_running"][slots] = ids[lasts], is_running[lasts]
+        return earlier, is_step & completes_step(rows)
 
     def _evict_before(self, start: int) -> None:
         if start <= self._start:

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,14 +12,16 @@ import numpy as np
 import psutil
 
 from paceline.actors.buffers import buffer_bytes
-from paceline.actors.collector import LocalCollector
-from paceline.actors.factory import LocalEnvs
+from paceline.actors.collector import Unpaced
+from paceline.actors.factory import local_envs
+from paceline.agents.agent import Agent
 from paceline.config.resolving import resolve
 from paceline.config.run_config import Algo
 from paceline.core.rows import Segment, blank_segment
 from paceline.display import units
 from paceline.errors import InputError
 from paceline.nets import runtime
+from paceline.replay.buffer import Buffer
 from paceline.runs.folder import StrPath
 from paceline.supervision.threads import WatchedThread
 from paceline.tools.task import SupervisedTask
@@ -27,7 +30,6 @@ from paceline.training.build import RunContext, build
 from paceline.training.counters import Counters
 from paceline.training.learner import Learner
 from paceline.training.loop import Loop
-from paceline.training.policy_learner import PolicyLearner
 from paceline.training.reports import ReportQueue
 from paceline.workers import system
 
@@ -84,7 +86,7 @@ def plan(
     if resolved.settings.cluster:
         raise InputError("plan times this machine alone. Leave out cluster.")
     task = SupervisedTask(resolved.settings)
-    envs = LocalEnvs(resolved, task.supervision, task.thread)
+    envs = local_envs(resolved, task.supervision, task.thread)
     with contextlib.closing(WatchedThread("learner", task.control.fail)) as learner_thread:
         threads = task.thread, learner_thread
         run = RunContext(
@@ -99,10 +101,10 @@ class Planner:
         self._run, self._config = run, run.config
         self._parts = build(run, None, lambda agents: None)
         self._policy_map, scheduler, self._learners, collector = self._parts
-        assert isinstance(collector, LocalCollector)
         self._collector, self._startup = collector, time.monotonic() - began
         policies = {name: agent.policy() for name, agent in self._policy_map.agents.items()}
         self._snapshot = scheduler.snapshot(policies)
+        self._sample = collector.take_batch().segments  # The latest rows.
 
     def predict(self) -> Plan:
         """`collecting`, `learning` and `per_step` are in seconds per env step."""
@@ -111,7 +113,7 @@ class Planner:
         collecting = self._time(self._collect())
         busy_cores = (self._workers_cpu() - cpu_before) / (time.monotonic() - began)
         env_share = self._collector.seconds["env"] / sum(self._collector.seconds.values())
-        sample = self._collector.take_batch().segments
+        sample = self._sample
         learning = self._time_learning(sample)
         longest = max(x.cadence.segment_steps for x in self._policy_map.learning.values())
         affordable = int(2 * _SAMPLE_SECONDS / max(collecting, learning))
@@ -137,6 +139,7 @@ class Planner:
                 )
         else:
             advice = [forecast.env_advice(resolved, round_seconds)]
+        advice += self._precision_advice(sample, is_learner)
         return Plan(
             steps=length if seconds != settings.max_time else int(seconds / per_step),
             warmup_steps=cadence.warmup_steps,
@@ -151,32 +154,60 @@ class Planner:
 
     def _collect(self) -> Iterator[float]:
         """Collects for ever, and yields the number of steps after each call."""
-        longest = math.ceil(self._policy_map.cadence.segment_steps / self._config.envs)
+        collector, length = self._collector, self._policy_map.cadence.segment_steps
         while True:
-            before = self._collector.steps
-            rounds = min(longest, self._collector.most_rounds(self._snapshot))
-            self._collector.play(self._snapshot, rounds)
-            yield self._collector.steps - before
+            stop = collector.steps + length
+            while (before := collector.steps) < stop:
+                collector.advance(self._snapshot, stop - before, Unpaced())
+                yield collector.steps - before
+            self._sample = collector.take_batch().segments
 
-    def _learn(self, learner: PolicyLearner, sample: Segment) -> Iterator[float]:
+    def _learn(self, agent: Agent, buffer: Buffer, sample: Segment) -> Iterator[float]:
         """Full-size updates on `sample`, repeated. Yields the env steps that they stand for."""
-        agent, cadence = learner.agent, learner.agent.cadence
+        cadence = agent.cadence
         length = max(cadence.segment_steps, self._config.envs)
         segment = blank_segment(agent.spec, agent.memory, length)
         for name in agent.spec.inputs if len(sample.rows) else ():
             segment.rows[name] = sample.rows[name][np.arange(length + 1) % len(sample.rows)]
         updates = max(1, round(length * cadence.updates_per_step))
         while True:
-            learner.buffer.extend(segment)
+            buffer.extend(segment)
             agent.policy()
-            for progress in agent.advance(learner.buffer, updates):
+            for progress in agent.advance(buffer, updates):
                 if progress.updates:
                     yield progress.updates / cadence.updates_per_step
 
     def _time_learning(self, sample: Mapping[str, Segment]) -> float:
         """Seconds for each of the run's steps."""
-        seconds = {k: self._time(self._learn(x, sample[k])) for k, x in self._learners.items()}
+        work = {k: self._learn(x.agent, x.buffer, sample[k]) for k, x in self._learners.items()}
+        seconds = {name: self._time(updates) for name, updates in work.items()}
         return sum(share * seconds[name] for name, share in self._policy_map.shares.items())
+
+    def _precision_advice(self, sample: Mapping[str, Segment], is_bottleneck: bool) -> list[str]:
+        """Times the update in both precisions, where the choice matters."""
+        advice = []
+        for name, learner in self._learners.items():
+            chosen = getattr(learner.agent.algorithm, "precision", None)
+            if chosen is None or (chosen == "float32" and not is_bottleneck):
+                continue
+            work = {}
+            for precision in "float32", "bfloat16":
+                self._run.acting_thread.begin("compiling")
+                agent = learner.agent.clone()
+                agent.algorithm = agent.algorithm.model_copy(update={"precision": precision})
+                work[precision] = self._learn(agent, learner.buffer, sample[name])
+                next(work[precision])
+            rates = {precision: list[float]() for precision in work}
+            ends_at = time.perf_counter() + _SAMPLE_SECONDS
+            while time.perf_counter() < ends_at:  # In turn, since a machine's speed drifts.
+                for precision, updates in work.items():
+                    self._run.control.raise_if_halted()
+                    began = time.perf_counter()
+                    rates[precision].append(next(updates) / (time.perf_counter() - began))
+            gain = statistics.median(rates["bfloat16"]) / statistics.median(rates["float32"])
+            policy = name if len(self._learners) > 1 else ""
+            advice.append(forecast.precision_advice(chosen, gain, policy))
+        return advice
 
     def _time(self, work: Iterator[float]) -> float:
         """Seconds for each step."""
@@ -212,10 +243,10 @@ class Planner:
 
     def _suggest_workers(self, round_seconds: float, busy_cores: float) -> int:
         resolved = self._config
-        if round_seconds < forecast.SLOW_ROUND:
+        if round_seconds < forecast.SLOW_ROUND or resolved.source.capabilities.is_compiled:
             return resolved.workers
         mostly_waits = busy_cores < 0.5 * min(max(1, resolved.workers), system.usable_cores())
-        return resolved.envs if mostly_waits else min(resolved.envs, system.usable_cores())
+        return min(resolved.instances, resolved.envs if mostly_waits else system.usable_cores())
 
     def _processes(self) -> list[psutil.Process]:
         workers = pool.activity() if (pool := self._run.envs.pool) else []

@@ -7,6 +7,7 @@ from paceline.config.run_config import RunConfig
 from paceline.config.run_settings import Pace
 
 SLOW_ROUND = 0.001  # Below this, a round is mostly Paceline's own work.
+_WORTHWHILE_GAIN = 1.15
 
 
 class Costs(NamedTuple):
@@ -47,9 +48,25 @@ def learner_advice(config: RunConfig) -> str:
     return f"Lower {less}{other_pace[config.settings.pace]}. More workers will not help."
 
 
+def precision_advice(chosen: str, gain: float, policy: str) -> str:
+    """`gain` is the speed of learning in bfloat16 over that in float32."""
+    whose = f"{policy}'s learning" if policy else "learning"
+    measured = f"here {whose} is {gain:.2f} times as fast with it"
+    if gain >= _WORTHWHILE_GAIN:
+        verdict = "helps" if chosen == "bfloat16" else "would help"
+        return f"precision=bfloat16 {verdict}: {measured}. It changes the result."
+    if chosen == "bfloat16":
+        return f"precision=bfloat16 {'hurts' if gain < 1 else 'hardly helps'}: {measured}."
+    return f"precision=bfloat16 would {'hurt' if gain < 1 else 'hardly help'}: {measured}."
+
+
 def env_advice(config: RunConfig, round_seconds: float) -> str:
     if round_seconds < SLOW_ROUND:
         return "Its steps are quick, so raise envs: each round then carries more of them."
+    if config.source.capabilities.is_compiled:
+        return "Its steps are compiled with the policy, so more workers will not help."
+    if config.workers == config.instances < config.envs:
+        return "Lower envs_per_instance and raise workers, if the env does not use every core."
     if config.workers < config.envs:
         return f"Raise workers (now {config.workers}, for {config.envs} envs)."
     return "Raise envs and workers together."

@@ -65,7 +65,7 @@ class ProgressDisplay:
         self._learning_since: dict[str, float] | None = None
         # One more segment is collected before the first update can slow anything.
         self._slows_at = self._cadence.warmup_steps + self._cadence.segment_steps
-        self._has_envs = run.envs.pool is not None
+        self._has_envs = not run.config.settings.offline
         self._has_advised = not self._has_envs
 
     def status_fields(self) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from paceline.actors.evaluator import Evaluator
 from paceline.actors.factory import collector_factory
 from paceline.config.run_config import RunConfig
+from paceline.core import allocator
 from paceline.core.events import Event
 from paceline.display import console
 from paceline.errors import DivergedError, InputError, RunError
@@ -43,7 +44,7 @@ from paceline.training.policy_map import PolicyMap
 from paceline.training.progress import ProgressDisplay, log_start
 from paceline.training.reports import ReportQueue
 from paceline.training.summary import summarize, summary_line
-from paceline.workers import stacks, system
+from paceline.workers import stacks
 from paceline.workers.faults import Supervision
 
 # Once the run has been told to stop, the seconds that these get to finish:
@@ -73,6 +74,7 @@ class Supervisor:
         self.training: Training | None = None
         self._evaluations: EvaluationHook | None = None
 
+        allocator.keep_freed_memory()
         threads = Threads._make(WatchedThread(name, control.fail) for name in Threads._fields)
         self._threads = threads
         sinks = *folder_sinks(folder), self.curve
@@ -322,7 +324,7 @@ class Supervisor:
         """Now, rather than whenever the garbage collector finds the cycle that holds them."""
         for learner in self.training.parts.learners.values() if self.training else ():
             learner.buffer = Buffer(1)
-        system.return_freed_memory()
+        allocator.return_freed_memory()
 
     # The heartbeat, on the logger's thread
 

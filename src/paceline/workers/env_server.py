@@ -218,7 +218,9 @@ class EnvServer:
         for index, what in self._out.non_finite().items():
             self._out.remove_rows(index, only_waiting=False)
             if index in self._running:
-                detail = f"{what} after {self._running.pop(index)} steps of the episode"
+                steps = self._running.pop(index)
+                is_counted = not self._open[index].resets_itself
+                detail = f"{what} after {steps} steps of the episode" if is_counted else what
                 self._faults.append(Fault("non_finite", index, call, detail))
 
     def _close(self, index: int) -> bool:

@@ -63,10 +63,14 @@ class Fault:
     detail: str
     stack: stacks.Stack = field(default_factory=list)
     traceback: str = ""
+    count: int = 1
+    """How many envs the instance has, from `env` on."""
 
     @property
     def message(self) -> str:
         who = "A worker" if self.env == NO_ENV else f"Env {self.env}"
+        if self.count > 1:
+            who = f"Envs {self.env} to {self.env + self.count - 1}"
         frame = stacks.users_frame(self.stack)
         where = f" at {frame.file}:{frame.line}" if frame else ""
         return f"{who}, in {Call.NAMES[self.call]}{where}: {self.detail}"

@@ -9,7 +9,7 @@ import selectors
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paceline.core import seeds
@@ -146,7 +146,7 @@ class WorkerHandle:
             last, (code, stack) = runner.heartbeat.read(), runner.exit_status()
             if last.call == Call.CLOSE and code and code not in _STOPPED:
                 detail = f"the process {system.describe_exit(code)}"
-                self._notify(Fault("crash", last.env, last.call, detail, stack).event())
+                self._notify(self._fault("crash", last, detail, stack).event())
         elif hang := self._check_timeout(runner, elapsed):
             self._notify(hang.event("It is left unclosed."))
         else:
@@ -204,13 +204,14 @@ class WorkerHandle:
         pool.resets += reply.resets
         pool.messages |= reply.messages
         for fault in reply.faults:
+            lost = self._instance(fault.env)
+            fault = replace(fault, count=len(lost))
             if fault.kind == "quit":
                 raise EnvQuit(fault.detail)
             if fault.kind != "non_finite" and runner.track_children():
                 self._replace(runner, fault)  # Only this is sure to end the env's child processes.
                 return
             action = "reset" if fault.kind == "non_finite" else "replaced"
-            lost = range(fault.env, min(fault.env + pool.instance_size, self.envs.stop))
             self._on_fault(runner, fault, lost, f"The episode is cut and the env is {action}.")
 
     def _take_chunk(self) -> None:
@@ -234,9 +235,9 @@ class WorkerHandle:
         if not runner.can_be_killed and _is_at_breakpoint(stack):
             self._waited = 0.0
         elif self._waited >= limit:
-            return Fault("hang", now.env, now.call, f"no answer after {limit:g} s ({name})", stack)
+            return self._fault("hang", now, f"no answer after {limit:g} s ({name})", stack)
         else:
-            slow = Fault("slow", now.env, now.call, f"running for {self._waited:.1f} s", stack)
+            slow = self._fault("slow", now, f"running for {self._waited:.1f} s", stack)
             self._notify(slow.event(f"The limit is {limit:g} s ({name})."))
         return None
 
@@ -260,7 +261,7 @@ class WorkerHandle:
         if code in _STOPPED and self._pool.supervision.halt.wait(0.3):
             raise Halted  # The signal went to the whole run, so this is no fault of the env.
         how = "hung up" if code is None else system.describe_exit(code)
-        fault = Fault("crash", last.env, last.call, f"the process {how}", stack)
+        fault = self._fault("crash", last, f"the process {how}", stack)
         self._received = {}
         try:
             self._on_fault(runner, fault, self.envs, "Its worker is replaced.")
@@ -288,6 +289,14 @@ class WorkerHandle:
         if (description := self._pool.description) is not None:
             for behaviour, spec in description.specs.items():
                 self._received.setdefault(behaviour, []).append(lost_rows(spec, lost).tobytes())
+
+    def _fault(self, kind: Any, call: CurrentCall, detail: str, stack: stacks.Stack) -> Fault:
+        count = 1 if call.env == NO_ENV else len(self._instance(call.env))
+        return Fault(kind, call.env, call.call, detail, stack, count=count)
+
+    def _instance(self, first: int) -> range:
+        """The envs of the instance that begins at `first`."""
+        return range(first, min(first + self._pool.instance_size, self.envs.stop))
 
     def _next_seed(self, index: int) -> int:
         """New at each restart, so that an env does not run into the same fault again."""

@@ -1,7 +1,6 @@
 """Everything about processes that differs between Linux, macOS and Windows."""
 
 import contextlib
-import ctypes
 import json
 import math
 import os
@@ -146,9 +145,3 @@ def _read(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
-
-
-def return_freed_memory() -> None:
-    """glibc keeps what each thread has freed, so runs in a loop would seem to grow."""
-    with contextlib.suppress(AttributeError, OSError, TypeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,9 +1,7 @@
 """How rows travel from envs to the trainer, in shared memory, and how actions travel back."""
 
 import contextlib
-import functools
 import mmap
-import operator
 import os
 import reprlib
 from collections.abc import Callable, Mapping, Sequence
@@ -15,9 +13,9 @@ import numpy as np
 
 from paceline.core.codecs import ActionCodec, ObservationCodec
 from paceline.core.metrics import MAX_KEYS, MetricAccumulator
-from paceline.core.rows import Array, Records, Status, needs_action
+from paceline.core.rows import Array, Records, Status, needs_action, settle_masks
 from paceline.core.spaces import Space
-from paceline.core.specs import Spec, leaf_name
+from paceline.core.specs import Spec
 from paceline.envs.interface import Simulator
 from paceline.errors import InputError
 from paceline.worker_rollouts.actor import BUFFER_BYTES
@@ -37,12 +35,14 @@ class EnvDescription(NamedTuple):
     is_dense: bool = False
     resets_itself: bool = False
     can_reseed: bool = True
+    hint: str = ""
 
     @classmethod
     def of(cls, env: Simulator) -> "EnvDescription":
         specs = env.specs
         teams = {name: tuple(env.teams.get(name, (0,))) for name in specs}
-        return cls(specs, env.episode_limit, teams, env.is_dense, env.resets_itself, env.can_reseed)
+        flags = env.is_dense, env.resets_itself, env.can_reseed
+        return cls(specs, env.episode_limit, teams, *flags, env.hint)
 
 
 def pickle_message(message: Any) -> bytes:
@@ -155,33 +155,29 @@ class SharedStepWriter:
         rows["env"], rows["status"] = first + envs, status
         rows["reward"] = np.reshape(reward, (-1, spec.streams))
         rows["agent"] = rows["group"] = rows["team"] = rows["group_reward"] = 0
-        for path, leaf in spec.observations.leaves():
-            name, array = leaf_name(path), functools.reduce(operator.getitem, path, obs)
-            if np.shape(array) != (shape := (len(envs), *leaf.shape)):
-                raise InputError(f"{name} has shape {np.shape(array)}. Give {shape}.")
+        codec = self._codecs[behaviour]
+        for name, array in zip(spec.inputs, codec.encode_batch(obs, len(envs)), strict=True):
             rows[name] = array
-        rows["mask"], acts = True if mask is None else mask, needs_action(rows)
-        if mask is not None and spec.branches:
-            is_stuck = ~np.logical_or.reduceat(rows["mask"], spec.branch_starts, 1).all(1)
-            if (is_stuck & acts).any():
-                raise InputError("A mask forbids every action. Allow one, or end the episode.")
-            rows["mask"][is_stuck] = True
+        rows["mask"] = codec.masks(obs, mask, len(envs))
+        settle_masks(rows, spec)
         self.counts[behaviour] = stop = at + len(envs)
-        if count := int(acts.sum()):
+        if count := int(np.count_nonzero(needs_action(rows))):
             self.waiting[behaviour][first] = self.waiting[behaviour].get(first, 0) + count
         own = self._rows[behaviour][self._batch_starts.setdefault((behaviour, first), at) : stop]
-        if (np.diff(own["env"]) < 0).any():
+        if (own["env"][1:] < own["env"][:-1]).any():
             own[:] = own.take(np.argsort(own["env"], kind="stable"))
 
-    def record(self, info: Mapping[Any, Any], prefix: str = "", depth: int = _INFO_DEPTH) -> None:
+    def record(
+        self, info: Mapping[Any, Any], weight: int = 1, prefix: str = "", depth: int = _INFO_DEPTH
+    ) -> None:
         for key, value in islice(info.items(), MAX_KEYS):
             if type(value) is np.ndarray and value.size == 1:
                 value = value.item()
             if isinstance(value, _NUMBERS):
                 with contextlib.suppress(OverflowError):
-                    self.info.add(f"{prefix}{key}"[:_LONGEST_KEY], float(value))
+                    self.info.add(f"{prefix}{key}"[:_LONGEST_KEY], float(value), weight)
             elif isinstance(value, dict) and depth > 1:
-                self.record(value, f"{prefix}{key}/", depth - 1)
+                self.record(value, weight, f"{prefix}{key}/", depth - 1)
 
     def send_to_trainer(self, message: Any) -> None:
         self.messages[self.instance] = pickle_message(message)
@@ -214,6 +210,7 @@ class SharedStepWriter:
                 if rows[name].dtype == np.float32:
                     for row, *index in np.argwhere(~np.isfinite(rows[name]))[::-1].tolist():
                         place = name if name == "reward" or not index else f"{name}{index}"
-                        instance = int(rows["env"][row]) // self._size * self._size
-                        found[instance] = f"{place} is {rows[name][row, *index]}"
+                        env = int(rows["env"][row])
+                        place += f" of env {env}" if self._size > 1 else ""
+                        found[env - env % self._size] = f"{place} is {rows[name][row, *index]}"
         return found

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.core.rows import Array
+from paceline.nets.products import matmul
 
 _DENSE_WIDTH = 256
 _DENSE_ROWS = 8
@@ -37,7 +38,7 @@ class Linear(eqx.Module):
         self.bias = np.zeros(outputs, np.float32)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return jnp.add(x @ self.weight, self.bias)
+        return jnp.add(matmul(x, self.weight), self.bias)
 
 
 class BlockLinear(eqx.Module):
@@ -61,11 +62,11 @@ class BlockLinear(eqx.Module):
         # With enough rows, building the full matrix for one product beats many tiny products.
         if own.shape[1] <= _DENSE_WIDTH and len(own) >= _DENSE_ROWS:
             dense = np.eye(blocks, dtype=np.float32)[:, None, :, None] * self.weight[:, :, None]
-            y = own @ dense.reshape(blocks * inputs, blocks * outputs)
+            y = matmul(own, dense.reshape(blocks * inputs, blocks * outputs))
         else:
             y = jnp.einsum("nbi,bio->nbo", own.reshape(-1, blocks, inputs), self.weight)
         y = y.reshape(len(own), -1) + self.bias
-        return jnp.asarray(y if shared is None else y + shared @ self.shared_weight)
+        return jnp.asarray(y if shared is None else y + matmul(shared, self.shared_weight))
 
 
 class HiddenLayer(eqx.Module):

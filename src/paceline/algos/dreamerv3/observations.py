@@ -14,9 +14,10 @@ from paceline.algos.dreamerv3.layers import BlockLinear, HiddenLayer, Linear, No
 from paceline.algos.dreamerv3.sizes import Size
 from paceline.core.spaces import Space
 from paceline.core.specs import Spec
+from paceline.nets.convolution import Convolution
 from paceline.nets.distributions import Branches
 from paceline.nets.encoders import Inputs
-from paceline.nets.images import Convolution, image_axes
+from paceline.nets.images import image_axes
 from paceline.nets.normalizers import feature_shape
 
 _KERNEL = 5

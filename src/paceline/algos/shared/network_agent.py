@@ -20,6 +20,7 @@ from paceline.nets import gradient_steps
 from paceline.nets.gradient_steps import Context, GradientStep, TrainState, Tree
 from paceline.nets.normalizers import Features
 from paceline.nets.policy import CompiledPolicy, Head, Parts, PolicyTrunk
+from paceline.nets.products import precision
 from paceline.nets.trunk import Trunk
 from paceline.replay.storage import Transitions
 from paceline.settings.schedule import Schedule
@@ -152,7 +153,9 @@ class NetworkAgent(Agent, Generic[Weights]):
         self, step: GradientStep[Tree], state: Tree, batches: Any, context: Context
     ) -> tuple[Tree, dict[str, Array]]:
         """The same for any `state`. Returns the new one."""
-        after, outputs = gradient_steps.run(step, state, batches, context, self.updates_per_call)
+        most = self.updates_per_call
+        with precision(self.algorithm.precision):
+            after, outputs = gradient_steps.run(step, state, batches, context, most)
         if after is None:
             raise DivergedError(
                 f"The loss became NaN or infinite near step {self.steps:,}. "

@@ -15,6 +15,7 @@ from paceline.nets.images import CnnName
 from paceline.nets.layers import Activation
 from paceline.nets.normalizers import Normalizer
 from paceline.nets.optimizers import DEFAULT, Optimizer, adam
+from paceline.nets.products import Precision
 from paceline.nets.trunk import Trunk
 from paceline.settings.base import SettingError
 from paceline.settings.parts import OptionalPart
@@ -30,6 +31,9 @@ class GradientAlgorithm(Algorithm):
     batch_size: Count
     """Samples in one gradient step; for DreamerV3, sequences. For A2C and IMPALA it follows
     `rollout_steps`."""
+    precision: Precision = "float32"
+    """With `bfloat16`, learning rounds the operands of its matrix products to that type. Weights,
+    sums and acting stay in float32."""
     exploration: OptionalPart = None
     """A function of your own that can replace each action."""
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from paceline.core.specs import leaf_name
-from paceline.envs.gymnasium import GymEnv
 from paceline.envs.interface import SimulatorWrapper, StepWriter
 from paceline.envs.source import EnvSource
 
@@ -37,23 +36,33 @@ class CheckWrapper(SimulatorWrapper):
     ) -> None:
         began = time.perf_counter()
         self._out.add(behaviour, agent, status, reward, obs, *more, **kw)
-        if isinstance(self.inner, GymEnv):
-            for path, _ in self.specs[behaviour].observations.leaves():
-                space, value = self.inner.wrapped.observation_space, obs
-                for key in path:
-                    space, value = space[key], value[key]
-                if hasattr(space, "low"):
-                    self._inspect(leaf_name(path), space, np.asarray(value))
+        self._inspect_each(behaviour, obs)
         self._overhead += time.perf_counter() - began
 
-    def add_batch(self, *arguments: Any, **options: Any) -> None:
-        self._out.add_batch(*arguments, **options)
+    def add_batch(
+        self, behaviour: str, envs: Any, status: Any, reward: Any, obs: Any, mask: Any = None
+    ) -> None:
+        """The instance has one env."""
+        began = time.perf_counter()
+        self._out.add_batch(behaviour, envs, status, reward, obs, mask)
+        self._inspect_each(behaviour, obs)
+        self._overhead += time.perf_counter() - began
 
-    def record(self, info: Mapping[Any, Any]) -> None:
+    def record(self, info: Mapping[Any, Any], weight: int = 1) -> None:
         """The env's own metrics are left out."""
 
     def send_to_trainer(self, message: Any) -> None:
         self._out.send_to_trainer(message)
+
+    def _inspect_each(self, behaviour: str, obs: Any) -> None:
+        """Only Gymnasium's kinds of env declare bounds."""
+        if (declared := getattr(self.inner, "observation_space", None)) is None:
+            return
+        own = self.specs[behaviour].observations
+        arrays = zip(own.leaves(), own.arrays(declared), own.arrays(obs), strict=True)
+        for (path, _), space, value in arrays:
+            if hasattr(space, "low"):
+                self._inspect(leaf_name(path), space, np.asarray(value))
 
     def _inspect(self, name: str, space: Any, value: Any) -> None:
         if value.dtype != space.dtype:

@@ -245,7 +245,7 @@ def _pooling(operator: str) -> Rule:
 RULES: dict[str, Rule] = {
     **{name: _direct(operator) for name, operator in _ONE_TO_ONE.items()},
     **{name: _rewritten(function) for name, function in _REWRITES.items()},
-    **dict.fromkeys(("copy", "stop_gradient", "name"), _unchanged),
+    **dict.fromkeys(("copy", "stop_gradient", "name", "optimization_barrier"), _unchanged),
     **dict.fromkeys(("reshape", "squeeze", "expand_dims"), _reshape),
     **{f"reduce_{x}": _reduction(f"Reduce{x.capitalize()}") for x in ("sum", "max", "min", "prod")},
     "reduce_or": _reduction("ReduceMax"),

@@ -1,0 +1,1 @@
+"""Gymnasium vector envs and EnvPool, which step many envs in one call."""

@@ -1,0 +1,1 @@
+"""Envs written in JAX, whose steps compile together with the policy."""
