@@ -41,8 +41,8 @@ def train(out: Path, *arguments: object) -> dict:
     return json.loads((out / "summary.json").read_text())
 
 
-def evaluate(run: Path, *arguments: object) -> float:
-    command = [*PACELINE, "evaluate", run, "--episodes", 20, "--json", *arguments]
+def evaluate(run: Path, *arguments: object, episodes: int = 20) -> float:
+    command = [*PACELINE, "evaluate", run, "--episodes", episodes, "--json", *arguments]
     return json.loads(output_of(command))["return_mean"]
 
 

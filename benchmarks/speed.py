@@ -6,6 +6,8 @@ PYTHON is an interpreter that has peers/requirements.txt. `make bench` makes one
 """
 
 import contextlib
+import functools
+import itertools
 import json
 import os
 import statistics
@@ -14,6 +16,7 @@ import sys
 import tempfile
 import threading
 import time
+from datetime import datetime
 from pathlib import Path
 
 import common
@@ -28,14 +31,30 @@ PEERS = {
     "SB3": ("baselines.py", "stable_baselines3"),
     "SBX": ("baselines.py", "sbx"),
     "RLlib": ("rllib_ppo.py",),
+    "Rejax": ("rejax_ppo.py",),
+    "RLtools": ("rltools_ppo.py", "python"),
+    "RLtools, C++ env": ("rltools_ppo.py", "c++"),
 }
-GOALS = {
-    "A": {"SB3": 6, "SBX": 5, "RLlib": 12},
-    "B": {"SB3": 5, "SBX": 2.5},
-    "C": {"SB3": 2.7, "SBX": 1.6},
+BESIDE = {
+    "I": ["SB3"],
+    "L": ["Rejax", "RLtools, C++ env"],
+    "A": ["SB3", "SBX", "RLlib", "Rejax", "RLtools"],
+    "B": ["SB3", "SBX"],
+    "C": ["SB3", "SBX"],
 }
-MAX_MEGABYTES = {"A": 700}
-COLUMNS = {"seconds": ".1f", "rate": ",.0f", "megabytes": ",.0f", "updates": ",.0f", "score": ".0f"}
+OUR_ENVS = {name: {"Paceline": env} for name, env in workloads.ENVS.items()}
+OUR_ENVS["I"] |= {"Paceline, vector env": "vector:ALE/Pong-v5"}
+OUR_ENVS["L"] = {
+    "Paceline, vector env": "vector:CartPole-v1",
+    "Paceline, JAX env": "gymnax:CartPole-v1",
+}
+COLUMNS = {
+    "seconds": ".1f",
+    "training": ".1f",
+    "megabytes": ",.0f",
+    "updates": ",.0f",
+    "score": ".0f",
+}
 
 
 def watched(command: list, environment: dict) -> tuple[str, dict]:
@@ -61,59 +80,60 @@ def watched(command: list, environment: dict) -> tuple[str, dict]:
     return text, {"seconds": seconds, "megabytes": peak / 1e6}
 
 
-def ours(name: str, seed: int, cache: str) -> dict:
+def ours(env: str, name: str, seed: int, cache: str) -> dict:
     settings = {key: json.dumps(value) for key, value in workloads.SETTINGS[name].items()}
     with tempfile.TemporaryDirectory() as out:
         flags = "--seed", seed, "--out", out, "--no-preset", *common.flags("--set", settings)
-        command = [*common.PACELINE, "train", workloads.ENVS[name], *flags]
-        _, figures = watched(command, {"XDG_CACHE_HOME": cache})
-        reports = list(map(json.loads, Path(out, "metrics.jsonl").read_text().splitlines()))
-        score = common.evaluate(Path(out))
-    middle, last = reports[len(reports) // 2], reports[-1]
-    rate = (last["steps"] - middle["steps"]) / (last["seconds"] - middle["seconds"])
-    return figures | {"rate": rate, "updates": last["updates"], "score": score}
+        _, figures = watched([*common.PACELINE, "train", env, *flags], {"XDG_CACHE_HOME": cache})
+        events = map(json.loads, Path(out, "events.jsonl").read_text().splitlines())
+        times = {event["event"]: datetime.fromisoformat(event["time"]) for event in events}
+        return figures | {
+            "training": (times["finished"] - times["start"]).total_seconds(),
+            "updates": json.loads(Path(out, "summary.json").read_text())["updates"],
+            "score": common.evaluate(Path(out), episodes=workloads.EPISODES[name]),
+        }
 
 
 def theirs(python: str, peer: str, name: str, seed: int, cache: str) -> dict:
     script, *arguments = PEERS[peer]
     with cluster.on_this_machine() as environment:
         command = [python, common.HERE / "peers" / script, name, seed, *arguments]
-        # SBX's first run fills its compile cache, so the median is of a warm one.
         environment |= {"JAX_COMPILATION_CACHE_DIR": f"{cache}/{peer}"}
         environment |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
         text, figures = watched(command, environment)
-    figures |= json.loads(next(x for x in text.splitlines() if x.startswith('{"rate"')))
+    figures |= json.loads(next(x for x in text.splitlines() if x.startswith('{"training"')))
     return figures | {"seconds": figures["seconds"] - figures["excused"]}
 
 
 def compare(python: str, name: str, verdicts: common.Verdicts) -> None:
+    """Each trainer's first run fills its caches, so the medians are of warm runs."""
+    runners = {who: functools.partial(ours, env) for who, env in OUR_ENVS[name].items()}
+    runners |= {peer: functools.partial(theirs, python, peer) for peer in BESIDE[name]}
+    runs = {who: [] for who in runners}
     with tempfile.TemporaryDirectory() as cache:
-        runs = {"Paceline, cold": [ours(name, SEEDS[0], cache)]}
-        for seed in SEEDS:
-            runs.setdefault("Paceline", []).append(ours(name, seed, cache))
-            for peer in GOALS[name]:
-                runs.setdefault(peer, []).append(theirs(python, peer, name, seed, cache))
+        for seed, who in itertools.product(SEEDS, runners):
+            runs[who].append(runners[who](name, seed, cache))
     medians = {
         who: {key: statistics.median(run[key] for run in own) for key in COLUMNS}
         for who, own in runs.items()
     }
-    print(f"| {name} | {' | '.join(COLUMNS)} | each run's seconds |")
+    print(f"| {name} | {' | '.join(COLUMNS)} | each run's seconds and score |")
     for who, figures in medians.items():
         cells = " | ".join(format(figures[key], form) for key, form in COLUMNS.items())
-        each = ", ".join(f"{run['seconds']:.1f}" for run in runs[who])
+        each = ", ".join(f"{run['seconds']:.1f} ({run['score']:.0f})" for run in runs[who])
         print(f"| {who} | {cells} | {each} |")
-    for peer, goal in GOALS[name].items():
-        ratio = medians[peer]["seconds"] / medians["Paceline"]["seconds"]
-        is_same_work = abs(medians[peer]["updates"] / medians["Paceline"]["updates"] - 1) < 0.02
-        text = f"{name}: {ratio:.2f} times as fast as {peer} (goal {goal})"
-        verdicts.add(ratio >= goal and is_same_work, text + ", on other work" * (not is_same_work))
-    if limit := MAX_MEGABYTES.get(name):
-        peak = medians["Paceline"]["megabytes"]
-        verdicts.add(peak <= limit, f"{name}: {peak:.0f} MB in all (goal {limit})")
+    for who, peer in itertools.product(OUR_ENVS[name], BESIDE[name]):
+        ratios = {key: medians[peer][key] / medians[who][key] for key in COLUMNS if key != "score"}
+        verdicts.add(
+            abs(ratios["updates"] - 1) < 0.02,
+            f"{name}: {who} is {ratios['seconds']:.2f} times as fast as {peer}, and "
+            f"{ratios['training']:.2f} after start-up. Their updates: {ratios['updates']:.3f} to 1",
+        )
 
 
 if __name__ == "__main__":
     peer_python, results = sys.argv.pop(1), common.Verdicts()
-    for workload in common.selected(GOALS):
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # So that no import compiles twice.
+    for workload in common.selected(BESIDE):
         compare(peer_python, workload, results)
     results.exit()

@@ -1,8 +1,46 @@
 """The work that speed.py times, in Paceline's words. Each peer's script translates it."""
 
-ENVS = {"A": "CartPole-v1", "B": "CartPole-v1", "C": "Pendulum-v1"}
+import gymnasium as gym
+
+ENVS = {
+    "I": f"{__file__}:pong",
+    "L": "CartPole-v1",
+    "A": "CartPole-v1",
+    "B": "CartPole-v1",
+    "C": "Pendulum-v1",
+}
+EPISODES = dict.fromkeys(ENVS, 20) | {"I": 2}
 UNSCALED = {"normalize": False, "normalize_rewards": False}  # As in the peers.
 SETTINGS = {
+    "I": {
+        "algo": "ppo",
+        "steps": 8192,
+        "envs": 8,
+        "cnn": "nature",
+        "hidden": [],
+        "rollout_steps": 1024,
+        "batch_size": 256,
+        "epochs": 4,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "lr": 2.5e-4,
+        "clip": 0.1,
+        **UNSCALED,
+    },
+    "L": {
+        "algo": "ppo",
+        "steps": 2_097_152,
+        "envs": 512,
+        "hidden": [64, 64],
+        "rollout_steps": 16_384,
+        "batch_size": 2048,
+        "epochs": 2,
+        "gamma": 0.99,
+        "gae_lambda": 0.95,
+        "lr": 3e-3,
+        "clip": 0.2,
+        **UNSCALED,
+    },
     "A": {
         "algo": "ppo",
         "steps": 100_000,
@@ -47,4 +85,9 @@ SETTINGS = {
         **UNSCALED,
     },
 }
-EPISODES = 20
+
+
+def pong() -> gym.Env:
+    """With the standard preprocessing: a stack of four grey frames of 84x84, four frames apart."""
+    env = gym.make("ale_py:ALE/Pong-v5", frameskip=1, disable_env_checker=True)
+    return gym.wrappers.FrameStackObservation(gym.wrappers.AtariPreprocessing(env), 4)

@@ -6,6 +6,12 @@ import sys
 import timing
 from stable_baselines3.common.env_util import make_vec_env
 
+
+def schedule(setting):
+    """Every schedule in the workloads of PPO falls to zero."""
+    return (lambda left: setting["start"] * max(left, 0)) if isinstance(setting, dict) else setting
+
+
 library, given = importlib.import_module(sys.argv[3]), timing.SETTINGS
 envs, algo = given.get("envs", 1), given["algo"]
 options = {"batch_size": given["batch_size"], "policy_kwargs": {"net_arch": given["hidden"]}}
@@ -15,8 +21,8 @@ if algo == "ppo":
         "n_epochs": given["epochs"],
         "gamma": given["gamma"],
         "gae_lambda": given["gae_lambda"],
-        "learning_rate": lambda left: given["lr"]["start"] * max(left, 0),
-        "clip_range": lambda left: given["clip"]["start"] * max(left, 0),
+        "learning_rate": schedule(given["lr"]),
+        "clip_range": schedule(given["clip"]),
     }
 else:
     options |= {
@@ -33,7 +39,11 @@ if algo == "dqn":
         "exploration_fraction": given["epsilon"]["fraction"],
     }
 
-env = make_vec_env(timing.ENV, envs, seed=timing.SEED)
-model = getattr(library, algo.upper())("MlpPolicy", env, seed=timing.SEED, **options)
-model.learn(given["steps"], lambda *_: timing.mark(model.num_timesteps) or True)
-timing.finish(lambda obs: model.predict(obs, deterministic=True)[0], model._n_updates)
+env = make_vec_env(timing.make_env, envs, seed=timing.SEED)
+policy = "CnnPolicy" if "cnn" in given else "MlpPolicy"
+model = getattr(library, algo.upper())(policy, env, seed=timing.SEED, **options)
+timing.begin()
+model.learn(given["steps"])
+minibatches = given.get("rollout_steps", 0) // given["batch_size"] or 1  # PPO counts its epochs.
+updates = model._n_updates * minibatches
+timing.finish(lambda obs: model.predict(obs, deterministic=True)[0], updates)

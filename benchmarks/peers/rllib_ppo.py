@@ -25,9 +25,9 @@ algo = (
     .build_algo()
 )
 steps = 0
+timing.begin()
 while steps < given["steps"]:
     steps = int(algo.train()["num_env_steps_sampled_lifetime"])
-    timing.mark(steps)
 
 module = algo.get_module()
 (adam,) = algo.learner_group._learner._named_optimizers.values()

@@ -14,24 +14,32 @@ import workloads
 NAME, SEED = sys.argv[1], int(sys.argv[2])
 ENV, SETTINGS = workloads.ENVS[NAME], workloads.SETTINGS[NAME]
 
-_marks = []
+_began = []
 
 
-def mark(steps: int) -> None:
-    if steps >= SETTINGS["steps"] / 2:
-        _marks[1:] = [(steps, time.perf_counter())] * (1 if _marks else 2)
+def make_env() -> gym.Env:
+    return workloads.pong() if NAME == "I" else gym.make(ENV)
+
+
+def first(setting: float | dict) -> float:
+    """A number, or where its schedule starts."""
+    return setting["start"] if isinstance(setting, dict) else setting
+
+
+def begin() -> None:
+    """Call when start-up is over."""
+    _began.append(time.perf_counter())
 
 
 def finish(act, updates: int) -> None:
     """Evaluates `act`. The time that this takes is not counted against the peer."""
-    began, env, returns = time.perf_counter(), gym.make(ENV), []
-    for seed in range(workloads.EPISODES):
+    ended, env, returns = time.perf_counter(), make_env(), []
+    for seed in range(workloads.EPISODES[NAME]):
         obs, _ = env.reset(seed=seed)
         total, is_over = 0.0, False
         while not is_over:
             obs, reward, terminated, truncated, _ = env.step(act(obs))
             total, is_over = total + float(reward), terminated or truncated
         returns.append(total)
-    (first, then), (last, now) = _marks
-    figures = {"rate": (last - first) / (now - then), "score": statistics.fmean(returns)}
-    print(json.dumps(figures | {"updates": updates, "excused": time.perf_counter() - began}))
+    figures = {"training": ended - _began[0], "score": statistics.fmean(returns)}
+    print(json.dumps(figures | {"updates": updates, "excused": time.perf_counter() - ended}))

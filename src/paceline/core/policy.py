@@ -9,7 +9,7 @@ from paceline.core.rows import Array, Observations, Records
 from paceline.core.specs import Spec
 from paceline.errors import DivergedError, InputError
 
-LARGEST_BLOCK = 256
+LARGEST_BLOCK = 1024
 
 
 class Decision(NamedTuple):

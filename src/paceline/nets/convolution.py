@@ -4,6 +4,7 @@ XLA's own gradient is over twenty times slower there when it is inside a loop, a
 step is. Images are [N, height, width, channels], and kernels [span, span, channels, filters].
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +14,8 @@ import jax.numpy as jnp
 from paceline.nets import runtime
 from paceline.nets.products import dot, materialized, rounded, transposed
 
-_CHUNK_BYTES = 2**21  # A kernel's gradient is summed over chunks that fit in a core's cache.
+_CHUNK_BYTES = 2**19
+_NARROW = 16  # With fewer channels than this, products and copies are slow unless they are widened.
 
 
 class Convolution(eqx.Module):
@@ -26,15 +28,16 @@ class Convolution(eqx.Module):
     stride: int = eqx.field(static=True)
     """It must divide `size`."""
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        """[N, height, width, channels] -> [N, height', width', filters]"""
+    def __call__(self, x: jax.Array, activation: Callable[[Any], Any] = lambda x: x) -> jax.Array:
+        """Of `activation(x)`: [N, height, width, channels] -> [N, height', width', filters]"""
         stride, span, filters = self.stride, self.size // self.stride, len(self.dense.bias)
         kernel = self.dense.weight.reshape(span, span, stride, stride, -1, filters)
         if runtime.is_on_cpu():
-            y = _cpu_convolve(_space_to_depth(x, stride), kernel.reshape(span, span, -1, filters))
+            cells = activation(_space_to_depth(x, stride))  # The gradient is faster in this order.
+            y = _cpu_convolve(cells, kernel.reshape(span, span, -1, filters))
         else:
             kernel = kernel.swapaxes(1, 2).reshape(self.size, self.size, -1, filters)
-            y = _convolve(rounded(x), rounded(kernel), stride)
+            y = _convolve(rounded(activation(x)), rounded(kernel), stride)
         return jnp.add(y, self.dense.bias)
 
 
@@ -44,7 +47,7 @@ def _convolve(x: jax.Array, kernel: jax.Array, stride: int = 1, padding: int = 0
 
 
 def _space_to_depth(x: jax.Array, side: int) -> jax.Array:
-    """Each square of side x side pixels becomes one, so a strided convolution becomes plain."""
+    """Each square of side x side pixels becomes one, so that a stride of `side` becomes 1."""
     count, rows, columns = len(x), x.shape[1] // side, x.shape[2] // side
     x = x[:, : rows * side, : columns * side].reshape(count, rows, side, columns, side, -1)
     return x.swapaxes(2, 3).reshape(count, rows, columns, -1)
@@ -66,27 +69,25 @@ _cpu_convolve.defvjp(lambda x, kernel: (_convolve(x, kernel), (x, kernel)), _cpu
 
 
 def _kernel_gradient(x: jax.Array, grad: jax.Array) -> jax.Array:
-    """The sum over pixels of x[n, r + i, c + j, channel] * grad[n, r, c, filter].
+    """For each offset (i, j), the sum over pixels of x[n, r + i, c + j] times grad[n, r, c].
 
-    It is one matrix product of `grad` shifted by each i, and `x` shifted by each j. That copies
-    each of them `span` times, where whole patches would copy `x` span * span times.
+    Each is a matrix product. It is summed over chunks of the batch that fit in a core's cache.
     """
-    (count, rows, columns, filters), (_, height, _, channels) = grad.shape, x.shape
-    span = height - rows + 1
-    most = _CHUNK_BYTES // (4 * height * columns * span * (channels + filters))
-    size = next(n for n in range(max(1, most), 0, -1) if not count % n)
+    (count, rows, columns, filters), channels = grad.shape, x.shape[-1]
+    span = x.shape[1] - rows + 1
+    joins_columns = channels < _NARROW
+    width = span * channels if joins_columns else channels
+    most = max(1, _CHUNK_BYTES // (4 * rows * columns * width))
+    size = next(n for n in range(most, 0, -1) if not count % n)
 
     def add_chunk(index: jax.Array, total: jax.Array) -> jax.Array:
-        own_x, own_grad = (
-            rounded(jax.lax.dynamic_slice_in_dim(y, index * size, size)) for y in (x, grad)
-        )
-        across = jnp.concatenate([own_x[:, :, j : j + columns] for j in range(span)], axis=-1)
-        by_filter = transposed(own_grad.reshape(-1, filters)).reshape(filters, size, -1)
-        margins = [(i * columns, (span - 1 - i) * columns) for i in range(span)]
-        down = jnp.concatenate([jnp.pad(by_filter, [(0, 0), (0, 0), pad]) for pad in margins])
-        left = materialized(down.reshape(span * filters, -1))
-        return total + dot(left, across.reshape(-1, span * channels))
+        own_x, own_grad = (jax.lax.dynamic_slice_in_dim(y, index * size, size) for y in (x, grad))
+        by_filter = transposed(rounded(own_grad).reshape(-1, filters))
+        shifted = [rounded(own_x)[:, :, j : j + columns] for j in range(span)]
+        shifted = [jnp.concatenate(shifted, axis=-1)] if joins_columns else shifted
+        windows = (y[:, i : i + rows].reshape(-1, width) for i in range(span) for y in shifted)
+        return total + jnp.concatenate([dot(by_filter, window) for window in windows], axis=1)
 
-    zeros = jnp.zeros((span * filters, span * channels))
+    zeros = jnp.zeros((filters, span * span * channels))
     total: jax.Array = jax.lax.fori_loop(0, count // size, add_chunk, zeros)
-    return total.reshape(span, filters, span, channels).transpose(0, 2, 3, 1)
+    return total.T.reshape(span, span, channels, filters)

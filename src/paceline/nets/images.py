@@ -1,6 +1,7 @@
 """Which observations are images, and the convolutional networks that read them."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
 import jax
@@ -51,8 +52,8 @@ class ResidualStage(eqx.Module):
     entry: Convolution
     blocks: tuple[tuple[Convolution, Convolution], ...]
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        x = max_pool(self.entry(_padded(x)))
+    def __call__(self, x: jax.Array, activation: Callable[[Any], Any] = lambda x: x) -> jax.Array:
+        x = max_pool(self.entry(_padded(activation(x))))
         for first, second in self.blocks:
             x += second(_padded(jax.nn.relu(first(_padded(jax.nn.relu(x))))))
         return jnp.asarray(x)
@@ -90,10 +91,10 @@ class CNN(eqx.Module):
     def __call__(self, x: jax.Array) -> jax.Array:
         """[N, *leaf.shape] -> [N, width]"""
         x = jnp.moveaxis(x, [axis + 1 for axis in self.axes], [1, 2])
-        x = x.reshape(*x.shape[:3], -1)
-        for layer in self.layers:
-            x = jax.nn.relu(layer(x))
-        return jax.nn.relu(self.dense(x.reshape(len(x), -1)))
+        x = self.layers[0](x.reshape(*x.shape[:3], -1))
+        for layer in self.layers[1:]:
+            x = layer(x, jax.nn.relu)
+        return jax.nn.relu(self.dense(jax.nn.relu(x).reshape(len(x), -1)))
 
 
 def max_pool(x: jax.Array) -> jax.Array:

@@ -30,8 +30,8 @@ def dot(a: jax.Array, b: jax.Array) -> jax.Array:
 
 def transposed(x: jax.Array) -> jax.Array:
     """A copy of `x.T`. XLA's fast CPU kernels take no transposed left operand."""
-    # Flat while it is copied, or XLA would see a column-major array, and widen it to float32.
-    return materialized(x.T.ravel()).reshape(x.shape[::-1])
+    # With no extra axis, XLA would see a column-major array, and widen bfloat16 to float32.
+    return materialized(x.T[None])[0]
 
 
 def matmul(x: jax.Array, weight: jax.Array) -> jax.Array:
