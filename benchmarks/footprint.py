@@ -3,6 +3,7 @@
 python benchmarks/footprint.py [WORD...]
 """
 
+import functools
 import itertools
 import os
 import statistics
@@ -14,6 +15,7 @@ import common
 import jax
 import numpy as np
 import psutil
+import speed
 from gymnasium import spaces
 
 import paceline as pl
@@ -85,22 +87,43 @@ def arithmetic(verdicts: common.Verdicts) -> None:
     for _ in range(buffer.capacity):
         obs, next_obs = rng.normal(size=(2, inputs))
         buffer.add(obs, rng.uniform(-1, 1, actions), rng.normal(), next_obs, False, False)
-    sac = pl.SAC(hidden=[width] * 3, batch_size=rows)
-    agent = sac.build(spaces.Box(-9, 9, (inputs,)), spaces.Box(-1, 1, (actions,)))
-    agent.learn(buffer, updates=1)
+    agents = {}
+    for precision in "float32", "bfloat16":
+        sac = pl.SAC(hidden=[width] * 3, batch_size=rows, precision=precision)
+        agents[precision] = sac.build(spaces.Box(-9, 9, (inputs,)), spaces.Box(-1, 1, (actions,)))
+        agents[precision].learn(buffer, updates=1)
     # Each hidden layer of the actor is multiplied 4 times, and of each critic 6: the target, the
     # value with its two gradients, and the actor's value with its one. The small layers are free.
     operations = 16 * 2 * (2 * rows * width * width)
     left, right = rng.normal(size=(2, rows, rows)).astype(np.float32)
-    on_device, ours, best = jax.device_put((left, right)), [], []
+    on_device, ours, best = jax.device_put((left, right)), {key: [] for key in agents}, []
     products = lambda: jax.numpy.dot(*on_device).block_until_ready(), lambda: left @ right
     for _ in range(7):
-        ours.append(4 * operations / _seconds(lambda: agent.learn(buffer, updates=4)))
+        for precision, agent in agents.items():
+            seconds = _seconds(functools.partial(agent.learn, buffer, updates=4))
+            ours[precision].append(4 * operations / seconds)
         best.append(2 * rows**3 / min(_seconds(work) for work in products for _ in range(4)))
         time.sleep(0.3)  # BLAS's threads spin for a while.
-    rate, peak = statistics.median(ours) / 1e9, statistics.median(best) / 1e9
+    rate, peak = statistics.median(ours["float32"]) / 1e9, statistics.median(best) / 1e9
     text = f"SAC at 3x512 does {rate:.0f} GFLOP/s, {rate / peak:.0%} of XLA's or BLAS's {peak:.0f}"
     verdicts.add(rate >= 0.75 * peak, f"{text} (goal 75%; at its very best, {max(best) / 1e9:.0f})")
+    print(f"In bfloat16 it does {statistics.median(ours['bfloat16']) / 1e9:.0f} GFLOP/s")
+
+
+def many_envs(verdicts: common.Verdicts) -> None:
+    """The memory of all processes at 512, 5,120 and 51,200 envs, with 32 steps of each a rollout."""
+    for env in "vector:CartPole-v1", "gymnax:CartPole-v1":
+        sizes = []
+        for envs in 512, 5120, 51_200:
+            settings = {"envs": envs, "rollout_steps": 32 * envs, "steps": 128 * envs, "epochs": 1}
+            with tempfile.TemporaryDirectory() as out:
+                flags = common.flags("--set", settings | {"batch_size": 2048})
+                _, figures = speed.watched(
+                    [*common.PACELINE, "train", env, "--out", out, *flags], {}
+                )
+            sizes.append(figures["megabytes"])
+        text = ", ".join(f"{size:,.0f}" for size in sizes)
+        verdicts.add(sizes[1] < 10 * sizes[0] and sizes[2] < 10 * sizes[1], f"{env}: {text} MB")
 
 
 def _seconds(work) -> float:
@@ -110,7 +133,7 @@ def _seconds(work) -> float:
 
 
 if __name__ == "__main__":
-    results, cases = common.Verdicts(), [starting, large_replay, arithmetic]
+    results, cases = common.Verdicts(), [starting, large_replay, arithmetic, many_envs]
     for case in common.selected({case.__name__: case for case in cases}).values():
         case(results)
     results.exit()

@@ -44,6 +44,7 @@ BESIDE = {
 }
 OUR_ENVS = {name: {"Paceline": env} for name, env in workloads.ENVS.items()}
 OUR_ENVS["I"] |= {"Paceline, vector env": "vector:ALE/Pong-v5"}
+OUR_ENVS["A"] |= {"Paceline, JAX env": "gymnax:CartPole-v1"}
 OUR_ENVS["L"] = {
     "Paceline, vector env": "vector:CartPole-v1",
     "Paceline, JAX env": "gymnax:CartPole-v1",

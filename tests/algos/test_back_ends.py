@@ -1,5 +1,8 @@
 """The layers' CPU forms, and those for other back ends. Both are run on the CPU here."""
 
+import re
+
+import helpers
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,6 +15,7 @@ from paceline.nets.convolution import Convolution
 from paceline.nets.images import max_pool
 from paceline.nets.layers import Dense
 from paceline.nets.products import precision
+from paceline.training.forecast import precision_advice
 from paceline.worker_rollouts.transcribe import to_numpy_policy
 
 RNG = np.random.default_rng(0)
@@ -33,6 +37,7 @@ def test_the_cpu_is_recognised_however_it_was_chosen():
         (Convolution(Dense(RNG, 3 * 3 * 2, 5, 1.0), 3, 1), (2, 6, 7, 2)),
         (Convolution(Dense(RNG, 8 * 8 * 3, 5, 1.0), 8, 4), (2, 15, 21, 3)),
         (Convolution(Dense(RNG, 4 * 4 * 2, 3, 1.0), 4, 2), (6, 9, 8, 2)),
+        (Convolution(Dense(RNG, 3 * 3 * 16, 2, 1.0), 3, 1), (6, 4, 6, 16)),
     ],
 )
 def test_both_forms_give_the_same_values_and_gradients(layer, shape, monkeypatch):
@@ -75,6 +80,36 @@ def test_the_cpu_makes_every_wide_product_of_a_gradient_in_bfloat16():
     operands = [x for x in text.split("\n\n") if "ROOT" in x and " dot(" in x]
     assert len(operands) == 5
     assert all(x.count("= bf16[") == 2 for x in operands)
+
+
+@pytest.mark.parametrize("algo", ["ppo", helpers.slow("dqn"), helpers.slow("sac")])
+def test_a_run_in_bfloat16_repeats_and_keeps_its_precision(algo, out):
+    def weights(**options):
+        run = helpers.train("CartPole-v1", algo, preset=False, **options)
+        assert {x.dtype.name for k, x in run.agent.arrays().items() if "weights" in k} == {
+            "float32"
+        }
+        return run.summary["weights_sha256"]
+
+    rounded = weights(precision="bfloat16", workers=0, out=out)
+    assert weights(precision="bfloat16", workers=2) == rounded != weights(workers=0)
+    assert pl.load(out).algorithm.precision == "bfloat16"
+    with pytest.raises(pl.InputError, match="cannot change precision"):
+        pl.train(out=out, resume=True, precision="float32")
+
+
+@pytest.mark.slow
+def test_plan_times_both_precisions():
+    plan = pl.plan("Pendulum-v1", pl.SAC(hidden=[16], precision="bfloat16"))
+    assert re.search(r"precision=bfloat16 h.*: here learning is \d\.\d\d times", str(plan))
+
+
+@pytest.mark.parametrize(
+    ("chosen", "gain", "verdict"),
+    [("float32", 1.6, "would help"), ("float32", 0.7, "would hurt"), ("bfloat16", 0.7, "hurts")],
+)
+def test_plans_verdict_follows_the_timing(chosen, gain, verdict):
+    assert precision_advice(chosen, gain, "").startswith(f"precision=bfloat16 {verdict}:")
 
 
 @pytest.mark.parametrize("sides", [(6, 7), (5, 4), (1, 2)])

@@ -247,7 +247,7 @@ class RolloutAgent(ValueAgent[ActorCritic]):
     def _blocks(self, count: int) -> Iterator[Array]:
         """Row indices in blocks of one size, which compiles once. The last row is the padding."""
         usual = self.algorithm.rollout_steps
-        blocks = math.ceil(usual / max(self.algorithm.batch_size, 512))
+        blocks = math.ceil(usual / max(self.algorithm.batch_size * self.updates_per_call, 512))
         size = math.ceil(usual / blocks * (1 + _ROOM_FOR_FINAL_ROWS))
         for start in range(0, count, size):
             yield np.minimum(np.arange(start, start + size), count - 1)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from paceline.core.policy import LARGEST_BLOCK, Decision
+from paceline.core.policy import Decision
 from paceline.core.rows import observations
 from paceline.core.specs import Spec
 from paceline.nets.policy import CompiledPolicy, Parts, decide, noise_columns
@@ -17,6 +17,7 @@ from paceline.worker_rollouts.numpy_policy import OPERATIONS, NumpyCall, NumpyPo
 
 # NumPy is the quicker way for no more weights than this, and no more multiplications in a round.
 _MAX_WEIGHTS, _MAX_PRODUCTS = 100_000, 400_000
+_MAX_ROWS = 256
 _MAX_STEPS = 150  # With more, a compiled call and a trip to the worker are quicker.
 _UNKNOWN = "unknown"
 _PLAIN_TYPES = np.float32, np.int32, np.uint8, np.bool_
@@ -26,7 +27,7 @@ def to_numpy_policy(policy: CompiledPolicy, rows: int) -> NumpyPolicy | None:
     """The same policy for batches of `rows`, if it is small and simple enough."""
     leaves, structure = jax.tree.flatten(policy.parts)
     size = sum(x.size for x in leaves)
-    if size > min(_MAX_WEIGHTS, _MAX_PRODUCTS // rows) or rows > LARGEST_BLOCK:
+    if size > min(_MAX_WEIGHTS, _MAX_PRODUCTS // rows) or rows > _MAX_ROWS:
         return None
     program = _program(structure, tuple(x.shape for x in leaves), policy.spec, rows)
     weights = [np.asarray(leaf, np.float32) for leaf in leaves]
