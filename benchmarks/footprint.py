@@ -111,7 +111,7 @@ def arithmetic(verdicts: common.Verdicts) -> None:
 
 
 def many_envs(verdicts: common.Verdicts) -> None:
-    """The memory of all processes at 512, 5,120 and 51,200 envs, with 32 steps of each a rollout."""
+    """All processes' memory at 512, 5,120 and 51,200 envs, each giving 32 steps a rollout."""
     for env in "vector:CartPole-v1", "gymnax:CartPole-v1":
         sizes = []
         for envs in 512, 5120, 51_200:
