@@ -5,6 +5,7 @@ python benchmarks/imitation.py REFERENCE [WORD...]
 REFERENCE holds a stand-in game with its demonstrations and trainer files, and an RLlib recording.
 """
 
+import itertools
 import json
 import re
 import shutil
@@ -48,6 +49,21 @@ def offline_dqn(reference: Path, folder: Path) -> tuple[bool, str]:
         )
         scores.append(common.evaluate(folder / str(seed)))
     return min(scores) >= 5 * recorded, f"{scores}, from play that scored {recorded:.1f}"
+
+
+def mixed_quality(reference: Path, folder: Path) -> tuple[bool, str]:
+    """Narrow data: the likeliest actions of a poor agent, and fewer of a good one."""
+    demos, scores = folder / "demos", {"bc": [], "iql": []}
+    for name, steps, episodes in ("poor", 2000, 80), ("good", 12_000, 20):
+        common.train(folder / name, "Pendulum-v1", "--algo=sac", "--steps", steps)
+        flags = "--episodes", episodes, "--seed", 1000, "--out", demos / f"{name}.episodes"
+        common.output_of([*common.PACELINE, "record", folder / name, *flags])
+    for algo, seed in itertools.product(scores, SEEDS):
+        flags = "--algo", algo, "--demos", demos, "--seed", seed, "--steps", 20_000
+        common.train(run := folder / f"{algo}{seed}", "Pendulum-v1", *flags)
+        scores[algo].append(round(common.evaluate(run)))
+    recorded = statistics.fmean(pl.read_episodes(demos).returns)
+    return min(scores["iql"]) > max(scores["bc"]), f"{scores}, from play that scored {recorded:.0f}"
 
 
 def sparse(**signal: float):
@@ -107,6 +123,7 @@ def driver(reference: Path, folder: Path) -> tuple[bool, str]:
 CASES = {
     "cloning CartPole": cloning,
     "offline DQN": offline_dqn,
+    "IQL and cloning, on mixed play": mixed_quality,
     "sparse, plain PPO (must fail)": sparse(),
     "sparse, curiosity": sparse(curiosity=1.0),
     "sparse, RND": sparse(rnd=1.0),

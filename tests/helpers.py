@@ -27,6 +27,7 @@ SMALL = {
     "ppo": {"hidden": [16], "rollout_steps": 64, "batch_size": 32, "epochs": 2},
     "dqn": {"hidden": [16], "warmup_steps": 64, "batch_size": 16, "replay_size": 5000},
     "sac": {"hidden": [16], "warmup_steps": 64, "batch_size": 16, "replay_size": 5000},
+    "td3": {"hidden": [16], "warmup_steps": 64, "batch_size": 16, "replay_size": 5000},
 }
 """Settings under which a run takes a moment. Sharing them shares the compiled code."""
 

@@ -47,6 +47,20 @@ class Drift(pl.JaxEnv):
         return state + 0.25, jnp.array([state + 0.25]), action[0], False, False, {}
 
 
+class Sparse(Drift):
+    def step(self, key, state, action):
+        info = {"last": jnp.where(state > 0.6, 1, jnp.nan)}
+        return *super().step(key, state, action)[:5], info
+
+
+def logged_cartpole():
+    import gymnax
+    from gymnax.wrappers import LogWrapper
+
+    env, params = gymnax.make("CartPole-v1")
+    return LogWrapper(env), params
+
+
 class Branching(Drift):
     def step(self, key, state, action):
         if action[0] > 3:  # Not traceable.

@@ -49,7 +49,7 @@ RLLIB_BASES = paceline.rllib.Algorithm, paceline.rllib.AlgorithmConfig
 DOCUMENTED = {  # These have other methods too, which are for Paceline's own use.
     pl.Algorithm: "build create default_envs",
     pl.Agent: "act act_batch add_demos arrays learn live_settings pictures policy reset restore "
-    "retrace save set step step_batch update",
+    "retrace save set set_goal_env step step_batch update wrap",
     pl.Buffer: "add add_batch add_episodes by_episode sample take_new transitions",
     pydantic.BaseModel: "",
     pl.Cadence: "segment_steps updates_per_step warmup_steps replay_size",

@@ -16,10 +16,12 @@ if TYPE_CHECKING:
     from paceline.algos.dqn import DQN as DQN
     from paceline.algos.dreamerv3 import DreamerV3 as DreamerV3
     from paceline.algos.impala import IMPALA as IMPALA
+    from paceline.algos.iql import IQL as IQL
     from paceline.algos.poca import POCA as POCA
     from paceline.algos.ppo import PPO as PPO
     from paceline.algos.sac import SAC as SAC
     from paceline.algos.simpleq import SimpleQ as SimpleQ
+    from paceline.algos.td3 import TD3 as TD3
     from paceline.core.policy import Decision as Decision
     from paceline.core.specs import Spec as Spec
     from paceline.datasets.reading import read_episodes as read_episodes
@@ -52,9 +54,9 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 
-_ALGORITHMS = "A2C", "BC", "DQN", "DreamerV3", "IMPALA", "POCA", "PPO", "SAC", "SimpleQ"
+_ALGORITHMS = "A2C BC DQN DreamerV3 IMPALA IQL POCA PPO SAC SimpleQ TD3"
 _NAMES = {
-    **{f"algos.{name.lower()}": name for name in _ALGORITHMS},
+    **{f"algos.{name.lower()}": name for name in _ALGORITHMS.split()},
     **{f"tools.{name}": name for name in ("check", "evaluate", "export", "plan", "record")},
     "agents.agent": "Agent Cadence Progress Algorithm",
     "core.policy": "Decision",

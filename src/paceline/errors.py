@@ -36,7 +36,7 @@ def refusing_os_errors(action: str, fix: str) -> Iterator[None]:
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    if not all(map(_is_installed, modules)):
+    if not all(map(is_installed, modules)):
         raise InputError(f"This needs the extra {extra}. {install_command(extra)}")
 
 
@@ -49,10 +49,14 @@ def install_command(extra: str) -> str:
     except importlib.metadata.PackageNotFoundError:
         return f"In Paceline's folder, run: pip install '.[{extra}]'"
     wanted = [x.partition(";")[0].strip() for x in needs if f"'{extra}'" in x.replace('"', "'")]
-    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *wanted])}"
+    return pip_command(wanted)
 
 
-def _is_installed(module: str) -> bool:
+def pip_command(requirements: Iterable[str]) -> str:
+    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *requirements])}"
+
+
+def is_installed(module: str) -> bool:
     try:
         return importlib.util.find_spec(module) is not None
     except ModuleNotFoundError:  # Its parent package is missing.

@@ -8,7 +8,7 @@ import toys
 from paceline.actors.collector import LocalCollector
 from paceline.actors.episodes import EpisodeTracker
 from paceline.actors.policy_snapshot import PolicySnapshot
-from paceline.core.policy import Decision
+from paceline.core.policy import Decision, StateSize
 from paceline.core.rows import Status
 from paceline.replay.buffer import Buffer
 from paceline.supervision.threads import WatchedThread
@@ -30,7 +30,8 @@ def collect(workers):
     thread = WatchedThread("test", print)
     with helpers.pool_of(toys.Crowd, envs=2, workers=workers) as pool:
         snapshot = PolicySnapshot({"runner": runner_policy, "judge": judge_policy})
-        collector = LocalCollector(pool, {"runner": 1, "judge": 0}, snapshot, 0, thread)
+        sizes = {"runner": StateSize(memory=1), "judge": StateSize()}
+        collector = LocalCollector(pool, sizes, snapshot, 0, thread)
         for _ in range(12):
             collector.play(snapshot)
         assert not pool.events

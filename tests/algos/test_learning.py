@@ -7,6 +7,7 @@ from learning import QUICK, learn, score
 
 ALGOS = list(QUICK)
 QUICK["simpleq"] = QUICK["dqn"]
+QUICK["td3"] = QUICK["sac"]
 QUICK["a2c"] = QUICK["impala"] = {
     "hidden": [32],
     "steps": 12_000,
@@ -33,6 +34,7 @@ def probe(algo, env, obs, **env_kwargs):
         ("sac", "box"),
         helpers.slow("sac", "discrete"),
         ("sac", "mixed"),
+        ("td3", "box"),
         ("a2c", "mixed"),
         ("impala", "mixed"),
         ("simpleq", "discrete"),
@@ -58,6 +60,15 @@ def test_learns_at_any_scale(algo, scale, shift, pay):
 )
 def test_dqn_variants_learn(settings):
     assert score(learn("dqn", toys.Match, {}, gamma=0.5, **settings), toys.Match, {}) > 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("algo", "actions"), [("dqn", "discrete"), ("sac", "mixed"), ("td3", "box")]
+)
+def test_quantile_critics_learn(algo, actions):
+    kwargs = {"actions": actions}
+    assert score(learn(algo, toys.Match, kwargs, gamma=0.5, quantiles=8), toys.Match, kwargs) > 9
 
 
 @pytest.mark.slow

@@ -11,9 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 
-from paceline.algos import a2c, dqn, impala, ppo, sac
+from paceline.algos import a2c, dqn, impala, iql, ppo, sac, td3
 from paceline.algos.actor_critic import Targets
 from paceline.algos.rollout import Rollout
+from paceline.algos.shared import cloning
+from paceline.algos.shared.critics import TwinCritics, quantile_loss
 from paceline.algos.shared.returns import (
     discounted_sums,
     gae,
@@ -128,16 +130,18 @@ def test_the_entropy_of_epsilon_greedy():
 def test_a_critic_averages_its_discrete_terms_over_the_probabilities():
     terms = jnp.array([[10.0, 1, 3, 100, 200]])  # A base, and two branches of two choices.
     critics, probs = (
-        sac.TwinCritics((lambda x: terms, lambda x: -terms)),
+        TwinCritics((lambda x: terms, lambda x: -terms)),
         jnp.array([[0.5, 0.5, 0, 1]]),
     )
-    assert_allclose(critics(jnp.zeros((1, 1)), jnp.zeros((1, 0)), probs), [[[212]], [[-212]]])
+    assert_allclose(critics(jnp.zeros((1, 1)), jnp.zeros((1, 0)), probs), [[[[212]]], [[[-212]]]])
 
 
 def test_double_q_evaluates_the_online_networks_allowed_choice():
     values, scores = jnp.array([[10.0, 20, 30]] * 2), jnp.array([[3.0, 2, 1]] * 2)
     mask = np.array([[1, 1, 1], [0, 1, 1]], bool)
-    assert_allclose(dqn.q_targets(1.0, 0.5, values, scores, mask), [6, 11])
+    assert_allclose(
+        dqn.q_targets(np.ones(2), np.full(2, 0.5), values[:, None], scores, mask), [[6], [11]]
+    )
 
 
 def test_dueling_values_average_to_the_state_value():
@@ -149,14 +153,75 @@ def test_replay_weights_favour_the_rarely_drawn():
 
 
 def test_soft_targets_take_the_lower_critic_and_add_entropy():
-    values = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
-    targets = sac.soft_targets(column(1, 1), column(0.5, 0), values, jnp.array([0.2, 0.2]))
-    assert_allclose(targets, column(1 + 0.5 * (4 + 0.2), 1), 1e-6)
+    atoms = TwinCritics(()).target_atoms(jnp.array([[4.0, 9], [6, 7]]).reshape(2, 2, 1, 1))
+    targets = sac.soft_targets(column(1, 1), column(0.5, 0), atoms, jnp.array([0.2, 0.2]))
+    assert_allclose(targets[..., 0], column(1 + 0.5 * (4 + 0.2), 1), 1e-6)
 
 
 def test_actor_loss_trades_value_against_entropy():
-    values = jnp.array([[[4.0], [9.0]], [[6.0], [7.0]]])
-    assert_allclose(sac.actor_loss(values, jnp.array([-0.5, -1.5])), (0.5 - 4 + 1.5 - 7) / 2)
+    assert_allclose(sac.actor_loss(column(4, 7), jnp.array([-0.5, -1.5])), (0.5 - 4 + 1.5 - 7) / 2)
+
+
+@pytest.mark.parametrize(("quantiles", "value"), [(None, 1), (2, (1 + 5 + 2 + 8) / 4)])
+def test_the_actor_sees_the_lower_q_value_or_the_mean_quantile(quantiles, value):
+    twins = lambda x: jnp.array([[1.0, 5]]), lambda x: jnp.array([[2.0, 8]])
+    nothing = jnp.zeros((1, 0))
+    assert TwinCritics(twins, quantiles).value(nothing, nothing, nothing)[0, 0] == value
+
+
+def test_a_target_drops_the_highest_quantiles_of_both_critics_together():
+    atoms = jnp.array([[1.0, 2, 3, 4], [0, 7, 9, 8]]).reshape(2, 1, 1, 4)
+    kept = TwinCritics((), quantiles=4, dropped=0.25).target_atoms(atoms)
+    assert sorted(kept[0, 0].tolist()) == [0, 1, 2, 3, 4, 7]
+
+
+def test_the_quantile_loss_weighs_each_side_by_its_level():
+    # The levels are 1/4 and 3/4. The errors are 0.5 and 3 for the first, and -1.5 and 1 after.
+    expected = (0.25 * 0.125 + 0.25 * 2.5 + 0.25 * 1.0 + 0.75 * 0.5) / 4
+    assert_allclose(quantile_loss(jnp.array([0.0, 2]), jnp.array([0.5, 3])), expected)
+
+
+def test_the_quantile_loss_is_least_at_the_quantiles():
+    samples = jnp.arange(0.5, 1000)
+    gradient = jax.grad(quantile_loss)(jnp.array([125.0, 375, 625, 875]), samples)
+    assert_allclose(gradient, 0, atol=2e-4)
+
+
+def test_target_smoothing_clips_the_noise_and_then_the_action():
+    action = td3.smoothed(jnp.array([0.0, 0, 0.8]), jnp.array([1.0, -9, 2]), std=0.2, clip=0.5)
+    assert_allclose(action, [0.2, -0.5, 1])
+
+
+def test_the_expectile_loss_weighs_a_low_estimate_more():
+    assert_allclose(iql.expectile_loss(jnp.array([2.0, -1]), 0.7), (0.7 * 4 + 0.3 * 1) / 2)
+    # For targets of 0 and 1 in equal shares, the expectile is its own level.
+    gradient = jax.grad(lambda v: iql.expectile_loss(jnp.array([0.0, 1]) - v, 0.7))(0.7)
+    assert_allclose(gradient, 0, atol=1e-7)
+
+
+def test_advantage_weights_are_exponential_up_to_a_cap():
+    weights = iql.advantage_weights(jnp.array([0.0, -1, 0.5, 99]), 2.0)
+    assert_allclose(weights, [1, math.exp(-2), math.e, 100], 1e-6)
+
+
+def test_cloning_weighs_each_step():
+    errors, log_prob = jnp.array([[1.0, 2], [0, 1]]), jnp.array([-1.0, -2])
+    assert_allclose(cloning.loss(errors, log_prob, jnp.array([0.5, 2])), (0.5 * 6 + 2 * 3) / 2)
+
+
+def test_target_kl_stops_at_one_and_a_half_times_its_value():
+    log_prob = jnp.log(jnp.array([2.0]))  # approx_kl is 2 - 1 - ln 2, or 0.3069.
+    targets = Targets(np.zeros(1), np.ones(1), np.ones(1), None)
+    stops = [ppo.policy_loss(log_prob, targets, {"clip": 0.2, "target_kl": x}) for x in (0.2, 0.21)]
+    assert [bool(outputs["stop"]) for outputs in stops] == [True, False]
+
+
+def test_the_loop_drops_the_step_that_says_stop_and_all_after_it():
+    def step(total, batch, context):
+        return total + batch, {"seen": batch, "stop": batch == 3}
+
+    total, outputs = gradient_steps.run(step, np.float32(0), np.arange(1.0, 6), None, most=5)
+    assert (total, list(outputs), outputs["seen"].tolist()) == (3, ["seen"], [1, 2])
 
 
 def test_the_temperature_rises_while_entropy_is_short():

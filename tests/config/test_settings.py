@@ -76,7 +76,10 @@ def test_a_file_as_editors_save_it_reads_the_same(tmp_path, content):
         ("seed: 2", r"yaml:3: duplicate key 'seed', first set on line 2"),
         ("gama: 0.9", r"yaml:3: PPO has no setting 'gama'. Did you mean 'gamma'"),
         ("learning_rate: 0.1", r"yaml:3: .*Did you mean 'lr'"),
-        ("tau: 0.1", r"yaml:3: 'tau' belongs to DQN, SimpleQ, SAC, DreamerV3. PPO has no setting"),
+        (
+            "tau: 0.1",
+            r"yaml:3: 'tau' belongs to DQN, SimpleQ, SAC, TD3, DreamerV3, IQL. PPO has no setting",
+        ),
         ("steps: 1000.5", r"yaml:3: steps should be a whole number, not 1000.5"),
         ("steps: true", r"yaml:3: steps should be a number"),
         ("gamma: 1.5", r"yaml:3: gamma should be less than or equal to 1, not 1.5"),

@@ -1,5 +1,7 @@
 """Training on envs written in JAX."""
 
+import sys
+
 import helpers
 import jax_toys
 import numpy as np
@@ -129,3 +131,22 @@ def test_mjx_fits_and_is_learned():
 def test_bad_input_is_refused_with_the_fix(env, options, message):
     with pytest.raises(pl.InputError, match=message):
         helpers.train(env, workers=0, **options)
+
+
+def test_a_gymnax_wrapper_that_would_be_bypassed_is_refused():
+    with pytest.raises(pl.InputError, match="LogWrapper overrides reset"):
+        helpers.train("gymnax:jax_toys:logged_cartpole")
+
+
+def test_a_metric_that_is_mostly_nan_is_in_every_report():
+    _, reports = helpers.buffer_after(jax_toys.Sparse, "sac", envs=1, steps=64, report_every=32)
+    assert [report.metrics["info/last"] for report in reports] == [1, 1]
+
+
+@pytest.mark.slow
+def test_a_refusal_during_compiling_does_not_abort_python():
+    script = (
+        "import paceline as pl, jax_toys; pl.train(jax_toys.Drift, envs=4, envs_per_instance=2)"
+    )
+    done = helpers.run("-c", script, program=[sys.executable])
+    assert (done.returncode, "Remove envs_per_instance" in done.stderr) == (1, True)

@@ -87,6 +87,18 @@ def test_a_fault_inside_is_named_and_survived(how, kind, fault, out, tmp_path):
         assert "reward of env" in event["message"]
 
 
+def test_rare_faults_among_many_envs_do_not_end_the_run():
+    """One call in eight fails, so 16 clean ones in a row are rare."""
+
+    def make(num_envs):
+        rng, env = np.random.default_rng(0), gym.make_vec("CartPole-v1", num_envs)
+        spoil = lambda x: np.where(rng.random(num_envs) < 0.004, np.nan, x)  # noqa: E731
+        return gym.wrappers.vector.TransformReward(env, spoil)
+
+    run = helpers.train(pl.Vectorized(make), envs=32, steps=2048, retry_time=0.1, workers=0)
+    assert run.summary["status"] == "finished"
+
+
 def test_no_python_runs_for_each_row():
     def lines_run(envs):
         count, root = 0, pl.__path__[0]
@@ -149,7 +161,7 @@ def test_it_learns_and_its_evaluation_repeats(env, tmp_path):
     ],
 )
 def test_atari_steps_follow_from_each_other(env, kwargs):
-    options = {"envs": 2, "env_kwargs": kwargs, "warmup_steps": 500, "steps": 200}
+    options = {"envs": 2, "env_kwargs": kwargs, "warmup_steps": 500, "steps": 200, "preset": False}
     buffer, _ = helpers.buffer_after(env, **options)
     ids = np.array(buffer.ids)
     steps = buffer.transitions(ids := ids[buffer.statuses(ids) != 0])
@@ -196,6 +208,8 @@ def test_a_vector_env_object_gets_one_line(make, advice, capfd):
         ("vector:CartPole-v1", {"max_agents": 2}, "remove teams and max_agents"),
         ("CartPole-v1", {"envs_per_instance": 2}, "is for a vector env"),
         ("vector_envs:countdowns", {"env_kwargs": {"num_envs": 2}}, "vector:module:make"),
+        ("vector_envs:countdowns", {}, r"pl.Vectorized\(make\)"),
+        ("vector:vector_envs:Countdown", {}, "should take num_envs"),
         (pl.Vectorized(lambda n: gym.make_vec("CartPole-v1", 3)), {}, "Pass num_envs on"),
         (pl.Vectorized(lambda n: gym.make("CartPole-v1")), {}, "not a Gymnasium vector env"),
         ("vector:vector_envs:undeclared", {"env_kwargs": {"mode": "SameStep"}}, "autoreset_mode"),

@@ -13,13 +13,13 @@ import paceline as pl
 
 
 def weights(algo, env_kwargs=None, **options):
-    env_kwargs = {"actions": "box" if algo == "sac" else "discrete", **(env_kwargs or {})}
+    env_kwargs = {"actions": "box" if algo in ("sac", "td3") else "discrete", **(env_kwargs or {})}
     result = train(toys.Match, algo, env_kwargs=env_kwargs, **{"envs": 5, "steps": 400, **options})
     assert result.summary["updates"] > 0
     return result.summary["weights_sha256"]
 
 
-@pytest.mark.parametrize("algo", list(helpers.SMALL))
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", helpers.slow("td3")])
 @pytest.mark.parametrize("pace", ["exact", helpers.slow("serial")])
 def test_workers_and_timing_do_not_matter(algo, pace):
     found = {weights(algo, {"jitter": 0.001}, workers=n, pace=pace) for n in (0, 1, 2, 5)}
@@ -54,7 +54,7 @@ print(agent.weights_sha256())
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("algo", list(helpers.SMALL))
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac", helpers.slow("td3")])
 def test_an_env_that_reuses_its_array_trains_like_one_that_copies(algo):
     assert weights(algo, {"reuse": True}, workers=0) == weights(algo, workers=0)
 

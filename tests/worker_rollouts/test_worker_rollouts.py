@@ -77,7 +77,7 @@ def collect(env, kwargs, algo, workers, lengths, envs=5, **limits):
     agent, thread = agent_for(env(), algo), WatchedThread("test", print)
     snapshot = PolicySnapshot({"agent": to_numpy_policy(agent.policy(), envs)})
     with helpers.pool_of(env, envs, workers, kwargs, **limits) as pool:
-        collector = LocalCollector(pool, {"agent": agent.memory}, snapshot, 0, thread)
+        collector = LocalCollector(pool, {"agent": agent.state_size}, snapshot, 0, thread)
         for rounds in lengths:
             collector.play(snapshot, rounds)
     thread.close()

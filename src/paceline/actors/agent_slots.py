@@ -8,7 +8,7 @@ from paceline.actors.policy_snapshot import Matchmaker
 from paceline.core import seeds
 from paceline.core.batching import select
 from paceline.core.noise import as_pairs
-from paceline.core.policy import LARGEST_BLOCK, Policy, decide
+from paceline.core.policy import LARGEST_BLOCK, Policy, StateSize, decide
 from paceline.core.rows import (
     Array,
     Records,
@@ -120,6 +120,9 @@ class AgentSlots:
         return envs if self._spec.max_agents == 1 else envs * self._spec.max_agents + rows["agent"]
 
 
-def compile_acting(policy: Policy, spec: Spec, memory: int, envs: int, deterministic: bool) -> None:
+def compile_acting(
+    policy: Policy, spec: Spec, size: StateSize, envs: int, deterministic: bool
+) -> None:
     """`spec` is the env's, which may have more agents than the policy was trained with."""
-    AgentSlots(spec, envs, memory, 0).decide(policy, blank_segment(spec, memory), deterministic)
+    slots = AgentSlots(spec, envs, size.total, 0)
+    slots.decide(policy, blank_segment(spec, size.total), deterministic)

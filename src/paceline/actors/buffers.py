@@ -36,7 +36,8 @@ def buffer_for(agent: Agent, config: RunConfig) -> Buffer:
 
 def _capacity(agent: Agent, config: RunConfig) -> int:
     replay_size, steps = agent.cadence.replay_size, config.settings.steps
-    overshoot = 4 * config.envs * agent.spec.max_agents
+    frames = getattr(agent.algorithm, "frame_stack", 1)  # A stack reaches back over this many rows.
+    overshoot = (3 + frames) * config.envs * agent.spec.max_agents
     if replay_size is None:
         return 2 * agent.cadence.segment_steps + overshoot  # A resume brings part of a rollout.
     field = type(agent.algorithm).model_fields.get("replay_size")

@@ -12,7 +12,15 @@ from paceline.actors.policy_snapshot import Match, Matchmaker, PolicySnapshot
 from paceline.agents.agent import Agent
 from paceline.core import seeds
 from paceline.core.batching import select
-from paceline.core.rows import Records, Segment, are_all_middle, blank_segment, completes_step
+from paceline.core.policy import StateSize
+from paceline.core.rows import (
+    Records,
+    Segment,
+    are_all_middle,
+    blank_segment,
+    completes_step,
+    without_history,
+)
 from paceline.supervision.threads import WatchedThread
 from paceline.worker_rollouts.actor import MIN_ROUNDS, RolloutLength
 from paceline.worker_rollouts.numpy_policy import NumpyPolicy
@@ -69,7 +77,7 @@ class LocalCollector:
     def __init__(
         self,
         pool: Pool,
-        memories: Mapping[str, int],
+        state_sizes: Mapping[str, StateSize],
         snapshot: PolicySnapshot,
         seed: int,
         thread: WatchedThread,
@@ -77,11 +85,13 @@ class LocalCollector:
         in_lockstep: bool = True,
         deterministic: bool = False,
     ) -> None:
-        """`memories` has the recurrent state sizes. Unless `in_lockstep`, no worker waits."""
+        """Unless `in_lockstep`, no worker waits for another."""
         self._pool, self._in_lockstep, self._deterministic = pool, in_lockstep, deterministic
         self._thread, specs = thread, pool.description.specs
+        self._histories = {name: size.history for name, size in state_sizes.items()}
+        widths = {name: size.total for name, size in state_sizes.items()}
         self._slots = {
-            name: AgentSlots(spec, pool.envs, memories[name], seeds.derive(seed, "actions", name))
+            name: AgentSlots(spec, pool.envs, widths[name], seeds.derive(seed, "actions", name))
             for name, spec in specs.items()
         }
         in_self_play = () if snapshot.team is None else self._slots.items()
@@ -90,7 +100,7 @@ class LocalCollector:
         """Of the agents that learn."""
         self.seconds = {"env": 0.0, "acting": 0.0}
         self._first_round = self._round = first_round
-        sizes = (RolloutLength.limit(x, memories[name], pool.envs) for name, x in specs.items())
+        sizes = (RolloutLength.limit(x, widths[name], pool.envs) for name, x in specs.items())
         self._rollout_length = RolloutLength(min(sizes), len(pool.workers))
         self._env_params = snapshot.env_params
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
@@ -140,8 +150,9 @@ class LocalCollector:
     def take_batch(self) -> RolloutBatch:
         parts, self._parts = self._parts, {name: [] for name in self._parts}
         counts, self._counts = self._counts, dict.fromkeys(self._counts, 0)
-        nothing = {name: Segment(*(x[:0] for x in part)) for name, part in self._latest.items()}
-        segments = {name: Segment.merge(parts[name] or [nothing[name]]) for name in parts}
+        for name in (name for name in parts if not parts[name]):
+            parts[name] = [self._stored(name, Segment(*(x[:0] for x in self._latest[name])))]
+        segments = {name: Segment.merge(own) for name, own in parts.items()}
         matches = [match for x in self._matchmakers.values() for match in x.take_matches()]
         return RolloutBatch(segments, counts, self._pool.state.info.take(), matches)
 
@@ -174,8 +185,11 @@ class LocalCollector:
             self._keep(name, kept, snapshot)
         self._round += 1
 
+    def _stored(self, name: str, segment: Segment) -> Segment:
+        return without_history(segment, self._pool.description.specs[name], self._histories[name])
+
     def _keep(self, name: str, segment: Segment, snapshot: PolicySnapshot) -> None:
-        self._parts[name].append(segment)
+        self._parts[name].append(self._stored(name, segment))
         if name not in snapshot.frozen:
             rows = segment.rows
             steps = len(rows) if are_all_middle(rows) else int(completes_step(rows).sum())

@@ -22,6 +22,7 @@ from paceline.envs.gymnasium import BEHAVIOUR
 from paceline.errors import InputError, RunError
 from paceline.jax_envs.batched import BatchedEnv, EnvStates, Outcome, Seen
 from paceline.nets import runtime
+from paceline.nets.frames import history_size
 from paceline.nets.policy import CompiledPolicy, Parts, decide, noise_columns
 from paceline.supervision.threads import WatchedThread
 from paceline.worker_rollouts.actor import RolloutLength
@@ -34,7 +35,7 @@ _MAX_LOST_IN_A_ROW = 100
 
 class Carry(NamedTuple):
     envs: EnvStates
-    memory: Any  # [envs, memory]
+    memory: Any  # [envs, state size]
     env_key: Any
     action_keys: Any  # [envs, 2] uint32. Column 0 counts decisions.
 
@@ -64,7 +65,8 @@ def play_round(
     env_key, own_key = jax.random.split(carry.env_key)
     envs, outcome = env.step(own_key, carry.envs, actions)
     memory = jnp.where((outcome.status == Status.MIDDLE)[:, None], decision.memory, 0)
-    return Carry(envs, memory, env_key, keys), Round(decision, outcome, envs.seen)
+    stored = decision._replace(memory=decision.memory[:, history_size(parts.trunk.spec) :])
+    return Carry(envs, memory, env_key, keys), Round(stored, outcome, envs.seen)
 
 
 def roll_out(play: Any, most: int, parts: Parts, carry: Carry, rounds: int) -> tuple[Carry, Round]:
@@ -111,7 +113,7 @@ class CompiledCollector:
         @runtime.jit
         def start(key_data: jax.Array, action_keys: Array) -> Carry:
             env_key, own_key = jax.random.split(jax.random.wrap_key_data(key_data))
-            memory = jnp.zeros((env.count, agent.memory), jnp.float32)
+            memory = jnp.zeros((env.count, agent.state_size.total), jnp.float32)
             return Carry(env.reset(own_key), memory, env_key, action_keys)
 
         keys = seeds.generator(seed, "keys").integers(
@@ -140,7 +142,9 @@ class CompiledCollector:
         self._report_non_finite(played.outcome, is_lost)
         self._parts.append(self._segment(played))
         for key, means in played.outcome.info.items():
-            self._info.add(key, float(means.mean(dtype=np.float64)), is_lost.size)
+            if len(known := means[np.isfinite(means)]):
+                weight = len(known) * self._env.count
+                self._info.add(key, float(known.mean(dtype=np.float64)), weight)
         self.steps += is_lost.size - int(is_lost.sum())
         self._round += rounds
         self.seconds["env"] += (seconds := time.perf_counter() - began)

@@ -94,7 +94,7 @@ class Evaluator:
         labelled, workers = dataclasses.replace(supervision, notify=notify), settings.workers != 0
         if settings.env_params:
             source.require_env_params()
-        source = source.for_evaluation()
+        source = dataclasses.replace(source.for_evaluation(), gives_state=False)
         self._new_pool = functools.partial(Pool, source, 1, int(workers), 0, labelled)
         self._env_params = final_samplers(settings.env_params)
         self.thread, self._notify = thread, supervision.notify
@@ -117,12 +117,12 @@ class Evaluator:
         pool = self._started_pool()
         names = match_agents(agents, pool.description.specs)
         acting = {behaviour: policies[name] for behaviour, name in names.items()}
-        memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
+        sizes = {behaviour: agents[name].state_size for behaviour, name in names.items()}
         max_steps = request.max_steps or pool.description.episode_limit or DEFAULT_MAX_STEPS
         played: list[PlayedEpisode] = []
 
         def rounds(seed: int) -> Iterator[Round]:
-            for one in play_rounds(pool, acting, memories, seed, self.thread, not request.sample):
+            for one in play_rounds(pool, acting, sizes, seed, self.thread, not request.sample):
                 counts.append(sum(one.batch.steps.values()))
                 if keep is not None:
                     segments.append(one.batch.segments)
@@ -201,9 +201,9 @@ def match_agents(agents: Mapping[str, Agent], specs: Mapping[str, Spec]) -> dict
     """For each of an env's behaviours, the name of the agent that plays it."""
     names = {}
     for behaviour, spec in specs.items():
-        fitting = [name for name, agent in agents.items() if agent.spec.has_spaces_of(spec)]
+        fitting = [name for name, agent in agents.items() if agent.acting_spec.has_spaces_of(spec)]
         if behaviour not in fitting and (behaviour in agents or len(fitting) != 1):
-            ours = "; ".join(f"{name} on {agent.spec}" for name, agent in agents.items())
+            ours = "; ".join(f"{name} on {agent.acting_spec}" for name, agent in agents.items())
             raise InputError(
                 f"The env's {behaviour} has {spec}, and what was trained is {ours}. "
                 "Use a matching env."

@@ -1,5 +1,6 @@
 """Where a run's steps come from: envs on this machine, envs on a cluster, or recordings."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from paceline.actors.cluster.remote_collector import RemoteCollector
 from paceline.actors.cluster.remote_pool import RemotePool
 from paceline.actors.collector import Collector, LocalCollector, OfflineCollector
 from paceline.actors.compiled import CompiledCollector
+from paceline.actors.goal_env import GoalEnv
 from paceline.actors.policy_snapshot import PolicySnapshot
 from paceline.agents.agent import Agent
 from paceline.config import demos
@@ -43,6 +45,7 @@ class CollectorFactory(ABC):
 
     def __init__(self, config: RunConfig, supervision: Supervision, thread: WatchedThread) -> None:
         self._config, self._supervision, self._thread = config, supervision, thread
+        self.goal_env: GoalEnv | None = None
 
     @abstractmethod
     def __str__(self) -> str:
@@ -86,8 +89,10 @@ class CollectorFactory(ABC):
         if replay_use and agent.cadence.replay_size is None:
             raise InputError(
                 f"{type(agent.algorithm).__name__} has no replay to put demonstrations in. Use bc, "
-                "dqn or sac, or have it imitate them: --set cloning=1, or --set gail=1."
+                "iql, dqn or sac, or have it imitate them: --set cloning=1, or --set gail=1."
             )
+        if replay_use and agent.spec.state:
+            raise InputError("Recordings hold no env.state(). Give critic_state keys in its place.")
         if keys:
             agent.add_demos(episodes)
         if replay_use and not len(buffer):
@@ -107,6 +112,17 @@ class CollectorFactory(ABC):
             message += " A new run with --set prefill=true would learn from the env as well."
         self._supervision.notify(Event("demos", message, "info", {"policy": name}))
 
+    def supply_goals(self, agent: Agent) -> None:
+        """With `her`, give the agent an env that computes rewards for other goals."""
+        if not agent.algorithm.needs_goal_env:
+            return
+        if self.goal_env is None:
+            self._thread.begin("starting the envs", is_timed=False)
+            self.goal_env = GoalEnv(self._config, self._supervision)
+            self.goal_env.open()
+        self._thread.begin("setting up")
+        self.goal_env.supply(agent)
+
     def heartbeat(self) -> None:
         """Call between two pieces of a long load, to restart the stall timeout."""
         self._thread.begin("loading steps")
@@ -117,8 +133,9 @@ class CollectorFactory(ABC):
         return (self.pool.restarts, self.pool.longest_wait) if self.pool else (0, 0.0)
 
     def close(self, is_hurried: bool = False) -> None:
-        if self.pool is not None:
-            self.pool.close(is_hurried)
+        with contextlib.ExitStack() as stack:
+            for envs in filter(None, (self.goal_env, self.pool)):
+                stack.callback(envs.close, is_hurried)
 
     def _open(self, pool: Pool | RemotePool, env_params: Mapping[str, Any]) -> EnvDescription:
         config, notify = self._config, self._supervision.notify
@@ -161,12 +178,12 @@ class LocalEnvs(CollectorFactory):
 
     def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> Collector:
         assert self.pool is not None
-        pool, memories = self.pool, {name: agent.memory for name, agent in agents.items()}
+        pool, sizes = self.pool, {name: agent.state_size for name, agent in agents.items()}
         for name, spec in pool.description.specs.items():
-            compile_acting(snapshot.policies[name], spec, memories[name], pool.envs, False)
+            compile_acting(snapshot.policies[name], spec, sizes[name], pool.envs, False)
         seed, first_round = self._seed("actions", steps), steps * _ROUNDS_PER_STEP
         lockstep = self._config.settings.pace != "realtime"
-        return LocalCollector(pool, memories, snapshot, seed, self._thread, first_round, lockstep)
+        return LocalCollector(pool, sizes, snapshot, seed, self._thread, first_round, lockstep)
 
 
 class CompiledEnvs(LocalEnvs):
@@ -211,9 +228,9 @@ class ClusterEnvs(CollectorFactory):
 
     def collector(self, agents: Agents, snapshot: PolicySnapshot, steps: int) -> RemoteCollector:
         assert self.pool is not None
-        memories = {name: agent.memory for name, agent in agents.items()}
+        sizes = {name: agent.state_size for name, agent in agents.items()}
         seed, first_round = self._seed("actions", steps), steps * _ROUNDS_PER_STEP
-        return RemoteCollector(self.pool, memories, snapshot, seed, self._thread, first_round)
+        return RemoteCollector(self.pool, sizes, snapshot, seed, self._thread, first_round)
 
 
 class Recordings(CollectorFactory):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from paceline.actors.collector import LocalCollector, RolloutBatch
 from paceline.actors.episodes import Episode, EpisodeTracker
 from paceline.actors.policy_snapshot import PolicySnapshot
-from paceline.core.policy import Policy
+from paceline.core.policy import Policy, StateSize
 from paceline.supervision.threads import WatchedThread
 from paceline.workers.pool import Pool
 
@@ -22,14 +22,16 @@ class Round(NamedTuple):
 def play_rounds(
     pool: Pool,
     policies: Mapping[str, Policy],
-    memories: Mapping[str, int],
+    state_sizes: Mapping[str, StateSize],
     seed: int,
     thread: WatchedThread,
     deterministic: bool = False,
 ) -> Iterator[Round]:
     """Yields the rows of a pool that was just opened or reset, and then each step's, endlessly."""
     snapshot, trackers = PolicySnapshot(policies), {name: EpisodeTracker() for name in policies}
-    collector = LocalCollector(pool, memories, snapshot, seed, thread, deterministic=deterministic)
+    collector = LocalCollector(
+        pool, state_sizes, snapshot, seed, thread, deterministic=deterministic
+    )
     while True:
         batch = collector.take_batch()
         ended = [x for k, own in trackers.items() for x in own.add(batch.segments[k].rows, 0, k)]

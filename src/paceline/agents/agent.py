@@ -8,7 +8,8 @@ import inspect
 import os
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,15 +19,17 @@ from paceline.agents.settings import AlgorithmSettings
 from paceline.core import archive, seeds, trees
 from paceline.core.codecs import ActionCodec, ObservationCodec, ShapeError
 from paceline.core.metrics import MetricAccumulator
-from paceline.core.policy import LARGEST_BLOCK, Decision, Policy, decide
+from paceline.core.policy import LARGEST_BLOCK, Decision, Policy, StateSize, decide
 from paceline.core.rows import Array, Observations, Status
 from paceline.core.specs import Spec
 from paceline.errors import InputError
+from paceline.replay import hindsight
 from paceline.replay.buffer import Buffer
 from paceline.replay.recording import Recording
 from paceline.replay.staging import StagedSteps
 from paceline.settings.base import Settings
 from paceline.settings.values import Count, Whole
+from paceline.settings.wrappers import Wrapper, wrap
 
 
 class Cadence(NamedTuple):
@@ -70,21 +73,39 @@ class Algorithm(AlgorithmSettings, ABC):
     def create(self, spec: Spec, seed: int) -> "Agent":
         """A new agent, or an InputError if this algorithm cannot handle `spec`."""
 
+    def agent_spec(self, spec: Spec) -> Spec:
+        """The part of an env's `spec` that an agent learns from."""
+        for unread in (x for x in spec.observations.unread if not x.is_text):
+            raise InputError(
+                f"The observation's key {unread.key!r} is a {unread.space}, which is not supported."
+                " Remove it with a wrapper, or list the other keys in obs_keys."
+            )
+        return replace(spec, state=None)
+
+    def acting_spec(self, spec: Spec) -> Spec:
+        """The part of `agent_spec(spec)` that its policy reads."""
+        return spec
+
     def build(
         self, observation_space: Any, action_space: Any, *, seed: int = 0, steps: int | None = None
     ) -> "Agent":
         """A new agent for Gymnasium spaces. `steps` is the length that schedules refer to."""
         given = _BuildArguments(seed=seed, steps=steps)
         spec = Spec.from_spaces(observation_space, action_space)
-        agent = self.resolved(given.steps).new_agent(spec, given.seed)
+        agent = self.resolved(given.steps).new_agent(spec, given.seed, warnings.warn)
         agent.planned_steps = given.steps
         return agent
 
-    def new_agent(self, spec: Spec, seed: int) -> "Agent":
-        """`create`, with its result checked."""
-        if not hasattr(agent := self.create(spec, seed), "cadence"):
+    def new_agent(self, spec: Spec, seed: int, warn: Callable[[str], None]) -> "Agent":
+        """`create` for an env's `spec`, with its result checked."""
+        if not hasattr(agent := self.create(self.agent_spec(spec), seed), "cadence"):
             name = type(agent).__name__
             raise InputError(f"{name} has no cadence. Set it to a paceline.Cadence.")
+        for unread in agent.spec.observations.unread:
+            warn(
+                f"The observation's key {unread.key!r} is text, so the agent does not see it. If "
+                "the task depends on it, turn it into numbers with a wrapper."
+            )
         return agent
 
 
@@ -93,6 +114,12 @@ class Agent(ABC):
 
     memory = 0
     """The width of the recurrent state."""
+    history = 0
+    """How many floats the policy's state has before that, for earlier observations."""
+    wrappers: tuple[Wrapper, ...] = ()
+    """Those that its env had in training."""
+    goal_function: hindsight.GoalFunction | None = None
+    """For `her`: the env's rewards for other goals."""
     cadence: Cadence
 
     def __init_subclass__(cls) -> None:
@@ -102,6 +129,7 @@ class Agent(ABC):
 
     def __init__(self, algorithm: Algorithm, spec: Spec, seed: int) -> None:
         self.algorithm, self.spec, self.seed = algorithm, spec, seed
+        self.acting_spec = algorithm.acting_spec(spec)
         self.steps = 0
         """Steps learned from."""
         self.steps_elsewhere = 0
@@ -112,9 +140,9 @@ class Agent(ABC):
         """The length of the run, if known. A schedule set during the run ends there."""
         self.demos = Buffer(1)
         """The steps to imitate. Empty until `add_demos`."""
-        self._codecs = ObservationCodec.of(spec), ActionCodec.of(spec)
+        self._codecs = ObservationCodec.of(self.acting_spec), ActionCodec.of(spec)
         self._acting_seed = self._decisions = 0
-        self._states: Array | None = None  # [envs, memory]
+        self._states: Array | None = None  # [envs, state_size.total]
         self._was_masked = self._was_reset = False
 
     # What each algorithm writes
@@ -163,10 +191,18 @@ class Agent(ABC):
     def clone(self) -> "Agent":
         """A scratch agent, as for warm-up. It shares compiled code, but no mutable state."""
         clone = self.algorithm.create(self.spec, self.seed)
-        clone.demos = self.demos  # Only ever read.
+        clone.demos, clone.goal_function = self.demos, self.goal_function  # Only ever read.
         return clone
 
     # Acting
+
+    @property
+    def state_size(self) -> StateSize:
+        return StateSize(self.history, self.memory)
+
+    def wrap(self, env: Any) -> Any:
+        """`env` inside the `wrappers` that the agent was trained with. It imports them by name."""
+        return wrap(env, self.wrappers)
 
     def act(self, obs: Any, mask: Any = None, deterministic: bool = False) -> Any:
         """An action inside the env's action space. In `mask`, 1 means allowed."""
@@ -179,7 +215,7 @@ class Agent(ABC):
         return actions
 
     def reset(self, envs: Any = None) -> None:
-        """Zero the recurrent state, in all envs or those marked true. Only needed with memory."""
+        """Begin an episode in all envs, or those marked true. For `memory` and `frame_stack`."""
         self._was_reset = True
         if envs is None or self._states is None:
             self._states = None
@@ -216,6 +252,8 @@ class Agent(ABC):
         updates = None if updates is None else _LearnArguments(updates=updates).updates
         if (keys := self.algorithm.imitating_keys) and not len(self.demos):
             raise InputError(f"{keys[0]} needs demonstrations. Call agent.add_demos first.")
+        if self.algorithm.needs_goal_env and self.goal_function is None:
+            raise InputError("her needs the env's compute_reward. Call agent.set_goal_env(env).")
         added = buffer.attach(self)
         if updates is None and len(buffer) and not buffer.steps:
             raise InputError("Recorded steps earn no updates. Say how many, as updates=N.")
@@ -242,6 +280,12 @@ class Agent(ABC):
         demos = Buffer(len(episodes.rows))
         demos.preload(episodes.segment(self.spec, self.memory))
         self.demos = demos
+
+    def set_goal_env(self, env: Any) -> None:
+        """Give `her` an env whose `compute_reward` it can call. The env is never stepped."""
+        if not self.algorithm.needs_goal_env:
+            raise InputError("set_goal_env is for an agent with her.")
+        self.goal_function = hindsight.goal_function(env)
 
     def advance(
         self, buffer: Buffer, updates: int | None = None
@@ -291,6 +335,7 @@ class Agent(ABC):
             "steps_elsewhere": self.steps_elsewhere,
             "planned_steps": self.planned_steps,
             "updates": self.updates,
+            "wrappers": [wrapper.name for wrapper in self.wrappers],
         }
         return archive.Archive({"agent": header}, self.arrays())
 
@@ -309,7 +354,7 @@ class Agent(ABC):
         self._was_masked = self._was_masked or masks[0] is not None
         keys = [(self._decisions % 2**32, self._acting_seed + row) for row in range(count)]
         inputs = *self._inputs(obs, masks, states), np.array(keys, np.uint32)
-        chosen = np.empty(count, self.spec.decision_dtype(self.memory))
+        chosen = np.empty(count, self.spec.decision_dtype(inputs[2].shape[1]))
         block = min(1 << (count - 1).bit_length(), LARGEST_BLOCK)  # Few sizes, so few compiles.
         decide(self.policy(), self.spec, inputs, deterministic, block, chosen)
         return self._codecs[1].decode(chosen["action"]), chosen["memory"]
@@ -317,8 +362,8 @@ class Agent(ABC):
     def _inputs(
         self, obs: Sequence[Any], masks: Sequence[Any], states: Any
     ) -> tuple[Observations, Array, Array]:
-        codec, shape = self._codecs[0], (len(obs), self.memory)
-        states = np.zeros(shape, np.float32) if states is None or not self.memory else states
+        codec, shape = self._codecs[0], (len(obs), self.history + self.memory)
+        states = np.zeros(shape, np.float32) if states is None or not shape[1] else states
         if np.shape(states) != shape:
             raise InputError(
                 f"The recurrent state has shape {np.shape(states)}, and {shape} is needed. Pass "
@@ -327,7 +372,10 @@ class Agent(ABC):
         try:
             batch = codec.stack(obs)
         except ShapeError as error:
-            raise InputError(f"{error} act takes one observation, and act_batch several.") from None
+            hint = "act takes one observation, and act_batch several."
+            if self.wrappers:
+                hint = "This agent was trained with wrappers, which agent.wrap(env) applies."
+            raise InputError(f"{error} {hint}") from None
         return batch, np.array(list(map(codec.mask, obs, masks))), np.asarray(states, np.float32)
 
     def _loop_mistakes(
@@ -344,5 +392,6 @@ class Agent(ABC):
         if self._was_masked and not added.has_mask.any() and rows["mask"].all():
             yield "act was given masks, but add was not. Pass it mask and next_mask."
         has_ending = (rows["status"][:-1] > Status.MIDDLE).any()
-        if self.memory and self._states is not None and has_ending and not self._was_reset:
+        has_state = self._states is not None and self._states.size
+        if has_state and has_ending and not self._was_reset:
             yield "This agent has memory. Call agent.reset() when an episode begins."

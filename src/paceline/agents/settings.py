@@ -74,6 +74,16 @@ class AlgorithmSettings(Settings):
         """The settings in use that need `Agent.demos`, beside the agent's own experience."""
         return ()
 
+    @property
+    def needs_env_state(self) -> bool:
+        """Whether its rows must hold the env's `state()`."""
+        return False
+
+    @property
+    def needs_goal_env(self) -> bool:
+        """Whether learning calls `Agent.goal_function`."""
+        return False
+
     def edited(self, changes: Mapping[str, Any], step: int, planned_steps: int | None) -> Self:
         """With new values for some live settings.
 

@@ -8,8 +8,8 @@ from paceline.errors import InputError, suggestion
 from paceline.settings import names
 from paceline.settings.parts import Part
 
-_BUILT_IN = "PPO", "A2C", "IMPALA", "POCA", "DQN", "SimpleQ", "SAC", "DreamerV3", "BC"
-CLASS_NAMES = {name.lower(): name for name in _BUILT_IN}
+_BUILT_IN = "PPO A2C IMPALA POCA DQN SimpleQ SAC TD3 DreamerV3 BC IQL"
+CLASS_NAMES = {name.lower(): name for name in _BUILT_IN.split()}
 """By module, which is also the name on the command line."""
 
 

@@ -15,6 +15,7 @@ from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.distributions import Branches, ClippedNormal, to_normal
+from paceline.nets.encoders import Inputs, StandardEncoder, critic_input
 from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features
@@ -58,14 +59,18 @@ class ActorCritic(NamedTuple):
     trunk: Trunk
     actor: Actor
     critic: Any  # Usually an MLP, to [N, streams].
+    state_encoder: StandardEncoder | None = None
+
+    def value(self, x: jax.Array, inputs: Inputs) -> jax.Array:
+        return jnp.asarray(self.critic(critic_input(x, self.state_encoder, inputs)))
 
 
 @runtime.jit
 def estimate(networks: ActorCritic, features: Features, steps: StepBatch) -> tuple[Any, Any]:
     """The current `log_prob`, [N], and value, [N, streams]. Each row has its own memory."""
-    x, _ = networks.trunk(features(steps.obs), steps.memory)
+    x, _ = networks.trunk(inputs := features(steps.obs), steps.memory)
     _, log_prob = networks.actor.score(x, steps.mask, steps.continuous, steps.discrete)
-    return log_prob, networks.critic(x)
+    return log_prob, networks.value(x, inputs)
 
 
 @runtime.jit
@@ -95,7 +100,8 @@ class Minibatch(NamedTuple):
 
 
 def value_loss(networks: ActorCritic, x: jax.Array, batch: Minibatch, context: Context) -> Outputs:
-    return {"value_loss": jnp.mean(jnp.square(networks.critic(x) - batch.targets.value))}
+    values = networks.value(x, context.features(batch.steps.obs))
+    return {"value_loss": jnp.mean(jnp.square(values - batch.targets.value))}
 
 
 class Objective(NamedTuple):

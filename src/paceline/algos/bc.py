@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from paceline.agents.agent import Cadence
@@ -23,7 +21,6 @@ from paceline.settings.schedule import LiveNonNegative, Schedule
 from paceline.settings.values import Count, Widths
 
 _UPDATES_AT_ONCE = 100
-_LEAST_STD = 0.01
 
 
 class BC(NetworkAlgorithm):
@@ -56,9 +53,7 @@ def gradient_step(
     def loss(networks: BCNetworks) -> Outputs:
         x, _ = demos.encode(networks.trunk, context.features)
         errors, log_prob = networks.actor.demo_errors(x, demos)
-        # Fit the policy's std to the RMS error, so that samples vary as the recorded actions do.
-        rms = jnp.sqrt(jnp.mean(jnp.square(jax.lax.stop_gradient(errors)), axis=0))
-        std_loss = jnp.sum(jnp.square(networks.actor.log_std - jnp.log(rms + _LEAST_STD)))
+        std_loss = cloning.std_loss(networks.actor.log_std, errors)
         cloning_loss = cloning.loss(errors, log_prob)
         return {"loss": cloning_loss + std_loss, "cloning_loss": cloning_loss}
 

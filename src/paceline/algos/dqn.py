@@ -1,7 +1,7 @@
 """Deep Q-learning, for one discrete action.
 
 With double Q-learning (arXiv:1509.06461), a dueling head (arXiv:1511.06581), n-step returns and,
-if asked for, prioritised replay (arXiv:1511.05952).
+if asked for, prioritised replay (arXiv:1511.05952) and quantile regression (arXiv:1710.10044).
 """
 
 from typing import Any, NamedTuple, Self
@@ -14,6 +14,7 @@ import optax
 from jax.scipy.special import entr
 from pydantic import model_validator
 
+from paceline.algos.shared.critics import Quantiles, quantile_loss, td_targets
 from paceline.algos.shared.td import TDAgent, TDAlgorithm, TDBatch
 from paceline.core import seeds
 from paceline.core.policy import Decision
@@ -32,7 +33,7 @@ from paceline.settings.values import Count, Share, Widths
 
 class DQN(TDAlgorithm):
     losses = "loss", "value_mean", "entropy"
-    structural_keys = *TDAlgorithm.structural_keys, "dueling"
+    structural_keys = *TDAlgorithm.structural_keys, "dueling", "quantiles"
 
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
@@ -49,6 +50,7 @@ class DQN(TDAlgorithm):
     """Double Q-learning: the online network picks the next action, and the target values it."""
     dueling: bool = True
     """A dueling head, which learns the state's value and each action's advantage separately."""
+    quantiles: Quantiles = None
     max_grad_norm: LivePositive = 10.0
     prioritized: bool = False
     """Sample steps in proportion to their last TD error, to the power of `priority_alpha`."""
@@ -81,15 +83,22 @@ class QHead(eqx.Module):
     body: MLP
     dueling: bool = eqx.field(static=True)
     double: bool = eqx.field(static=True)
+    quantiles: int | None = eqx.field(static=True, default=None)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        """[N, width] -> [N, choices]"""
-        outputs = self.body(x)
-        return dueling_values(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
+        """Q-values. [N, width] -> [N, choices]"""
+        return jnp.mean(self.atoms(x), axis=1) if self.quantiles else self._combined(self.body(x))
+
+    def atoms(self, x: jax.Array) -> jax.Array:
+        """[N, quantiles, choices]. Without quantiles, the one atom is the Q-value."""
+        return self._combined(self.body(x).reshape(len(x), self.quantiles or 1, -1))
+
+    def _combined(self, outputs: jax.Array) -> jax.Array:
+        return dueling_values(outputs[..., :1], outputs[..., 1:]) if self.dueling else outputs
 
 
 def dueling_values(state_value: jax.Array, advantages: jax.Array) -> jax.Array:
-    """[N, 1] and [N, choices] -> [N, choices]"""
+    """[..., 1] and [..., choices] -> [..., choices]"""
     return state_value + advantages - jnp.mean(advantages, axis=-1, keepdims=True)
 
 
@@ -122,10 +131,14 @@ def best_allowed(scores: jax.Array, mask: Any) -> jax.Array:
 
 
 def q_targets(
-    reward: Any, discount: Any, next_values: jax.Array, next_scores: jax.Array, next_mask: Any
+    reward: Any, discount: Any, next_atoms: jax.Array, next_scores: jax.Array, next_mask: Any
 ) -> jax.Array:
-    """TD targets, [B]: the `next_values` of the action with the best `next_scores`, both [B, A]."""
-    return jnp.asarray(reward + discount * pick(next_values, best_allowed(next_scores, next_mask)))
+    """TD targets, [B, atoms], for the action with the best `next_scores`, [B, choices].
+
+    `reward` and `discount` are [B], and `next_atoms` is [B, atoms, choices].
+    """
+    best = best_allowed(next_scores, next_mask)
+    return td_targets(reward, discount, pick(next_atoms, best[:, None]))
 
 
 def greedy_entropy(epsilon: Any, choices: jax.Array) -> jax.Array:
@@ -149,22 +162,24 @@ def gradient_step(
     state: TrainState[QNetwork], inputs: DQNBatch, context: Context
 ) -> tuple[TrainState[QNetwork], Outputs]:
     (batch, weight, moves_target), (features, settings) = inputs, context
+    head = state.weights.head
 
-    def values_after(network: QNetwork) -> jax.Array:
+    def atoms_after(network: QNetwork) -> jax.Array:
         _, memory = batch.steps.encode(network.trunk, features)
-        return network.head(network.trunk(features(batch.next_obs), memory)[0])
+        return network.head.atoms(network.trunk(features(batch.next_obs), memory)[0])
 
-    next_values = values_after(state.target)
-    next_scores = values_after(state.weights) if state.weights.head.double else next_values
+    next_atoms = atoms_after(state.target)
+    next_scores = jnp.mean(atoms_after(state.weights) if head.double else next_atoms, axis=1)
     reward, discount = jnp.sum(batch.reward, axis=-1), batch.discount[:, 0]
-    targets = q_targets(reward, discount, next_values, next_scores, batch.next_mask)
+    targets = q_targets(reward, discount, next_atoms, next_scores, batch.next_mask)
 
     def loss(network: QNetwork) -> Outputs:
         x, _ = batch.steps.encode(network.trunk, features)
-        values = pick(network.head(x), jnp.asarray(batch.steps.discrete[:, 0]))
+        atoms = pick(network.head.atoms(x), jnp.asarray(batch.steps.discrete))
+        errors = jnp.mean(atoms, axis=1) - jnp.mean(targets, axis=1)
         # Not the Huber loss, which would down-weight the rare, large errors at an episode's end.
-        total = jnp.mean(weight * jnp.square(values - targets)) / 2
-        return {"loss": total, "value_mean": jnp.mean(values), "error": values - targets}
+        losses = quantile_loss(atoms, targets) if head.quantiles else jnp.square(errors) / 2
+        return {"loss": jnp.mean(weight * losses), "value_mean": jnp.mean(atoms), "error": errors}
 
     state, outputs = state.minimize(loss, settings)
     target = optax.incremental_update(state.weights, state.target, settings["tau"] * moves_target)
@@ -181,9 +196,9 @@ class DQNAgent(TDAgent[QNetwork]):
 
     def __init__(self, dqn: DQN, spec: Spec, seed: int) -> None:
         trunk = dqn.new_trunk(spec, seed)
-        widths = (trunk.width, *dqn.hidden, spec.branches[0] + dqn.dueling)
+        widths = (trunk.width, *dqn.hidden, (spec.branches[0] + dqn.dueling) * (dqn.quantiles or 1))
         body = MLP(seeds.generator(seed, "weights"), widths, dqn.activation, output_gain=0.1)
-        network = QNetwork(trunk, QHead(body, dqn.dueling, dqn.double))
+        network = QNetwork(trunk, QHead(body, dqn.dueling, dqn.double, dqn.quantiles))
         super().__init__(dqn, spec, seed, network, target=network)
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:

@@ -47,6 +47,7 @@ class POCA(ppo.PPO):
     """Credit an agent with what its group earns after it has left."""
 
     def create(self, spec: Spec, seed: int) -> "POCAAgent":
+        self._refuse_changes("in POCA, whose critic sees the whole group", "critic_state")
         return POCAAgent(self, spec, seed)
 
 

@@ -5,7 +5,7 @@ A rollout comes from slightly older weights than those it trains. The decoupled 
 update, and the rest of the gap is an importance weight.
 """
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import jax.numpy as jnp
@@ -15,11 +15,12 @@ from paceline.algos.actor_critic import Objective, Targets
 from paceline.algos.rollout import Rollout, RolloutAgent, RolloutAlgorithm
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
-from paceline.nets.gradient_steps import Outputs
-from paceline.settings.schedule import LiveNonNegative, LiveShare, Schedule
-from paceline.settings.values import Count
+from paceline.nets.gradient_steps import STOP, Outputs
+from paceline.settings.schedule import Changeable, LiveNonNegative, LiveShare, Schedule
+from paceline.settings.values import Count, Positive
 
 _LEAST_DEVIATION = 0.1
+_KL_MARGIN = 1.5  # As in Spinning Up and Stable-Baselines3, so that their values carry over.
 
 
 class PPO(RolloutAlgorithm):
@@ -33,6 +34,8 @@ class PPO(RolloutAlgorithm):
     """GAE's lambda, from 0 to 1: how far real rewards are trusted over the critic."""
     clip: LiveNonNegative = 0.2
     """The probability ratio is clipped to within this distance of 1."""
+    target_kl: Annotated[float | Schedule | None, Changeable(Positive, may_be_off=True)] = None
+    """End an update early, at the first minibatch whose `approx_kl` is over 1.5 times this."""
 
     def create(self, spec: Spec, seed: int) -> "PPOAgent":
         return PPOAgent(self, spec, seed)
@@ -56,11 +59,14 @@ def policy_loss(log_prob: jax.Array, targets: Targets, settings: dict[str, Any])
     log_ratio = jnp.clip(log_prob - targets.log_prob, -20, 20)
     ratio = jnp.exp(log_ratio)
     objective = targets.importance * clipped_surrogate(ratio, targets.advantage, settings["clip"])
-    return {
+    outputs = {
         "policy_loss": -jnp.mean(objective),
         "approx_kl": jnp.mean(ratio - 1 - log_ratio),
         "clip_fraction": jnp.mean(jnp.abs(ratio - 1) > settings["clip"]),
     }
+    if "target_kl" in settings:
+        outputs[STOP] = outputs["approx_kl"] > _KL_MARGIN * settings["target_kl"]
+    return outputs
 
 
 class PPOAgent(RolloutAgent):

@@ -21,7 +21,7 @@ from paceline.algos.actor_critic import Actor, ActorCritic, Minibatch, Objective
 from paceline.algos.shared.network_agent import StepBatch
 from paceline.algos.shared.open_episodes import OpenEpisodes
 from paceline.algos.shared.returns import discounted_sums, gae, importance_weights
-from paceline.algos.shared.settings import RewardModelAlgorithm
+from paceline.algos.shared.settings import ActorCriticAlgorithm, RewardModelAlgorithm
 from paceline.algos.shared.value_agent import ValueAgent
 from paceline.core import seeds
 from paceline.core.batching import select
@@ -39,7 +39,7 @@ from paceline.settings.values import Count, Positive, Widths
 _ROOM_FOR_FINAL_ROWS = 1 / 16
 
 
-class RolloutAlgorithm(RewardModelAlgorithm):
+class RolloutAlgorithm(ActorCriticAlgorithm, RewardModelAlgorithm):
     default_envs = 8
     losses: ClassVar[tuple[str, ...]] = "loss", "policy_loss", "value_loss", "value_mean", "entropy"
 
@@ -117,8 +117,9 @@ class RolloutAgent(ValueAgent[ActorCritic]):
         widths = (trunk.width, *algorithm.hidden, spec.continuous + sum(spec.branches))
         body = MLP(rng, widths, algorithm.activation, output_gain=0.01)
         log_std = np.full(spec.continuous, np.log(algorithm.initial_std), np.float32)
-        critic = self._new_critic(algorithm, spec, rng, trunk.width)
-        networks = ActorCritic(trunk, Actor(body, log_std, spec), critic)
+        state_encoder, state_width = algorithm.new_state_encoder(spec, seed)
+        critic = self._new_critic(algorithm, spec, rng, trunk.width + state_width)
+        networks = ActorCritic(trunk, Actor(body, log_std, spec), critic, state_encoder)
         super().__init__(algorithm, spec, seed, networks)
         self._rollout_metrics: dict[str, Array] = {}  # Of the latest rollout.
         self._open_episodes = OpenEpisodes.none(algorithm.streams(spec))
@@ -132,7 +133,7 @@ class RolloutAgent(ValueAgent[ActorCritic]):
         if not len(ids):
             return
         remaining = updates or max(1, round(len(ids) * self.cadence.updates_per_step))
-        steps, pause = buffer.transitions(ids), Progress(0, remaining, {})
+        steps, pause = buffer.transitions(ids, frames=self._frames), Progress(0, remaining, {})
         batch_of = yield from self._prepare(buffer, ids, steps, continues, pause)
         step, context = cached_partial(actor_critic.gradient_step, self._objective), self._context()
         elements = max(1, self.spec.continuous) if self.algorithm.mean_entropy else 1
@@ -144,9 +145,13 @@ class RolloutAgent(ValueAgent[ActorCritic]):
         for rows in self._minibatches(len(ids), remaining):
             batches = batch_of(rows)._replace(demos=self._sample_demos(len(rows)))
             outputs = self._train(step, batches, context)
-            outputs |= self._train_reward_models(sample, context, len(rows))
-            remaining -= len(rows)
+            if not (taken := len(outputs["loss"])):
+                return
+            outputs |= self._train_reward_models(sample, context, taken)
+            remaining = remaining - taken if taken == len(rows) else 0  # Else it stopped early.
             yield self._progress(outputs | self._rollout_metrics, remaining)
+            if not remaining:
+                return
 
     def arrays(self) -> dict[str, Array]:
         episodes = self._open_episodes

@@ -1,10 +1,11 @@
 """Soft actor-critic (arXiv:1812.05905), for continuous, discrete and mixed actions.
 
-A critic outputs Q(s, continuous action), plus one additive term for each discrete choice. So the
-expectation over discrete choices is exact, and needs no sampling (arXiv:1910.07207). The continuous
-and the discrete part of an action each have a learned temperature.
+The expectation over discrete choices is exact, and needs no sampling (arXiv:1910.07207). The
+continuous and the discrete part of an action each have a learned temperature. With `quantiles` it
+is TQC (arXiv:2005.04269).
 """
 
+import functools
 from typing import Annotated, Any, NamedTuple
 
 import equinox as eqx
@@ -15,15 +16,17 @@ import optax
 from pydantic import Field
 
 from paceline.algos.shared import cloning
+from paceline.algos.shared.critics import TwinCriticAlgorithm, TwinCritics, encode_steps, td_targets
 from paceline.algos.shared.network_agent import StepBatch
 from paceline.algos.shared.settings import RewardModelAlgorithm
-from paceline.algos.shared.td import TDAgent, TDAlgorithm, TDBatch
+from paceline.algos.shared.td import TDAgent, TDBatch
 from paceline.core import seeds
 from paceline.core.codecs import ActionCodec
 from paceline.core.policy import Decision
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets.distributions import Branches, one_hot, squashed_normal, to_normal
+from paceline.nets.encoders import StandardEncoder
 from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk
@@ -43,7 +46,7 @@ _ContinuousEntropy = Annotated[Real, Field(lt=0.69)]  # Uniform noise has ln 2.
 _DiscreteEntropy = Annotated[Real, Field(ge=0, lt=1)]
 
 
-class SAC(TDAlgorithm, RewardModelAlgorithm):
+class SAC(TwinCriticAlgorithm, RewardModelAlgorithm):
     losses = "loss", "policy_loss", "value_loss", "value_mean", "entropy"
 
     hidden: Widths = (128, 128)
@@ -101,22 +104,12 @@ class SACActor(eqx.Module):
         return jnp.tanh(mean) - demos.continuous, branches.log_prob(demos.discrete)
 
 
-class TwinCritics(eqx.Module):
-    twins: tuple[MLP, MLP]
-
-    def __call__(self, x: jax.Array, continuous: Any, probs: jax.Array) -> jax.Array:
-        """Q-values, [2, N, streams]. `probs` is one-hot for a taken action, or the policy's."""
-        inputs = jnp.concatenate([x, continuous], axis=-1)
-        terms = jnp.stack([critic(inputs) for critic in self.twins])
-        terms = terms.reshape(2, len(x), -1, 1 + probs.shape[1])
-        return terms[..., 0] + jnp.sum(terms[..., 1:] * probs[:, None], axis=-1)
-
-
 class SACNetworks(NamedTuple):
     trunk: Trunk
     actor: SACActor
     critics: TwinCritics
     log_temperature: Any  # [2]
+    state_encoder: StandardEncoder | None = None
 
 
 class SACHead(NamedTuple):
@@ -144,18 +137,14 @@ class SACHead(NamedTuple):
 # Loss
 
 
-def soft_targets(reward: Any, discount: Any, next_values: jax.Array, bonus: jax.Array) -> jax.Array:
-    """Clipped double-Q targets, [B, streams], from both critics' `next_values`, [2, B, streams].
-
-    The entropy `bonus`, [B], is divided equally among the streams.
-    """
-    shared = bonus[:, None] / next_values.shape[-1]
-    return jnp.asarray(reward + discount * (jnp.min(next_values, axis=0) + shared))
+def soft_targets(reward: Any, discount: Any, next_atoms: jax.Array, bonus: jax.Array) -> jax.Array:
+    """`td_targets`, with the entropy `bonus`, [B], divided equally among the streams."""
+    return td_targets(reward, discount, next_atoms + bonus[:, None, None] / next_atoms.shape[1])
 
 
 def actor_loss(values: jax.Array, bonus: jax.Array) -> jax.Array:
-    """`values` is [2, B, streams], for freshly sampled actions, and `bonus` their entropy's."""
-    return -jnp.mean(bonus + jnp.sum(jnp.min(values, axis=0), axis=-1))
+    """`values` is [B, streams], for freshly sampled actions, and `bonus` their entropy's."""
+    return -jnp.mean(bonus + jnp.sum(values, axis=-1))
 
 
 def temperature_loss(log_temperature: Any, entropy: jax.Array, target: Any) -> jax.Array:
@@ -183,21 +172,22 @@ def gradient_step(
     steps, spec, temperature = batch.steps, fixed.actor.spec, jnp.exp(fixed.log_temperature)
 
     # Each of the three losses depends on only its own part of `networks`, and reads the others from
-    # `fixed`, so one backward pass serves all. The critics' loss trains the trunk.
+    # `fixed`, so one backward pass serves all.
     def loss(networks: SACNetworks) -> Outputs:
-        x, memory = steps.encode(networks.trunk, features)
-        next_x, _ = fixed.trunk(features(batch.next_obs), jax.lax.stop_gradient(memory))
-        next_action = fixed.actor.sample(next_x, batch.next_mask, noise[0])
-        next_values = state.target(next_x, next_action.continuous, next_action.probs)
+        now, later = encode_steps(networks, batch, features)
+        next_action = fixed.actor.sample(later.for_actor, batch.next_mask, noise[0])
+        next_values = state.target(later.for_critic, next_action.continuous, next_action.probs)
         next_bonus = jnp.sum(next_action.entropy * temperature, axis=-1)
-        targets = soft_targets(batch.reward, batch.discount, next_values, next_bonus)
-        values = networks.critics(x, steps.continuous, one_hot(steps.discrete, spec.branches))
-        value_loss = jnp.mean(jnp.square(values - targets))
+        next_atoms = fixed.critics.target_atoms(next_values)
+        targets = soft_targets(batch.reward, batch.discount, next_atoms, next_bonus)
+        taken = steps.continuous, one_hot(steps.discrete, spec.branches)
+        values = networks.critics(now.for_critic, *taken)
+        value_loss = networks.critics.loss(values, targets)
 
-        x = jax.lax.stop_gradient(x)
-        action = networks.actor.sample(x, steps.mask, noise[1])
+        action = networks.actor.sample(now.for_actor, steps.mask, noise[1])
         bonus = jnp.sum(action.entropy * temperature, axis=-1)
-        policy_loss = actor_loss(fixed.critics(x, action.continuous, action.probs), bonus)
+        x = jax.lax.stop_gradient(now.for_critic)
+        policy_loss = actor_loss(fixed.critics.value(x, action.continuous, action.probs), bonus)
 
         entropy = jax.lax.stop_gradient(jnp.mean(action.entropy, axis=0))
         target_entropy = target_entropies(spec, steps.mask, settings)
@@ -210,7 +200,7 @@ def gradient_step(
             **cloned,
             "policy_loss": policy_loss,
             "value_loss": value_loss,
-            "value_mean": jnp.mean(values[..., 0]),
+            "value_mean": jnp.mean(values[:, :, 0]),
             "entropy": jnp.sum(entropy),
             **({"temperature": temperature[0]} if spec.continuous else {}),
             **({"discrete_temperature": temperature[1]} if spec.branches else {}),
@@ -232,10 +222,10 @@ class SACAgent(TDAgent[SACNetworks]):
         size, choices = spec.continuous, sum(spec.branches)
         widths = (trunk.width, *sac.hidden, 2 * size + choices)
         actor = SACActor(MLP(rng, widths, sac.activation, output_gain=0.01), spec)
-        widths = (trunk.width + size, *sac.hidden, sac.streams(spec) * (1 + choices))
-        first, second = (MLP(rng, widths, sac.activation, output_gain=0.1) for _ in range(2))
+        state_encoder, state_width = sac.new_state_encoder(spec, seed)
+        critics = sac.new_critics(rng, spec, trunk.width + state_width)
         log_temperature = np.full(2, np.log(sac.initial_temperature), np.float32)
-        networks = SACNetworks(trunk, actor, TwinCritics((first, second)), log_temperature)
+        networks = SACNetworks(trunk, actor, critics, log_temperature, state_encoder)
         super().__init__(sac, spec, seed, networks, target=networks.critics)
 
     def _replay(self, buffer: Buffer, context: Context, count: int) -> dict[str, Array]:
@@ -244,7 +234,8 @@ class SACAgent(TDAgent[SACNetworks]):
         noise = rng.standard_normal((count, 2, rows, self.spec.continuous), np.float32)
         inputs = SACBatch(batches, noise, self._sample_demos(count))
         outputs = self._train(gradient_step, inputs, context)
-        return outputs | self._train_reward_models(buffer.random_steps, context, count)
+        sample = functools.partial(buffer.random_steps, frames=self._frames)
+        return outputs | self._train_reward_models(sample, context, count)
 
     def _head(self) -> SACHead:
         return SACHead(self.state.weights.actor, np.array(self._is_untrained))
@@ -252,5 +243,5 @@ class SACAgent(TDAgent[SACNetworks]):
     def _values(self, x: jax.Array, mask: Array) -> jax.Array:
         """The soft value, which counts the entropy of later steps as reward."""
         networks = self.state.weights
-        action = networks.actor.sample(x, mask, noise=0.0)
-        return jnp.min(networks.critics(x, action.continuous, action.probs), axis=0)
+        action = networks.actor.sample(x[:, : networks.trunk.width], mask, noise=0.0)
+        return networks.critics.value(x, action.continuous, action.probs)

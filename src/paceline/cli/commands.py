@@ -44,6 +44,10 @@ def train_or_plan(
     pace: options.Pace = None,
     precision: options.Precision = None,
     env_args: options.EnvArgs = None,
+    wrappers: options.Wrappers = None,
+    frame_stack: options.FrameStack = None,
+    clip_rewards: options.ClipRewards = False,
+    obs_keys: options.ObsKeys = None,
     config: options.Config = None,
     sets: options.Sets = None,
     no_preset: options.NoPreset = False,
@@ -63,7 +67,7 @@ def train_or_plan(
     # Every other parameter is a setting of the same name.
     not_settings = "sets", "env_args", "no_preset", "config", "out", "resume", "force"
     flags = {key: x for key, x in context.params.items() if key not in not_settings}
-    flags |= {"demos": demos or None, "callbacks": callbacks or None}
+    flags |= {key: flags[key] or None for key in ("demos", "callbacks", "wrappers", "clip_rewards")}
     settings = options.settings(sets, env_args, preset=False if no_preset else None, **flags)
     if context.info_name == "plan":
         if out or resume or force:
@@ -83,6 +87,7 @@ def evaluate(
     seed: options.Seed = None,
     env: options.OtherEnv = None,
     env_args: options.EnvArgs = None,
+    wrappers: options.Wrappers = None,
     checkpoint: options.Checkpoint = "last",
     sample: options.Sample = False,
     max_steps: options.MaxSteps = None,
@@ -92,7 +97,9 @@ def evaluate(
 ) -> None:
     """Play whole episodes with a trained agent."""
     numbers = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
-    given = options.settings(None, env_args, step_timeout=step_timeout, **numbers)
+    given = options.settings(
+        None, env_args, step_timeout=step_timeout, wrappers=wrappers or None, **numbers
+    )
     result = paceline.evaluate(run, env, checkpoint=checkpoint, sample=sample, video=video, **given)
     text = (
         f"Return {number(result.return_mean)} +/- {number(result.return_std)} over "
@@ -114,6 +121,7 @@ def record(
     seed: options.Seed = None,
     env: options.OtherEnv = None,
     env_args: options.EnvArgs = None,
+    wrappers: options.Wrappers = None,
     checkpoint: options.Checkpoint = "last",
     sample: options.Sample = False,
     max_steps: options.MaxSteps = None,
@@ -123,7 +131,9 @@ def record(
 ) -> None:
     """Write a trained agent's play as an episode file, for --demos."""
     numbers = {"episodes": episodes, "seed": seed, "max_steps": max_steps}
-    given = options.settings(None, env_args, step_timeout=step_timeout, **numbers)
+    given = options.settings(
+        None, env_args, step_timeout=step_timeout, wrappers=wrappers or None, **numbers
+    )
     given |= {"checkpoint": checkpoint, "sample": sample, "policy": policy, "force": force}
     returns = (recorded := paceline.record(run, out, env, **given)).returns
     _print(
@@ -136,6 +146,7 @@ def record(
 def check(
     env: options.Env,
     env_args: options.EnvArgs = None,
+    wrappers: options.Wrappers = None,
     steps: Annotated[str | None, typer.Option(metavar="N", help="Stop after this many.")] = None,
     max_time: Annotated[str | None, typer.Option(metavar="TIME", help="20 s by default.")] = None,
     step_timeout: options.StepTimeout = None,
@@ -144,7 +155,7 @@ def check(
     """Play an env at random, and report what would spoil training. Exits with 1 if anything."""
     timeouts = {"step_timeout": step_timeout, "startup_timeout": startup_timeout}
     given = options.settings(None, env_args, steps=steps, max_time=max_time, **timeouts)
-    findings = paceline.check(env, **given)
+    findings = paceline.check(env, wrappers=wrappers or (), **given)
     _print(str(findings))
     raise typer.Exit(0 if findings.ok else 1)
 

@@ -19,7 +19,10 @@ _ENV_HELP = (
     "A Gymnasium id, module:callable, path/file.py:callable, vector:ENV, envpool:ID, gymnax:ID, "
     "jax:module:callable or unity:PATH."
 )
-_ALGOS = "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, dreamerv3, bc, or module:Class."
+_ALGOS = (
+    "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, td3, dreamerv3, bc, iql, or "
+    "module:Class."
+)
 
 _OPTIONAL_ENV_HELP = f"{_ENV_HELP} --config or --resume can supply it."
 
@@ -40,6 +43,13 @@ Precision = Annotated[
 EnvArgs = Annotated[
     list[str] | None, _text("An argument for the env. Repeatable.", "KEY=VALUE", "--env-arg")
 ]
+Wrappers = Annotated[
+    list[str] | None,
+    _text("A wrapper for the env, such as 'TimeLimit(500)'. Repeatable.", "NAME", "--wrapper"),
+]
+FrameStack = Annotated[str | None, _text("Show the agent this many of the latest frames.", "N")]
+ClipRewards = Annotated[bool, Option("--clip-rewards", help="Learn from rewards clipped at 1.")]
+ObsKeys = Annotated[str | None, _text("The keys of a Dict observation to read.", "KEY,KEY")]
 Config = Annotated[str | None, _text("A YAML settings file, such as a run's config.yaml.", "FILE")]
 Sets = Annotated[
     list[str] | None, _text("Any setting, such as lr=3e-4. Repeatable.", "KEY=VALUE", "--set")

@@ -13,7 +13,7 @@ from paceline.settings.base import SettingError
 _ONLY_ONLINE = (
     "warmup_steps replay_size epsilon exploration noise_steps envs envs_per_instance save_replay"
 )
-_NOT_IN_EVERY_CONFIG = {"actions_in_input_normalized", "envs_per_instance"}
+_NOT_IN_EVERY_CONFIG = {"actions_in_input_normalized", "envs_per_instance", "wrappers"}
 
 
 def is_offline(asked: Mapping[str, Any], kind: type[Algorithm]) -> bool:

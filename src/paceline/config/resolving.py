@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from paceline.agents.agent import Algorithm
-from paceline.config import demos, metric_names, policies, run_config
+from paceline.config import demos, metric_names, policies, presets, run_config
 from paceline.config.resuming import resumed
 from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
 from paceline.config.run_settings import RunSettings
 from paceline.envs.source import EnvSource
-from paceline.errors import InputError, suggestion
+from paceline.errors import InputError
 from paceline.runs.folder import HAND_WRITTEN, RunFolder, StrPath, check_version
 from paceline.settings import text
 from paceline.settings.base import SettingError, refuse_search_range
@@ -24,7 +24,6 @@ from paceline.settings.schedule import Schedule
 from paceline.settings.stored import storable
 from paceline.workers import system
 
-_PRESETS = Path(__file__).parent / "presets"
 _OFFLINE_EVALUATIONS = 5
 
 
@@ -65,8 +64,24 @@ def resolve(
     rules = run_config.mapping_rules_in(resolved.to_config())
     size = _instance_size(resolved.source, resolved.envs, resolved.settings.envs_per_instance)
     source = replace(resolved.source, mapping_rules=rules, instance_size=size)
+    source = source.with_wrappers(resolved.settings.wrappers)
+    if any(algorithm.needs_env_state for algorithm in resolved.learning_algorithms):
+        source = source.with_state()
+    _require_room_for_goal_env(resolved)
     warnings = *resolved.warnings, *_outgrown_schedules(resolved, stored or values)
     return replace(resolved, source=source, warnings=warnings)
+
+
+def _require_room_for_goal_env(config: RunConfig) -> None:
+    settings = config.settings
+    if not any(algorithm.needs_goal_env for algorithm in config.learning_algorithms):
+        return
+    if not config.source.name:
+        raise SettingError("her needs an env, for its compute_reward. Name one.", "her")
+    needed = (0 if settings.offline else config.envs) + (settings.eval_every is not None) + 1
+    if needed > (settings.max_instances or needed):
+        message = f"her calls compute_reward in an env of its own, so this run needs {needed}."
+        raise SettingError(f"{message} Raise max_instances.", "max_instances")
 
 
 def _instance_size(source: EnvSource, envs: int, asked: int | None) -> int:
@@ -122,8 +137,9 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
         raise SettingError("This env has its own teams. Remove teams.", "teams")
     if settings.env_params:
         source.require_env_params()
+    preset = presets.find(settings, source.name, kind)
+    source = replace(source, kwargs={**preset.pop("env_kwargs", {}), **source.kwargs})
     settings = settings.model_copy(update={"env_kwargs": storable(dict(source.kwargs))})
-    preset = _preset(settings.preset, source.name, kind)
     chosen = {key for key, value in asked.items() if value is not None}
     chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()
     preset = {key: value for key, value in preset.items() if key not in chosen}
@@ -161,13 +177,3 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
             own[name] = replace(policy, algorithm=resolved)
     algorithm = algorithm.resolved(length, tuned)
     return demos.checked(RunConfig(source, algorithm, RunSettings(**run), own, (*preset,)), asked)
-
-
-def _preset(wanted: bool | str, env_name: str, kind: type[Algorithm]) -> dict[str, Any]:
-    """The preset for this env, or else the one that `wanted` names."""
-    path = _PRESETS / f"{kind.name}.yaml"
-    known = text.read_file(path).values if wanted and kind.is_built_in() and path.exists() else {}
-    if isinstance(wanted, str) and wanted not in known:
-        hint = suggestion(wanted, known) if known else "Leave it out."
-        raise SettingError(f"{kind.name} has no preset {wanted!r}. {hint}", "preset")
-    return dict(known.get(env_name if wanted is True else str(wanted), {}))

@@ -1,7 +1,7 @@
 """The config of a resumed run: the stored one, with only those changes that a resume allows."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline.agents.agent import Algorithm
@@ -15,6 +15,7 @@ from paceline.settings import stored as stored_values
 from paceline.settings.base import SettingError
 from paceline.settings.names import UNSTORED
 from paceline.settings.schedule import Schedule
+from paceline.settings.wrappers import Wrapper
 from paceline.workers import system
 
 
@@ -54,6 +55,8 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
         changes["actions_in_input_normalized"] = False  # It reads the files as before.
     if "demos" in asked and len(wanted.demos) == len(stored["demos"]):  # They may have moved.
         changes["demos"] = wanted.demos
+    if _are_same_wrappers(wanted.wrappers, stored.get("wrappers", ())):
+        changes["wrappers"] = wanted.wrappers  # As objects, or from a file that has moved.
     changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
     lost = [part.name for part in wanted.callbacks if part.is_lost]
     warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
@@ -149,6 +152,14 @@ def _require_same_env_kwargs(
         if sorted(before) != sorted(after):
             warning = f"The env's argument {key} differs from the one that the run began with."
             warnings.append(warning)
+
+
+def _are_same_wrappers(given: Sequence[Wrapper], stored: Sequence[str]) -> bool:
+    def is_same(name: str, other: str) -> bool:
+        (name, _, arguments), (other, _, others) = name.partition("("), other.partition("(")
+        return names.may_be_same(name, other) and arguments == others
+
+    return len(given) == len(stored) and all(map(is_same, (x.name for x in given), stored))
 
 
 def _require_same(key: str, stored: Any, wanted: Any) -> None:

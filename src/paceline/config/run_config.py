@@ -50,6 +50,11 @@ class RunConfig:
         learning = [x.algorithm.name for x in self.policies.values() if not x.role.frozen]
         return "+".join(dict.fromkeys(learning)) or self.algorithm.name
 
+    @property
+    def learning_algorithms(self) -> list[Algorithm]:
+        own = [x.algorithm for x in self.policies.values() if not x.role.frozen]
+        return [self.algorithm, *own]
+
     def policy(self, name: str) -> PolicyConfig:
         return self.policies.get(name) or PolicyConfig(Role(agents=(name,)), self.algorithm)
 
@@ -78,6 +83,7 @@ class RunConfig:
         """The contents of config.yaml."""
         settings = dict(self.settings)
         settings["callbacks"] = [part.name for part in self.settings.callbacks]
+        settings["wrappers"] = [wrapper.name for wrapper in self.settings.wrappers]
         settings["env_params"] = parameters_to_config(self.settings.env_params)
         settings["demos"] = list(self.settings.demos)
         settings["teams"] = [list(team) for team in self.settings.teams]

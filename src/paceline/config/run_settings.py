@@ -12,6 +12,7 @@ from paceline.config.stop_conditions import read_conditions
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.parts import RequiredPart
 from paceline.settings.values import Count, Real, Seconds, Share, Whole
+from paceline.settings.wrappers import Wrappers
 from paceline.workers.faults import Limits
 
 _AnyCase = BeforeValidator(lambda text: str(text).strip().lower())
@@ -69,6 +70,8 @@ class RunSettings(Settings):
 
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the env."""
+    wrappers: Wrappers = ()
+    """Applied in order to each env, such as `[TimeLimit(500), my_package:MyWrapper]`."""
     env_params: Annotated[dict[str, tuple[Lesson, ...]], PlainValidator(read_parameters)] = {}  # noqa: RUF012
     """Values for `reset(options=...)`: constants, distributions, or a curriculum of lessons."""
     steps: Count | None = None

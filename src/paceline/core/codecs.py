@@ -22,9 +22,11 @@ class ObservationCodec:
     """Flattens observations and masks, and refuses those that contradict the declared spaces."""
 
     def __init__(self, spec: Spec) -> None:
-        paths = spec.observations.leaves()
-        self._readers = [_reader(leaf_name(path), path, leaf) for path, leaf in paths]
-        self._dtypes = {name: spec.row_dtype[name].base for name in spec.inputs}
+        leaves = {leaf_name(path): (path, leaf) for path, leaf in spec.observations.leaves()}
+        self._readers = [_reader(name, *leaf) for name, leaf in leaves.items()]
+        self._dtypes = {name: spec.row_dtype[name].base for name in leaves}
+        state = spec.state.leaves() if spec.state else ()
+        self._state_readers = [_reader(leaf_name(path, "state"), path, x) for path, x in state]
         self._actions = spec.actions
         self._branch_starts = spec.branch_starts
         self._all_allowed = np.ones(sum(spec.branches), np.bool_)
@@ -37,6 +39,10 @@ class ObservationCodec:
     def encode(self, obs: Any) -> list[Array]:
         """The arrays of `obs` in the order of `Spec.inputs`. They may alias `obs`."""
         return [read(obs) for read in self._readers]
+
+    def encode_state(self, state: Any) -> list[Array]:
+        """The rest of `Spec.inputs`, from the env's `state()`."""
+        return [read(state) for read in self._state_readers]
 
     def encode_batch(self, obs: Any, count: int) -> list[Array]:
         """`encode`, where every array has a first axis of `count` envs."""
@@ -232,7 +238,8 @@ def action_name(path: Path) -> str:
 def _reader(name: str, path: Path, leaf: Space) -> Callable[..., Array]:
     """A function that finds one array in an observation or an action, and checks it."""
     limits = _whole_number_limits(leaf)
-    space = "observation_space" if name.startswith("obs") else "action_space"
+    root = name.partition(".")[0]
+    space = "observation_space" if root == "obs" else f"{root}_space"
 
     def read(obs: Any, count: int = 0) -> Array:
         shape = (count, *leaf.shape) if count else leaf.shape

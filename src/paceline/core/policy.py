@@ -22,7 +22,20 @@ class Decision(NamedTuple):
     log_prob: Any = 0
     """[N]"""
     memory: Any = 0
-    """[N, agent.memory]"""
+    """[N, agent.state_size.total]"""
+
+
+class StateSize(NamedTuple):
+    """The widths of the two parts of the state that a policy carries from step to step."""
+
+    history: int = 0
+    """Earlier observations, for `frame_stack`. Replay has their rows, so it stores none of this."""
+    memory: int = 0
+    """The recurrent state, which follows the history, and is stored beside each row."""
+
+    @property
+    def total(self) -> int:
+        return self.history + self.memory
 
 
 class Policy(Protocol):

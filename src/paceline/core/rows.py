@@ -94,14 +94,40 @@ def settle_masks(rows: Records, spec: Spec) -> None:
     rows["mask"][is_stuck] = True
 
 
+def input_names(rows: Records) -> list[str]:
+    return [name for name in rows.dtype.names or () if name.startswith("obs")]
+
+
 def observations(rows: Records) -> Observations:
     """Contiguous copies, which compiled code takes more quickly than views."""
-    return {name: rows[name].copy() for name in rows.dtype.names or () if name.startswith("obs")}
+    return {name: rows[name].copy() for name in input_names(rows)}
 
 
 def join(parts: Sequence[Records]) -> Records:
     """Concatenate into a read-only array. `np.concatenate` is far slower for small records."""
     return np.frombuffer(b"".join([part.tobytes() for part in parts]), parts[0].dtype)
+
+
+def rows_for(spec: Spec, rows: Records) -> Records:
+    """`rows` with just the inputs of `spec`. Any that they lack are zeros."""
+    if rows.dtype == spec.row_dtype:
+        return rows
+    own = np.zeros(len(rows), spec.row_dtype)
+    for name in {*(own.dtype.names or ())} & {*(rows.dtype.names or ())}:
+        own[name] = rows[name]
+    return own
+
+
+def without_history(segment: Segment, spec: Spec, history: int) -> Segment:
+    """Drop the first `history` columns of each decision's state. See `policy.StateSize`."""
+    if not history:
+        return segment
+    decisions, memory = segment.decisions, segment.decisions["memory"][:, history:]
+    stored = np.empty(len(decisions), spec.decision_dtype(memory.shape[1]))
+    for name in "action", "log_prob", "round":
+        stored[name] = decisions[name]
+    stored["memory"] = memory
+    return Segment(segment.rows, stored)
 
 
 def columns(records: Array, prefix: str) -> Iterator[tuple[str, Array]]:

@@ -1,9 +1,9 @@
 """Gymnasium's spaces as plain values that can be compared, hashed and stored as JSON."""
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Literal, cast, get_args
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import numpy as np
 
@@ -14,7 +14,20 @@ Path = tuple[str | int, ...]
 
 
 _USUAL_MAX_LENGTH = 32
+_TEXT_SPACES = {"Text", "MissionSpace"}  # Gymnasium's, and MiniGrid's.
 _AS_GOOD_AS_INFINITE = 1e30  # Envs often write float32's largest value to mean "no bound".
+
+
+class UnreadKey(NamedTuple):
+    """A key of a Dict observation whose space no network can read."""
+
+    key: str
+    space: str
+    is_text: bool
+
+
+class UnsupportedSpace(InputError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -27,6 +40,10 @@ class Space:
     low: tuple[float, ...] = ()
     high: tuple[float, ...] = ()
     children: tuple[tuple[str | int, "Space"], ...] = ()
+    frames: int = 1
+    """If above 1, the first axis is a stack of this many successive observations."""
+    unread: tuple[UnreadKey, ...] = field(default=(), compare=False)
+    """The keys that are left out of `children`, at any depth."""
 
     @property
     def size(self) -> int:
@@ -46,6 +63,22 @@ class Space:
             yield path, self
         for key, child in self.children:
             yield from child.leaves((*path, key))
+
+    def filtered(self, keep: Callable[[Path], bool], path: Path = ()) -> "Space | None":
+        """With only the leaves whose path `keep` accepts. None if there are none."""
+        if not self.children:
+            return self if keep(path) else None
+        kept = ((key, child.filtered(keep, (*path, key))) for key, child in self.children)
+        children = tuple((key, child) for key, child in kept if child is not None)
+        return Space(self.kind, children=children) if children else None
+
+    def stacked(self, frames: int) -> "Space":
+        """Each leaf with a new first axis of `frames`."""
+        if self.children:
+            return replace(self, children=tuple((k, x.stacked(frames)) for k, x in self.children))
+        kind: Kind = "MultiDiscrete" if self.is_categorical else self.kind
+        shape, bounds = (frames, *self.shape), (self.low * frames, self.high * frames)
+        return Space(kind, shape, self.dtype, *bounds, frames=frames)
 
     def assemble(self, leaves: Iterator[Any]) -> Any:
         """Put values, in the order of `leaves()`, back into dicts and tuples."""
@@ -109,10 +142,12 @@ def describe(space: Any, role: Literal["observation", "action"]) -> Space:
         return Space(kind, padded, "float32")
     if kind is None or kind == "Sequence":
         hint = " Observations may also be a Sequence of a Box." if role == "observation" else ""
-        raise InputError(
+        raise UnsupportedSpace(
             f"The {role} space {space!r} is not supported. Use Box, Discrete, MultiDiscrete "
             f"or MultiBinary from gymnasium.spaces, alone or inside a Dict or Tuple.{hint}"
         )
+    if kind == "Dict" and role == "observation" and space.spaces:
+        return _describe_observation_keys(space)
     if kind in ("Dict", "Tuple"):
         items = space.spaces.items() if kind == "Dict" else enumerate(space.spaces)
         described = Space(kind, children=tuple((k, describe(v, role)) for k, v in items))
@@ -124,6 +159,22 @@ def describe(space: Any, role: Literal["observation", "action"]) -> Space:
     if is_empty:
         raise InputError(f"The {role} space {space!r} is empty. Give it at least one element.")
     return described
+
+
+def _describe_observation_keys(space: Any) -> Space:
+    """Unsupported keys are set aside. The agent's settings decide whether it can do without."""
+    children, unread, errors = [], [], []
+    for key, child in space.spaces.items():
+        try:
+            children.append((key, described := describe(child, "observation")))
+            unread += [x._replace(key=f"{key}.{x.key}") for x in described.unread]
+        except UnsupportedSpace as error:
+            kinds = [cls.__name__ for cls in type(child).__mro__]
+            unread.append(UnreadKey(str(key), kinds[0], not _TEXT_SPACES.isdisjoint(kinds)))
+            errors.append(error)
+    if not children:
+        raise errors[0]
+    return Space("Dict", children=tuple(children), unread=tuple(unread))
 
 
 def _bounds(space: Any, kind: Kind, role: str) -> tuple[tuple[float, ...], tuple[float, ...]]:

@@ -1,21 +1,22 @@
 """The observation and action spaces of one kind of agent, and the record layouts that follow."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
 
 from paceline.core.spaces import Path, Space, describe
-from paceline.errors import InputError
+from paceline.errors import InputError, suggestion
 
 _COUNTS = "max_agents", "streams", "max_group"
 _IMPLIED_FORMS = {False: "plain", True: "unity"}  # What the stored key "open_ended" stands for.
 
 
-def leaf_name(path: Path) -> str:
+def leaf_name(path: Path, root: str = "obs") -> str:
     """The name of one array of an observation: "obs", "obs.position", "obs.0"."""
-    return ".".join(["obs", *map(str, path)])
+    return ".".join([root, *map(str, path)])
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,10 @@ class Spec:
     """`max_agents` is only a generous limit, so most slots are empty. Stored as "open_ended"."""
     export_form: str = "plain"
     """The form of ONNX file that the env's engine runs, and so the default for `export`."""
+    state: Space | None = None
+    """The space of the env's `state()`, if rows hold that for a critic."""
+    is_partial: bool = False
+    """`observations` has only some of the env's keys."""
 
     @classmethod
     def from_spaces(cls, observation_space: Any, action_space: Any, max_agents: int = 1) -> "Spec":
@@ -48,13 +53,54 @@ class Spec:
         return cls(*spaces, int(max_agents))
 
     def has_spaces_of(self, other: "Spec") -> bool:
-        """Whether a policy for one fits the other, whatever their numbers of agents."""
-        return self.observations.is_like(other.observations) and self.actions.is_like(other.actions)
+        """Whether a policy for this one fits `other`, whatever their numbers of agents."""
+        observations = self.own_part_of(other.observations)
+        return self.observations.is_like(observations) and self.actions.is_like(other.actions)
+
+    def own_part_of(self, observations: Space) -> Space:
+        """`observations`, without the keys that a partial spec does not have."""
+        part = observations.filtered(lambda path: leaf_name(path) in self.inputs)
+        return part if part and self.is_partial else observations
+
+    def with_inputs(self, names: Collection[str]) -> "Spec":
+        """With only these arrays of the observation, of which there must be at least one."""
+        observations = self.observations.filtered(lambda path: leaf_name(path) in names)
+        assert observations is not None
+        return replace(self, observations=observations, is_partial=True)
+
+    def inputs_under(self, keys: Collection[str], setting: str) -> set[str]:
+        """The names of the arrays under these keys, such as "image" or "arm.position"."""
+        paths = [path for path, _ in self.observations.leaves()]
+        by_key: dict[str, set[str]] = {}
+        for path in paths:
+            for depth in range(1, len(path) + 1):
+                by_key.setdefault(".".join(map(str, path[:depth])), set()).add(leaf_name(path))
+        for key in (key for key in keys if key not in by_key):
+            if not by_key:
+                problem = f"the observation, {self.observations}, has no keys"
+                raise InputError(f"{setting} names {key!r}, and {problem}. Leave it out.")
+            is_unread = any(key == x.key for x in self.observations.unread)
+            problem = "no network can read" if is_unread else "the observation does not have"
+            raise InputError(f"{setting} names {key!r}, which {problem}. {suggestion(key, by_key)}")
+        return {name for key in keys for name in by_key[key]}
+
+    def stacked(self, frames: int) -> "Spec":
+        """With a first axis of `frames` on every input."""
+        if frames == 1:
+            return self
+        state = self.state and self.state.stacked(frames)
+        return replace(self, observations=self.observations.stacked(frames), state=state)
+
+    @cached_property
+    def frames(self) -> int:
+        return next(iter(self.inputs.values())).frames
 
     @cached_property
     def inputs(self) -> dict[str, Space]:
-        """The arrays of an observation, by name."""
-        return {leaf_name(path): leaf for path, leaf in self.observations.leaves()}
+        """The arrays of an observation, and then those of any `state`, by name."""
+        inputs = {leaf_name(path): leaf for path, leaf in self.observations.leaves()}
+        state = self.state.leaves() if self.state else ()
+        return inputs | {leaf_name(path, "obs_state"): leaf for path, leaf in state}
 
     @cached_property
     def continuous(self) -> int:
@@ -100,6 +146,10 @@ class Spec:
         own["open_ended"] = self.has_sparse_slots
         if self.export_form != _IMPLIED_FORMS[self.has_sparse_slots]:
             own["export_form"] = self.export_form
+        if self.state:
+            own["state"] = self.state.to_json()
+        if self.is_partial:
+            own["is_partial"] = True
         return data | own
 
     @classmethod
@@ -107,7 +157,9 @@ class Spec:
         spaces = Space.from_json(data["observations"]), Space.from_json(data["actions"])
         counts, is_sparse = {key: data[key] for key in _COUNTS}, bool(data["open_ended"])
         form = data.get("export_form", _IMPLIED_FORMS[is_sparse])
-        return cls(*spaces, **counts, has_sparse_slots=is_sparse, export_form=form)
+        spec = cls(*spaces, **counts, has_sparse_slots=is_sparse, export_form=form)
+        state = Space.from_json(data["state"]) if "state" in data else None
+        return replace(spec, state=state, is_partial=bool(data.get("is_partial")))
 
     def __str__(self) -> str:
         return f"observations {self.observations} and actions {self.actions}"

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.core.specs import Spec
-from paceline.datasets import native, rllib
+from paceline.datasets import minari, native, rllib
 from paceline.datasets.options import ReadOptions
 from paceline.errors import InputError, refusing_os_errors, require_extra
 from paceline.replay import recording
@@ -18,7 +18,7 @@ from paceline.replay.recording import Recording
 PathLike = str | os.PathLike[str]
 _SUFFIXES = ".episodes", ".demo", ".json", ".jsonl"
 _UNSUPPORTED = {b"PK\3\4": "a zip archive", b"\x1f\x8b": "compressed by gzip", b"PAR1": "Parquet"}
-_KINDS = "Give a file from 'paceline record', a Unity .demo file or RLlib's JSON."
+_KINDS = "Give a file from 'paceline record', a Unity .demo, RLlib's JSON or Minari's data."
 
 
 def read_episodes(
@@ -88,6 +88,8 @@ def _reading(path: Path) -> Any:
 def _files(path: Path) -> list[Path]:
     """Other files in a folder, such as Unity's .meta files, are skipped."""
     with _reading(path):
+        if folder := minari.data_folder(path):
+            return [folder]
         if not path.is_dir():
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(f"{path} is not a plain file. {_KINDS}")
@@ -122,6 +124,8 @@ def _first_bytes(path: Path) -> bytes:
 
 
 def _reader(path: Path) -> Callable[..., Any]:
+    if path.is_dir():
+        return minari.read
     start, suffix = _first_bytes(path), path.suffix.lower()
     if path.stat().st_size > recording.MAX_BYTES:
         raise recording.too_large(str(path))

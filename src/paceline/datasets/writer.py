@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from paceline.core.policy import Decision
+from paceline.core.policy import Decision, StateSize
 from paceline.core.rows import Records, Status
 from paceline.core.specs import Spec
 from paceline.datasets import native
@@ -55,7 +55,7 @@ class EpisodeWriter(Adder):
     def _on_step(self) -> None:
         if not self._finalizer.alive:
             raise InputError("This EpisodeWriter is closed. Open another, with another name.")
-        batch = self._staging.take(self._file.spec, 0, lambda *step: Decision(*step[-2:]))
+        batch = self._staging.take(self._file.spec, StateSize(), lambda *step: Decision(*step[-2:]))
         rows, decisions = batch.segment
         self._file.add(rows, decisions["action"], batch.masks[0] if batch.has_mask[0] else None)
 

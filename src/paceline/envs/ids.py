@@ -1,11 +1,14 @@
 """Finds what an ENV string names: a Gymnasium id, module:callable or path/file.py:callable."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+import re
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from paceline.envs import global_random, registry
-from paceline.errors import InputError, nearest, require_extra
+from paceline.errors import InputError, is_installed, nearest, pip_command
 from paceline.settings import names
 
 FORMS = (
@@ -13,8 +16,46 @@ FORMS = (
     f"{' '.join(registry.SOURCES)} before it."
 )
 
-_PACKAGES = {"ALE/": ("ale_py", "atari")}
-"""By the start of an id: the module that registers it, and the extra that installs that."""
+
+class Family(NamedTuple):
+    """A well-known package of envs, which registers its ids when it is imported."""
+
+    ids: str
+    """A regular expression for the start of an id."""
+    module: str
+    requirements: str
+    prepare: Callable[[Container[str]], None] = lambda known: None
+    """Called before each env is made, with the ids that are registered."""
+
+
+def _register_minatar(known: Container[str]) -> None:
+    if "MinAtar/Breakout-v1" not in known:
+        names.locate("minatar.gym:register_envs")()
+
+
+def _mend_mujoco_joint_types(known: Container[str]) -> None:
+    """Gymnasium-Robotics 1.4 needs a joint type to equal its NumPy integer. MuJoCo 4's does not."""
+    kind = names.locate("mujoco:mjtJoint")
+    if np.int32(kind.mjJNT_SLIDE.value) not in (kind.mjJNT_SLIDE,):
+        kind.__eq__ = lambda self, other: self.value == getattr(other, "value", other)
+
+
+_FAMILIES = (
+    Family(r"ALE/|\w+(NoFrameskip|Deterministic)-v", "ale_py", "ale-py opencv-python-headless"),
+    Family("MiniGrid-|BabyAI-", "minigrid", "minigrid"),
+    Family("MinAtar/", "minatar", "minatar", _register_minatar),
+    Family(
+        "Fetch|Hand(Reach|Manipulate)|(Ant|Point)Maze_|AdroitHand|FrankaKitchen",
+        "gymnasium_robotics",
+        "gymnasium-robotics",
+        _mend_mujoco_joint_types,
+    ),
+    Family(
+        "(highway|merge|roundabout|parking|intersection|racetrack|exit|two-way|u-turn|lane)-",
+        "highway_env",
+        "highway-env",
+    ),
+)
 
 
 def find(target: Any, make_by_id: Callable[..., Any]) -> Any:
@@ -38,10 +79,7 @@ def make_registered(make: Callable[[str], Any], env_id: str) -> Any:
 
     try:
         with global_random.fixed_state():
-            for start, (module, extra) in _PACKAGES.items():
-                if env_id.startswith(start) and env_id not in gymnasium.registry:
-                    require_extra(extra, module)
-                    names.import_place(module)
+            _register_family(env_id, gymnasium.registry)
             entry_point = getattr(gymnasium.registry.get(env_id), "entry_point", None)
             if isinstance(entry_point, str):
                 gymnasium.envs.registration.load_env_creator(entry_point)
@@ -56,3 +94,17 @@ def make_registered(make: Callable[[str], Any], env_id: str) -> Any:
         match = nearest(env_id, gymnasium.registry)
         hint = f"Did you mean {match!r}?" if match else FORMS
         raise InputError(f"There is no Gymnasium env {env_id!r}. {hint}") from None
+
+
+def _register_family(env_id: str, known: Container[str]) -> None:
+    """Import the package that has this id. If the id does not say which, try each one installed."""
+    named = [family for family in _FAMILIES if re.match(family.ids, env_id)]
+    for family in named or _FAMILIES:
+        is_unknown = env_id not in known
+        if is_installed(family.module) and (named or is_unknown):
+            if is_unknown:  # Else the import might replace the user's own env of that name.
+                names.import_place(family.module)
+            family.prepare(known)
+        elif named and is_unknown:
+            command = pip_command(family.requirements.split())
+            raise InputError(f"{env_id} needs a package that is not installed. {command}")

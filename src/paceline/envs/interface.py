@@ -40,6 +40,7 @@ class StepWriter(Protocol):
         group: int = 0,
         team: int = 0,
         group_reward: float = 0.0,
+        state: Any = None,
     ) -> None:
         """Add a row (see `core.rows`) for an agent that needs an action or has just ended."""
 
@@ -58,6 +59,15 @@ class StepWriter(Protocol):
 
     def send_to_trainer(self, message: Any) -> None:
         """`message` must be picklable. Only the last of each round arrives."""
+
+
+class NullWriter:
+    """A `StepWriter` that keeps nothing."""
+
+    def _drop(self, *values: Any, **more: Any) -> None:
+        pass
+
+    add = add_batch = record = send_to_trainer = _drop
 
 
 class Simulator(ABC):
@@ -79,6 +89,8 @@ class Simulator(ABC):
     """Whether `reset` with the same seed repeats an episode."""
     is_dense = False
     """Each env has one agent, which acts in every round. In-worker rollouts need that."""
+    wrapped: Any = None
+    """The user's own env object, if there is one."""
     hint: str = ""
     """A line to show the user, about a faster form of this env."""
 

@@ -32,6 +32,8 @@ class Capabilities(NamedTuple):
     """One instance steps many envs, and resets each by itself, so `env_params` cannot reach it."""
     is_compiled: bool = False
     """It is a `jax_envs.source.JaxSource`, whose steps can be compiled with the policy."""
+    takes_wrappers: bool = True
+    """The env is a Python object that the `wrappers` setting can wrap."""
     video_refusal: str = ""
     """The message for `--video`, if it cannot render one."""
 

@@ -6,17 +6,19 @@ it is opened, so an import that hangs or crashes is supervised like any other ca
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Self
 
 from paceline.envs import ids, instances, pettingzoo, registry
 from paceline.envs.gymnasium import GymEnv, refuse_vector_env, rejects_argument
 from paceline.envs.interface import Simulator, SimulatorWrapper, StartInfo
 from paceline.envs.policy_mapping import MappingRules
+from paceline.envs.state import StateWrapper
 from paceline.envs.validation import ValidationWrapper
 from paceline.errors import InputError
 from paceline.settings import names
 from paceline.settings.names import UNSTORED
+from paceline.settings.wrappers import Wrapper, wrap
 
 
 class UnknownEnvArgument(InputError):
@@ -44,6 +46,9 @@ class EnvSource:
     instance_size: int = 1
     """How many envs one simulator instance covers; the last may have fewer. The result depends
     on it, so it must follow from the settings and never from `workers`."""
+    wrappers: tuple[Wrapper, ...] = ()
+    gives_state: bool = False
+    """Whether each row also holds the env's `state()`."""
 
     capabilities: ClassVar = registry.Capabilities()
 
@@ -96,11 +101,34 @@ class EnvSource:
         """For an env that runs beside training's, and so must not take their ports or files."""
         return self
 
+    def with_wrappers(self, wrappers: tuple[Wrapper, ...]) -> Self:
+        if wrappers and not self.target:
+            raise InputError("wrappers apply to an env, and this run has none. Leave them out.")
+        if wrappers and not self.capabilities.takes_wrappers:
+            raise InputError(
+                f"{self.name} is not a Gymnasium env, so it takes no wrappers. frame_stack, "
+                "clip_rewards and obs_keys work with any env."
+            )
+        return replace(self, wrappers=wrappers)
+
+    def with_state(self) -> Self:
+        if self.capabilities.is_batched or self.capabilities.is_external:
+            raise InputError(
+                f"{self.name} has no state() for critic_state=true. Put the state in the "
+                "observation, and give its key as critic_state."
+            )
+        return replace(self, gives_state=True)
+
     def open(self, start: StartInfo = StartInfo()) -> Simulator:  # noqa: B008
+        simulator = self._simulator(start)
+        return StateWrapper(simulator) if self.gives_state else simulator
+
+    def _simulator(self, start: StartInfo) -> Simulator:
         make = ids.find(self.target, _make_registered)
         if isinstance(self.target, str):  # It may name a module, or an env that exists.
             make = self._plain(make).target
         made = make(start.envs.start) if isinstance(make, Numbered) else self.call(make)
+        made = wrap(made, self.wrappers)
         is_simulator = isinstance(made, Simulator)
         if not is_simulator and pettingzoo.is_zoo_env(made):
             return pettingzoo.adapt(made, self.mapping_rules)
@@ -111,7 +139,8 @@ class EnvSource:
             return ValidationWrapper(made)
         self._refuse_other_kind(made)
         env, spec = GymEnv(made), getattr(made, "spec", None)
-        if getattr(spec, "vector_entry_point", None) and getattr(spec, "id", "") == self.target:
+        is_plain = getattr(spec, "id", "") == self.target and not self.wrappers
+        if is_plain and getattr(spec, "vector_entry_point", None):
             env.hint = f"{self.target} also has a vector env, for many envs: vector:{self.target}."
         return env
 
@@ -152,6 +181,8 @@ class EnvSource:
         try:
             inspect.signature(make).bind(*args, **more, **self.kwargs)
         except TypeError as mismatch:
+            if "num_envs" in inspect.signature(make).parameters and not (args or more):
+                fix = "For a vector env, give pl.Vectorized(make) or vector:module:make."
             raise InputError(f"Cannot call {self.name}: {mismatch}. {fix}") from None
         except ValueError:
             return  # It has no signature to check.

@@ -17,7 +17,7 @@ class ValidationWrapper(SimulatorWrapper):
         if not (isinstance(specs, dict) and {type(x) for x in specs.values()} == {Spec}):
             raise InputError('Set self.specs in the constructor: {"name": Spec.from_spaces(...)}.')
         super().__init__(inner)
-        self.wrapped: Any = inner
+        self.wrapped = inner
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
         self._running: set[tuple[str, int]] = set()

@@ -43,7 +43,7 @@ class BatchedEnv:
             if getattr(env, name, None) is None:
                 raise InputError(f"{type(env).__name__} has no {name}. Set a Gymnasium space.")
         self.spec = Spec.from_spaces(env.observation_space, env.action_space)
-        self.count, self.episode_limit, self._env = count, env.max_episode_steps, env
+        self.count, self.episode_limit, self.single = count, env.max_episode_steps, env
         # `step` often widens a type, as when a counter starts as 0 and then has 0.1 added.
         key, actions = jax.eval_shape(jax.random.key, 0), self.blank_actions()
         self._types = jax.eval_shape(self._reset_each, key)
@@ -88,7 +88,7 @@ class BatchedEnv:
 
     def _reset_each(self, key: jax.Array) -> EnvStates:
         def reset_one(key: jax.Array) -> tuple[Any, Seen]:
-            state, obs = _unpacked(self._env.reset(key), "reset", "state, observation")
+            state, obs = _unpacked(self.single.reset(key), "reset", "state, observation")
             return state, self._seen(obs)
 
         state, seen = jax.vmap(reset_one)(jax.random.split(key, self.count))
@@ -96,7 +96,7 @@ class BatchedEnv:
 
     def _step_one(self, key: jax.Array, state: Any, action: Any) -> tuple[Any, ...]:
         wanted = "state, observation, reward, terminated, truncated, info"
-        state, obs, *numbers, info = _unpacked(self._env.step(key, state, action), "step", wanted)
+        state, obs, *numbers, info = _unpacked(self.single.step(key, state, action), "step", wanted)
         names = "reward", "terminated", "truncated"
         reward, terminated, truncated = map(_shaped, names, numbers, [()] * 3)
         seen, reward = self._seen(obs), reward.astype(jnp.float32)

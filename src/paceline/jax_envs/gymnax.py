@@ -37,6 +37,7 @@ class GymnaxEnv(JaxEnv):
     def __init__(self, env: Any, params: Any) -> None:
         if not hasattr(env, "is_truncated"):  # Older ones report a time limit as a termination.
             raise InputError(f"This needs gymnax 1.1 or later. {install_command('gymnax')}")
+        _refuse_overrides(env)
         self._env, self._params = env, params
         self.max_episode_steps = getattr(params, "max_steps_in_episode", None)
         self.action_space = _converted(env.action_space(params))
@@ -51,6 +52,21 @@ class GymnaxEnv(JaxEnv):
     def step(self, key: Any, state: Any, action: Any) -> tuple[Any, ...]:
         obs, state, reward, terminated, info = self._env.step_env(key, state, action, self._params)
         return state, obs, reward, terminated, self._env.is_truncated(state, self._params), info
+
+
+def _refuse_overrides(env: Any) -> None:
+    """Paceline resets envs itself, so it calls `reset_env` and `step_env`, and not these."""
+    from gymnax.environments.environment import Environment
+
+    while env is not None:
+        for name in "reset", "step":
+            usual = getattr(Environment, name)
+            if getattr(type(env), name, usual) is not usual:
+                raise InputError(
+                    f"{type(env).__name__} overrides {name}, which Paceline would not call. "
+                    f"Override {name}_env in its place, or write the env as a pl.JaxEnv."
+                )
+        env = vars(env).get("_env")
 
 
 def _make_registered(env_id: str, /, **kwargs: Any) -> Any:

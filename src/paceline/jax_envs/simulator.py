@@ -21,6 +21,7 @@ class JaxSimulator(Simulator):
 
     def __init__(self, env: BatchedEnv) -> None:
         self._env, self.specs, self.episode_limit = env, {BEHAVIOUR: env.spec}, env.episode_limit
+        self.wrapped = env.single
 
         def step(key: jax.Array, *inputs: Any) -> tuple[Any, ...]:
             key, own = jax.random.split(key)

@@ -21,7 +21,9 @@ from paceline.nets import runtime
 class JaxSource(BatchedSource):
     prefix = JaxEnv.env_prefix
     capabilities = BatchedSource.capabilities._replace(
-        is_compiled=True, video_refusal="A JAX env has no render method, so leave out --video."
+        is_compiled=True,
+        takes_wrappers=False,
+        video_refusal="A JAX env has no render method, so leave out --video.",
     )
 
     @classmethod

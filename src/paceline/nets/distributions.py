@@ -115,8 +115,8 @@ def squashed_normal(
 
 
 def pick(values: jax.Array, index: jax.Array) -> jax.Array:
-    """values[n, index[n]]. As a masked sum, whose gradient is faster than a scatter."""
-    return jnp.sum(jnp.where(index[:, None] == jnp.arange(values.shape[1]), values, 0), axis=-1)
+    """values[..., index[...]]. As a masked sum, whose gradient is faster than a scatter."""
+    return jnp.sum(jnp.where(index[..., None] == jnp.arange(values.shape[-1]), values, 0), axis=-1)
 
 
 def one_hot(choices: Any, sizes: Sequence[int]) -> jax.Array:

@@ -19,6 +19,7 @@ from paceline.nets.normalizers import feature_shape
 from paceline.settings.parts import Part
 
 Inputs = Mapping[str, jax.Array]
+Leaves = Mapping[str, Space]
 
 _SET_WIDTH = 64
 
@@ -30,13 +31,13 @@ class StandardEncoder(eqx.Module):
     sets: dict[str, SetEncoder]
     names: tuple[str, ...] = eqx.field(static=True)
 
-    def __init__(self, rng: np.random.Generator, spec: Spec, cnn: CnnName) -> None:
-        self.names, self.cnns = tuple(spec.inputs), {}
-        for name, leaf in spec.inputs.items():
+    def __init__(self, rng: np.random.Generator, leaves: Leaves, cnn: CnnName) -> None:
+        self.names, self.cnns = tuple(leaves), {}
+        for name, leaf in leaves.items():
             if cnn != "none" and (axes := image_axes(leaf)):
                 self.cnns[name] = CNN(rng, leaf, axes, cnn)
-        shapes = {name: feature_shape(leaf) for name, leaf in spec.inputs.items()}
-        sets = [name for name, leaf in spec.inputs.items() if leaf.kind == "Sequence"]
+        shapes = {name: feature_shape(leaf) for name, leaf in leaves.items()}
+        sets = [name for name, leaf in leaves.items() if leaf.kind == "Sequence"]
         plain = sum(math.prod(x) for name, x in shapes.items() if name not in (*self.cnns, *sets))
         self.sets = {k: SetEncoder(rng, shapes[k][1] - 1 + plain, _SET_WIDTH) for k in sets}
 
@@ -51,6 +52,11 @@ class StandardEncoder(eqx.Module):
             own = [jnp.broadcast_to(x[:, None], (*present.shape, x.shape[1])) for x in plain]
             parts.append(encoder(jnp.concatenate([members, *own], axis=-1), present))
         return jnp.concatenate(parts, axis=-1)
+
+
+def critic_input(x: jax.Array, state_encoder: StandardEncoder | None, inputs: Inputs) -> jax.Array:
+    """The trunk's output, joined with the encoding of what `critic_state` hides from the actor."""
+    return x if state_encoder is None else jnp.concatenate([x, state_encoder(inputs)], axis=-1)
 
 
 def as_entities(spec: Spec) -> Spec:
@@ -101,7 +107,7 @@ class CustomEncoder(eqx.Module):
                 raise TypeError(f"it gave a {type(module).__name__}, not an equinox.Module")
             self.weights, rest = eqx.partition(eqx.nn.inference_mode(module), eqx.is_inexact_array)
             self.static, self.spec = _StaticPart(rest), spec
-            jax.eval_shape(lambda inputs: _encode(module, spec, inputs), example_inputs(spec))
+            jax.eval_shape(lambda x: _encode(module, spec, x), example_inputs(spec.inputs))
         except Exception as error:
             cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
             raise InputError(
@@ -113,21 +119,21 @@ class CustomEncoder(eqx.Module):
         return _encode(eqx.combine(self.weights, self.static.tree), self.spec, inputs)
 
 
-def example_inputs(spec: Spec) -> dict[str, Any]:
+def example_inputs(leaves: Leaves) -> dict[str, Any]:
     """A batch of one, to trace with."""
-    shapes = {name: (1, *feature_shape(leaf)) for name, leaf in spec.inputs.items()}
+    shapes = {name: (1, *feature_shape(leaf)) for name, leaf in leaves.items()}
     return {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
 
 
-def output_width(encoder: Any, spec: Spec) -> int:
-    return int(jax.eval_shape(lambda x: encoder(x), example_inputs(spec)).shape[1])
+def output_width(encoder: Any, leaves: Leaves) -> int:
+    return int(jax.eval_shape(lambda x: encoder(x), example_inputs(leaves)).shape[1])
 
 
 def encoder_flops(encoder: Any, spec: Spec) -> float:
     """FLOPs to encode one observation. For a CNN, the number of weights would understate them."""
     if not jax.tree.leaves(encoder):
         return 0.0
-    traced = jax.jit(lambda encoder, x: encoder(x)).lower(encoder, example_inputs(spec))
+    traced = jax.jit(lambda encoder, x: encoder(x)).lower(encoder, example_inputs(spec.inputs))
     return float((traced.cost_analysis() or {}).get("flops", 0.0))
 
 

@@ -19,6 +19,9 @@ Outputs = dict[str, jax.Array]
 GradientStep = Callable[[Tree, Any, Any], tuple[Tree, Outputs]]
 """(state, batch, context) -> the next state, and losses and metrics."""
 
+STOP = "stop"
+"""An optional output. If it is true, that gradient step is dropped, and no later one is taken."""
+
 
 class Context(NamedTuple):
     """What a gradient step only reads. Settings are traced, so changing one compiles nothing."""
@@ -61,6 +64,13 @@ class TrainState(NamedTuple, Generic[Tree]):
         weights = optax.apply_updates(self.weights, updates)
         return self._replace(weights=weights, optimizer=optimizer), outputs
 
+    def with_part_of(self, other: "TrainState[Any]", part: str) -> "TrainState[Tree]":
+        """With `other`'s weights and optimiser state for a part that has its own optimiser."""
+        own: Any = self.weights
+        states = self.optimizer.inner_states | {part: other.optimizer.inner_states[part]}
+        weights = own._replace(**{part: getattr(other.weights, part)})
+        return self._replace(weights=weights, optimizer=optax.PartitionState(states))
+
 
 cached_partial = functools.cache(functools.partial)
 """Binds a gradient step's static arguments. Equal ones give one function, compiled once."""
@@ -72,7 +82,7 @@ def run(
     """Apply `step` to each of `batches`, [count, ...], in turn.
 
     Any count up to `most` shares one compilation. Returns the last state, or None if that is not
-    finite, and the outputs stacked as [count, ...].
+    finite, and the stacked outputs of the steps that were taken.
     """
 
     def padded(array: Array) -> Array:
@@ -83,6 +93,8 @@ def run(
     if (count := len(jax.tree.leaves(batches)[0])) < most:
         batches = jax.tree.map(padded, batches)
     state, outputs, is_finite = _loop(step, state, batches, context, count)
+    if STOP in outputs and (stops := np.asarray(outputs.pop(STOP))).any():
+        count = int(stops.argmax())
     arrays = {key: np.asarray(value)[:count] for key, value in outputs.items()}
     return state if np.asarray(is_finite) else None, arrays
 
@@ -96,14 +108,21 @@ def _loop(
     def batch(index: Any) -> Any:
         return jax.tree.map(lambda x: x[index], batches)
 
-    def body(index: jax.Array, carry: tuple[Tree, Outputs]) -> tuple[Tree, Outputs]:
-        state, outputs = traced_once(carry[0], batch(index), context)
-        return state, {key: carry[1][key].at[index].set(outputs[key]) for key in outputs}
+    def goes_on(carry: tuple[Any, Tree, Outputs]) -> Any:
+        index, _, stacked = carry
+        return (index < count) & ~stacked[STOP].any() if STOP in stacked else index < count
+
+    def body(carry: tuple[Any, Tree, Outputs]) -> tuple[Any, Tree, Outputs]:
+        index, before, stacked = carry
+        state, outputs = traced_once(before, batch(index), context)
+        if STOP in outputs:
+            state = jax.tree.map(functools.partial(jnp.where, outputs[STOP]), before, state)
+        return index + 1, state, {key: stacked[key].at[index].set(outputs[key]) for key in outputs}
 
     most = len(jax.tree.leaves(batches)[0])
     _, shapes = jax.eval_shape(traced_once, state, batch(0), context)
     blank = {key: jnp.zeros((most, *x.shape), x.dtype) for key, x in shapes.items()}
-    state, outputs = jax.lax.fori_loop(0, count, body, (state, blank))
+    _, state, outputs = jax.lax.while_loop(goes_on, body, (0, state, blank))
     return state, outputs, jnp.isfinite(sum(jnp.sum(x) for x in jax.tree.leaves(state)))
 
 

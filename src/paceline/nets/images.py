@@ -1,6 +1,7 @@
 """Which observations are images, and the convolutional networks that read them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -36,6 +37,9 @@ _ARCHITECTURES = {  # "auto" takes the first that fits.
 
 def image_axes(leaf: Space) -> tuple[int, int] | None:
     """The axes of height and width, if `leaf` is an image. All the others are channels."""
+    if leaf.frames > 1:
+        axes = image_axes(replace(leaf, shape=leaf.shape[1:], frames=1))
+        return axes and (axes[0] + 1, axes[1] + 1)
     shape = leaf.shape
     if leaf.is_categorical or leaf.kind == "Sequence" or not 2 <= len(shape) <= 4:
         return None

@@ -1,6 +1,6 @@
 """Running statistics that make learning indifferent to the scale of observations and rewards."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -105,6 +105,13 @@ class Features(eqx.Module):
                 x = x.astype(jnp.float32) / (255 if is_byte_image else 1)
             features[name] = x.reshape(-1, *feature_shape(leaf))
         return features
+
+    def only(self, names: Collection[str]) -> "Features":
+        """For these inputs alone."""
+        if len(names) == len(self.inputs):
+            return self
+        kept = ({k: x for k, x in own.items() if k in names} for own in (self.mean, self.deviation))
+        return Features(next(kept), next(kept), tuple(x for x in self.inputs if x[0] in names))
 
     def _standardized(self, name: str, x: jax.Array) -> jax.Array:
         if name not in self.mean:

@@ -18,6 +18,7 @@ from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.encoders import Inputs
+from paceline.nets.frames import history_size, joined_state, stack_frames
 from paceline.nets.normalizers import Features
 
 _SMALL = 4096  # Elements. Copying this many out of a vector is quicker than passing an array.
@@ -74,13 +75,19 @@ def noise_columns(trunk: PolicyTrunk) -> int:
     return trunk.noise_columns + trunk.spec.continuous + sum(trunk.spec.branches) + 1
 
 
-def decide(parts: Parts, obs: Any, mask: Any, memory: Any, noise: Any) -> Decision:
+def state_width(trunk: PolicyTrunk) -> int:
+    """Any earlier frames, and then the recurrent state."""
+    return history_size(trunk.spec) + trunk.memory
+
+
+def decide(parts: Parts, obs: Any, mask: Any, state: Any, noise: Any) -> Decision:
     features, trunk, head = parts
     own, rest = (None, None) if noise is None else jnp.split(noise, [trunk.noise_columns], axis=1)
+    obs, history, memory = stack_frames(trunk.spec, obs, state)
     x, memory = trunk(features(obs), memory, own)
     chosen = head.choose(x, mask, rest)
     memory = trunk.memory_after_action(x, memory, chosen.continuous, chosen.discrete)
-    return chosen._replace(memory=memory)
+    return chosen._replace(memory=joined_state(history, memory))
 
 
 class CompiledPolicy(AlwaysValidPolicy):
@@ -99,6 +106,8 @@ class CompiledPolicy(AlwaysValidPolicy):
         self, obs: Observations, mask: Array, memory: Array, keys: Array, deterministic: bool
     ) -> Decision:
         (act, weights), keys = self._compiled, hold_keys(keys, self.noise_steps)
+        if len(obs) > len(self.spec.inputs):  # The env has keys that this policy does not read.
+            obs = {name: obs[name] for name in self.spec.inputs}
         packed = np.asarray(act[bool(deterministic)](weights, obs, mask, memory, keys))
         first, second = self._edges
         discrete = packed[:, first:second].astype(np.int32)
@@ -122,10 +131,12 @@ class CompiledPolicy(AlwaysValidPolicy):
 
 
 @runtime.jit
-def _score(parts: Parts, obs: Any, mask: Any, memory: Any, *actions: Any) -> ActionScores:
+def _score(parts: Parts, obs: Any, mask: Any, state: Any, *actions: Any) -> ActionScores:
+    obs, history, memory = stack_frames(parts.trunk.spec, obs, state)
     x, memory = parts.trunk(parts.features(obs), memory)
     scores, log_prob = parts.head.score(x, mask, *actions)
-    return ActionScores(scores, log_prob, parts.trunk.memory_after_action(x, memory, *actions))
+    memory = parts.trunk.memory_after_action(x, memory, *actions)
+    return ActionScores(scores, log_prob, joined_state(history, memory))
 
 
 @functools.lru_cache(maxsize=64)

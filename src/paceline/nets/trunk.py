@@ -44,7 +44,7 @@ class Trunk(eqx.Module):
     def __init__(
         self, rng: np.random.Generator, spec: Spec, encoder: Any, memory: int, sequence_length: int
     ) -> None:
-        encoded = output_width(encoder, spec)
+        encoded = output_width(encoder, spec.inputs)
         self.encoder, self.cell = encoder, GRU(rng, encoded, memory) if memory else None
         self.spec = spec
         self.memory, self.sequence_length, self.width = memory, sequence_length, encoded + memory

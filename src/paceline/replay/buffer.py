@@ -4,9 +4,11 @@ import weakref
 from collections.abc import Callable
 from typing import Protocol
 
+from paceline.core.policy import StateSize
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.replay.adder import Adder
+from paceline.replay.hindsight import EpisodeIndex
 from paceline.replay.recording import Recording
 from paceline.replay.staging import Retrace, StagedSteps, Staging
 from paceline.replay.storage import Cursor, ReplayStorage
@@ -20,6 +22,9 @@ class BufferReader(Protocol):
     spec: Spec
     memory: int
     steps: int
+
+    @property
+    def state_size(self) -> StateSize: ...
 
     @property
     def retrace(self) -> Retrace: ...
@@ -37,6 +42,8 @@ class Buffer(ReplayStorage, Adder):
         self._staging = Staging(self.capacity)
         self._recordings: list[Recording] = []  # Stored once an agent supplies the spaces.
         self._reader: Callable[[], BufferReader | None] = lambda: None  # A weak reference.
+        self.episodes = EpisodeIndex()
+        """For hindsight replay. It costs nothing until it is used."""
         self._cursors = weakref.WeakKeyDictionary[BufferReader, Cursor]()
 
     def __len__(self) -> int:
@@ -72,7 +79,7 @@ class Buffer(ReplayStorage, Adder):
             self.preload(self._recordings.pop(0).segment(spec, agent.memory))
         if not self._staging.waiting:
             return None
-        batch = self._staging.take(spec, agent.memory, agent.retrace)
+        batch = self._staging.take(spec, agent.state_size, agent.retrace)
         self.steps += batch.dropped
         self.set_masks(self.extend(batch.segment)[batch.has_mask], batch.masks[batch.has_mask])
         return batch

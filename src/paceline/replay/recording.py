@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from paceline.core.rows import Records, Segment, Status
+from paceline.core.rows import Records, Segment, Status, rows_for
 from paceline.core.spaces import Space
 from paceline.core.specs import Spec
 from paceline.errors import InputError
@@ -79,11 +79,12 @@ class Recording:
         self.require_same_spaces(spec, "the agent")
         decisions = np.zeros(len(self.rows), spec.decision_dtype(memory))
         decisions["action"], decisions["round"] = self.actions, np.arange(len(decisions))
-        return Segment(self.rows, decisions)
+        return Segment(rows_for(spec, self.rows), decisions)
 
     def require_same_spaces(self, spec: Spec, whose: str) -> None:
-        for part in "observations", "actions":
-            ours, theirs = getattr(self.spec, part), getattr(spec, part)
+        observations = spec.own_part_of(self.spec.observations)
+        for part, ours in ("observations", observations), ("actions", self.spec.actions):
+            theirs = getattr(spec, part)
             if not ours.is_like(theirs):
                 raise InputError(
                     f"{self.source} has {part} of {ours}, and {whose} has {theirs}. Use a "

@@ -12,7 +12,7 @@ import numpy as np
 from paceline.core import trees
 from paceline.core.batching import in_blocks
 from paceline.core.codecs import ActionCodec, ObservationCodec
-from paceline.core.policy import Decision
+from paceline.core.policy import Decision, StateSize
 from paceline.core.rows import Array, Observations, Records, Segment, Status, observations
 from paceline.core.specs import Spec
 from paceline.errors import InputError
@@ -79,7 +79,8 @@ class Staging:
         self._added = self._dropped = 0
         self._assigners: dict[Hashable, SlotAssigner] = {}
         self._latest: dict[EnvSlot, PendingStep] = {}
-        self._stored: dict[EnvSlot, tuple[PendingStep, Array]] = {}  # The last step, and memory.
+        self._stored: dict[EnvSlot, PendingStep] = {}  # The last step that was taken.
+        self._states: dict[tuple[EnvSlot, StateSize], Array] = {}  # A policy's, after that step.
 
     def add(
         self,
@@ -123,15 +124,14 @@ class Staging:
         del self._latest[last.slot]
         return True
 
-    def take(self, spec: Spec, memory: int, retrace: Retrace) -> StagedSteps:
+    def take(self, spec: Spec, size: StateSize, retrace: Retrace) -> StagedSteps:
         """The waiting steps as rows. One that does not fit `spec` is dropped, with an error."""
         steps = list(self.waiting)
-        before, after, decisions = self._encode(steps, spec, memory)
+        before, after, decisions = self._encode(steps, spec, size.memory)
         continues = self._continuity(steps)
-        self._retrace(steps, continues, before, decisions, retrace)
+        self._retrace(steps, continues, before, decisions, retrace, size)
         self.waiting.clear()
-        for step, state in zip(steps, decisions["memory"], strict=True):
-            self._stored[step.slot] = step, state
+        self._stored |= {step.slot: step for step in steps}
 
         # Each step adds its last row, and its first too unless the previous step added that.
         is_kept = np.stack([~continues, np.ones_like(continues)], axis=1)
@@ -146,7 +146,7 @@ class Staging:
 
     def _continuity(self, steps: list[PendingStep]) -> Array:
         """Whether each step continues its slot's previous one. False if that one was dropped."""
-        previous = {slot: step for slot, (step, _) in self._stored.items()}
+        previous = dict(self._stored)
         continues = np.zeros(len(steps), np.bool_)
         for at, step in enumerate(steps):
             last, previous[step.slot] = previous.get(step.slot), step
@@ -178,24 +178,27 @@ class Staging:
         before: Records,
         decisions: Records,
         retrace: Retrace,
+        size: StateSize,
     ) -> None:
         """Compute the log-probabilities and recurrent states, which `add` does not ask for."""
-        actions, width = decisions["action"], decisions["memory"].shape[1]
 
-        def retrace_rows(rows: slice, memory: Array, block: int) -> None:
-            chosen = actions["continuous"][rows], actions["discrete"][rows]
-            inputs = observations(before[rows]), before["mask"][rows], memory, *chosen
-            scored = in_blocks(retrace, block, len(memory), *inputs)
-            decisions["log_prob"][rows], decisions["memory"][rows] = scored.log_prob, scored.memory
+        def retrace_rows(rows: slice, states: Array, block: int) -> Array:
+            actions, after = decisions["action"][rows], np.empty_like(states)
+            chosen = actions["continuous"], actions["discrete"]
+            inputs = observations(before[rows]), before["mask"][rows], states, *chosen
+            scored = in_blocks(retrace, block, len(states), *inputs)
+            decisions["log_prob"][rows], after[:] = scored.log_prob, scored.memory
+            decisions["memory"][rows] = after[:, size.history :]
+            return after
 
-        if not width:
+        if not size.total:
             retrace_rows(slice(None), decisions["memory"], _BLOCK)
             return
-        states = {slot: state for slot, (_, state) in self._stored.items()}
+        blank = np.zeros((1, size.total), np.float32)
         for at, step in enumerate(steps):
-            state = states[step.slot] if continues[at] else np.zeros(width, np.float32)
-            retrace_rows(slice(at, at + 1), state[None], 1)
-            states[step.slot] = decisions["memory"][at]
+            is_known = continues[at] and (step.slot, size) in self._states
+            state = self._states[step.slot, size] if is_known else blank
+            self._states[step.slot, size] = retrace_rows(slice(at, at + 1), state, 1)
 
 
 def _number(reward: Any) -> float:

@@ -14,8 +14,8 @@ from paceline.core.rows import (
     Segment,
     Status,
     completes_step,
+    input_names,
     needs_action,
-    observations,
 )
 from paceline.core.slots import SlotTable
 from paceline.errors import InputError
@@ -172,8 +172,10 @@ class ReplayStorage:
                 return ids
         raise InputError("The buffer holds no whole step to learn from. Add steps, or enlarge it.")
 
-    def random_steps(self, rng: np.random.Generator, shape: tuple[int, ...]) -> Transitions:
-        return self.transitions(self.sample(rng, math.prod(shape)).reshape(shape))
+    def random_steps(
+        self, rng: np.random.Generator, shape: tuple[int, ...], frames: int = 1
+    ) -> Transitions:
+        return self.transitions(self.sample(rng, math.prod(shape)).reshape(shape), frames=frames)
 
     def sample_sequences(
         self, rng: np.random.Generator, count: int, length: int
@@ -206,29 +208,46 @@ class ReplayStorage:
             ids = chains[:, at] = np.where(goes_on, later, NO_ROW)
         return chains
 
-    def transitions(self, ids: Array, last_ids: Array | None = None) -> Transitions:
-        """The steps `ids`. With `last_ids`, each ends where that later step of its episode does."""
-        slots = ids % self._slots
-        before_slots = self._previous[ids] % self._slots
-        before, decisions = self._rows.take(before_slots), self._decisions.take(slots)
-        after = self._rows.take(slots if last_ids is None else last_ids % self._slots)
+    def transitions(
+        self, ids: Array, last_ids: Array | None = None, frames: int = 1
+    ) -> Transitions:
+        """The steps `ids`. With `last_ids`, each ends where that later step of its episode does.
+
+        With `frames`, observations are stacks, [..., frames, *shape], that end with the newest.
+        """
+        before_ids, after_ids = self._previous[ids], ids if last_ids is None else last_ids
+        before, after = before_ids % self._slots, after_ids % self._slots
+        decisions = self._decisions.take(ids % self._slots)
         return Transitions(
-            obs=observations(before),
-            mask=before["mask"],
-            memory=self._decisions["memory"][before_slots],
+            obs=self.observations(before_ids, frames),
+            mask=self._rows["mask"][before],
+            memory=self._decisions["memory"][before],
             continuous=decisions["action"]["continuous"],
             discrete=decisions["action"]["discrete"],
             log_prob=decisions["log_prob"],
             reward=self.rewards(ids),
-            terminated=after["status"] == Status.TERMINATED,
-            next_obs=observations(after),
-            next_mask=after["mask"],
+            terminated=self._rows["status"][after] == Status.TERMINATED,
+            next_obs=self.observations(after_ids, frames),
+            next_mask=self._rows["mask"][after],
         )
+
+    def observations(self, ids: Array, frames: int = 1) -> Observations:
+        """A stack that reaches back past its episode's oldest row repeats that row."""
+        stack = [ids]
+        while len(stack) < frames:
+            stack.insert(0, np.where(self._is_step(stack[0]), self._previous[stack[0]], stack[0]))
+        slots = (np.stack(stack, axis=-1) if frames > 1 else ids) % self._slots
+        return {name: self._rows[name][slots] for name in input_names(self._rows)}
 
     @property
     def ids(self) -> range:
         """The ids of the stored rows."""
         return range(self._start, self._end)
+
+    @property
+    def slots(self) -> int:
+        """How many rows there is room for."""
+        return self._slots
 
     @property
     def agent_slots(self) -> int:
@@ -239,11 +258,18 @@ class ReplayStorage:
         return Segment(self._rows.take(ids % self._slots), self._decisions.take(ids % self._slots))
 
     def statuses(self, ids: Array) -> Array:
-        return np.asarray(self._rows["status"][ids % self._slots])
+        return self.field(ids, "status")
+
+    def field(self, ids: Array, name: str) -> Array:
+        return np.asarray(self._rows[name][ids % self._slots])
 
     def next_rows(self, ids: Array) -> Array:
         """The next row of the same agent slot, across episodes, or NO_ROW."""
         return self._next[ids]
+
+    def previous_rows(self, ids: Array) -> Array:
+        """The row before each in its episode, or NO_ROW if that is not held."""
+        return np.where(self._is_step(ids), self._previous[ids], NO_ROW)
 
     def steps_during(self, ids: Array) -> Array:
         """The steps older than all of `ids` that ended after one of those had begun."""
@@ -266,7 +292,7 @@ class ReplayStorage:
         )
 
     def group_rewards(self, ids: Array) -> Array:
-        return np.asarray(self._rows["group_reward"][ids % self._slots])
+        return self.field(ids, "group_reward")
 
     def memories(self, ids: Array) -> Array:
         """The recurrent state after each step, [..., memory]."""
@@ -274,7 +300,7 @@ class ReplayStorage:
 
     def rewards(self, ids: Array) -> Array:
         """[..., streams]"""
-        return np.asarray(self._rows["reward"][ids % self._slots])
+        return self.field(ids, "reward")
 
     def priorities(self, ids: Array) -> Array:
         return np.asarray(self._tree().weights[ids % self._slots])

@@ -17,6 +17,7 @@ from paceline.runs.folder import RunFolder, StrPath
 from paceline.settings import names
 from paceline.settings.parts import Part
 from paceline.settings.schedule import Schedule
+from paceline.settings.wrappers import Wrapper
 
 T = TypeVar("T")
 
@@ -153,6 +154,7 @@ def rebuild(state: Archive, kind: type[Algorithm] | None, parts: Mapping[str, Pa
     agent.restore(state.arrays)
     agent.steps, agent.updates = saved["steps"], saved["updates"]
     agent.planned_steps, agent.steps_elsewhere = saved["planned_steps"], saved["steps_elsewhere"]
+    agent.wrappers = tuple(map(Wrapper, saved.get("wrappers", ())))
     return agent
 
 
@@ -165,7 +167,7 @@ def initialize(agent: Agent, state: Archive) -> None:
         difference = f"that agent's {key} is {theirs}, and this run's is {ours}."
         return InputError(f"The saved weights do not fit: {difference} Use the same.")
 
-    if not spec.has_spaces_of(agent.spec):
+    if not agent.spec.has_spaces_of(spec):
         raise misfit("env", spec, agent.spec)
     if not agent.can_start_from(saved["algo"], state.arrays):
         raise misfit("algo", saved["algo"], agent.algorithm.name)

@@ -16,14 +16,18 @@ _NAMES_ELSEWHERE = {
     "algo": "algorithm trainer_type",
     "batch_length": "batch_length_T",
     "clip": "clip_range clip_param",
+    "clip_rewards": "clip_reward",
     "entropy_coef": "ent_coef entropy_coeff beta",
     "envs": "n_envs num_envs",
     "epochs": "n_epochs num_epoch num_sgd_iter",
+    "frame_stack": "n_stack num_stack stack_size",
     "gae_lambda": "lambda lambd lambda_",
     "gamma": "discount",
+    "her": "n_sampled_goal replay_buffer_class",
     "hidden": "net_arch hidden_units fcnet_hiddens layers",
     "lr": "learning_rate",
     "memory": "use_lstm lstm_cell_size memory_size",
+    "quantiles": "n_quantiles num_atoms",
     "replay_size": "buffer_size",
     "rollout_steps": "n_steps train_batch_size",
     "size": "model_size",
@@ -31,6 +35,7 @@ _NAMES_ELSEWHERE = {
     "update_every": "train_freq",
     "updates_per_step": "gradient_steps steps_per_update training_intensity",
     "warmup_steps": "learning_starts buffer_init_steps",
+    "wrappers": "env_wrapper wrapper_class",
 }
 
 

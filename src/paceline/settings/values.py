@@ -5,7 +5,7 @@ import re
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 
 _MULTIPLIERS = {"k": 10**3, "K": 10**3, "M": 10**6}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
@@ -66,6 +66,30 @@ def _widths(value: Any) -> Any:
     return value
 
 
+def flag_or(kind: Any) -> BeforeValidator:
+    """For a setting that is true, false, or a value of `kind`."""
+
+    def read(value: Any) -> Any:
+        if isinstance(value, bool | None):
+            return bool(value)
+        try:
+            return TypeAdapter(kind).validate_python(value)
+        except ValidationError as error:
+            should = error.errors()[0]["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            raise ValueError(f"is true or false, or else {should}") from None
+
+    return BeforeValidator(read)
+
+
+def _keys(value: Any) -> tuple[str, ...]:
+    """Read [image, direction], image,direction or just image."""
+    keys = value.split(",") if isinstance(value, str) else value
+    keys = [keys] if type(keys) is int else keys
+    if not (keys and isinstance(keys, list | tuple) and all(type(x) in (str, int) for x in keys)):
+        raise ValueError("should be a list of the observation's keys, such as [image, position]")
+    return tuple(str(key).strip() for key in keys)
+
+
 Whole = Annotated[int, BeforeValidator(_whole), Field(ge=0)]
 Count = Annotated[int, BeforeValidator(_whole), Field(ge=1)]
 Real = Annotated[float, BeforeValidator(read_real)]
@@ -74,4 +98,5 @@ Positive = Annotated[Real, Field(gt=0)]
 Share = Annotated[Real, Field(ge=0, le=1)]
 PositiveShare = Annotated[Real, Field(gt=0, le=1)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0)]
+Keys = Annotated[tuple[str, ...], BeforeValidator(_keys)]
 Widths = Annotated[tuple[Annotated[Count, Field(le=16_384)], ...], BeforeValidator(_widths)]

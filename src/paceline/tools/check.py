@@ -15,7 +15,7 @@ from paceline.actors.rounds import Round, play_rounds
 from paceline.config.run_settings import RunSettings
 from paceline.core import seeds
 from paceline.core.events import Event
-from paceline.core.policy import Decision
+from paceline.core.policy import Decision, StateSize
 from paceline.core.rows import Array, Records, observations
 from paceline.core.specs import Spec
 from paceline.display import units
@@ -70,6 +70,7 @@ def check(
     max_time: float = 20,
     step_timeout: float = 60,
     startup_timeout: float | None = None,
+    wrappers: Any = (),
 ) -> Findings:
     """Play for up to `steps` or `max_time` seconds; less, once some episodes have ended.
 
@@ -77,6 +78,7 @@ def check(
     """
     budget = Budget(steps=steps, max_time=max_time)
     source = EnvSource.of(env, dict(env_kwargs or {}))
+    source = source.with_wrappers(RunSettings(wrappers=wrappers).wrappers)
     step_timeout = RunSettings(step_timeout=step_timeout).step_timeout
     startup_timeout = startup_timeout or max(step_timeout, 10)
     task = SupervisedTask(RunSettings(step_timeout=step_timeout, startup_timeout=startup_timeout))
@@ -110,6 +112,11 @@ class EnvCheck:
             count = f", for up to {spec.max_agents} agents"
             count = "" if is_alone or spec.has_sparse_slots else count
             self.findings.facts.append(f"{who} has {spec}{count}.")
+            for key, space, is_text in spec.observations.unread:
+                (self.findings.notes if is_text else self.findings.problems).append(
+                    f"No network can read the observation's key {key!r}, a {space}. Turn it into "
+                    "numbers with a wrapper, or list the other keys in obs_keys."
+                )
         ends_at = time.monotonic() + budget.max_time
         if description.can_reseed:
             self._check_seeds(ends_at - budget.max_time / 2)
@@ -170,7 +177,8 @@ class EnvCheck:
         rng, specs = seeds.generator(_SEED, "check"), self.pool.description.specs
         policies = {name: functools.partial(_act_at_random, x, rng) for name, x in specs.items()}
         self.pool.reset([_SEED])
-        rounds = play_rounds(self.pool, policies, dict.fromkeys(specs, 0), _SEED, self._task.thread)
+        no_state = dict.fromkeys(specs, StateSize())
+        rounds = play_rounds(self.pool, policies, no_state, _SEED, self._task.thread)
         for step, one in enumerate(rounds):
             for key, (total, weight) in one.batch.info.items():
                 if key == STEP_SECONDS:

@@ -1,8 +1,10 @@
 """`evaluate`: how well a trained agent plays."""
 
 import functools
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from paceline.actors.evaluator import Evaluation, EvaluationRequest, Evaluator
@@ -19,6 +21,7 @@ from paceline.errors import InputError
 from paceline.runs import loading
 from paceline.runs.folder import StrPath
 from paceline.settings import names
+from paceline.settings.wrappers import Wrapper
 from paceline.tools.task import SupervisedTask
 from paceline.training.trainer import Result
 from paceline.workers.faults import Limits
@@ -39,6 +42,7 @@ def evaluate(
     workers: int | None = None,
     step_timeout: float | None = None,
     algo: Any = None,
+    wrappers: Any = None,
 ) -> Evaluation:
     """Play whole episodes, under the same supervision as training. The agent does not change.
 
@@ -53,9 +57,10 @@ def evaluate(
         env_params: In place of the run's own, whose last lessons apply otherwise.
         workers: 0 runs the env in this process.
         algo: As for `load`. Without it, the parts that config.yaml names are imported.
+        wrappers: In place of those that the agent was trained with.
     """
     request = EvaluationRequest(episodes=episodes, seed=seed, max_steps=max_steps, sample=sample)
-    setup = EvaluationSetup(run, env, checkpoint, algo, env_kwargs)
+    setup = EvaluationSetup(run, env, checkpoint, algo, env_kwargs, wrappers)
     if video is None:
         return setup.play(request, env_params, workers, step_timeout)
     from paceline.tools.video import writing
@@ -75,6 +80,7 @@ class EvaluationSetup:
         checkpoint: str | int,
         algo: Any,
         env_kwargs: Mapping[str, Any] | None,
+        wrappers: Any,
     ) -> None:
         self.agents, config = _agents(run, checkpoint, algo)
         if isinstance(run, Result) and env is None and (own := run._config.source).name:
@@ -85,6 +91,7 @@ class EvaluationSetup:
         if not config and len(self.agents) > 1:
             config = {"policies": policies.read_entries(dict.fromkeys(self.agents))}
         source = _source(env, dict(env_kwargs or {}), config)
+        source = source.with_wrappers(_wrappers(wrappers, run, next(iter(self.agents.values()))))
         self._source = replace(source, mapping_rules=mapping_rules_in(config))
         self._config = config
 
@@ -134,6 +141,20 @@ def _agents(run: Any, checkpoint: str | int, algo: Any) -> tuple[dict[str, Agent
             raise InputError("An agent has no checkpoints to choose from. Give its run folder.")
         return dict(run) if isinstance(run, Mapping) else {"agent": run}, {}
     return loading.load_named(run, checkpoint, algo)
+
+
+def _wrappers(given: Any, run: Any, agent: Agent) -> tuple[Wrapper, ...]:
+    if given is not None:
+        return RunSettings(wrappers=given).wrappers
+    if isinstance(run, Result):
+        return run._config.settings.wrappers
+    is_file = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_file()
+    for wrapper in (x for x in agent.wrappers if is_file and not x.is_gymnasiums):
+        raise InputError(
+            f"This agent was trained with the wrapper {wrapper.name}, and an agent's file never "
+            "chooses code to run. Give its wrappers with --wrapper, or wrappers= in Python."
+        )
+    return agent.wrappers
 
 
 def _own_code(algorithm: Algorithm) -> Algorithm:

@@ -28,8 +28,8 @@ def play(
         task.thread.begin("starting the envs", is_timed=False)
         names = match_agents(agents, pool.open(final_samplers(config.settings.env_params)).specs)
         policies = {behaviour: agents[name].policy() for behaviour, name in names.items()}
-        memories = {behaviour: agents[name].memory for behaviour, name in names.items()}
-        rounds = play_rounds(pool, policies, memories, seed, task.thread, deterministic)
+        sizes = {behaviour: agents[name].state_size for behaviour, name in names.items()}
+        rounds = play_rounds(pool, policies, sizes, seed, task.thread, deterministic)
         counts = dict.fromkeys(names.values(), 0)
         for batch, ended, _ in itertools.islice(rounds, 1, None):  # The first has no steps.
             for behaviour, name in names.items():

@@ -33,6 +33,7 @@ def record(
     workers: int | None = None,
     step_timeout: float | None = None,
     algo: Any = None,
+    wrappers: Any = None,
 ) -> Recording:
     """Play as `evaluate` does, and write the steps to the file `out`.
 
@@ -41,7 +42,8 @@ def record(
     """
     request = EvaluationRequest(episodes=episodes, seed=seed, max_steps=max_steps, sample=sample)
     native.require_unused(path := Path(out).expanduser(), force)
-    setup, parts = EvaluationSetup(run, env, checkpoint, algo, env_kwargs), list[Recording]()
+    setup = EvaluationSetup(run, env, checkpoint, algo, env_kwargs, wrappers)
+    parts: list[Recording] = []
     wanted, size = loading.choose({name: name for name in setup.agents}, policy), 0
 
     def keep(name: str, spec: Spec, segment: Segment) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import math
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from paceline.actors.agent_slots import compile_acting
@@ -86,7 +87,9 @@ def build(
     scheduler = Scheduler(settings, policy_map, description, curriculum, run.logger.event)
     if checkpoint:
         scheduler.restore(checkpoint)
-    buffers = {k: _buffer(run, k, x, buffers.get(k)) for k, x in policy_map.learning.items()}
+    for name, agent in policy_map.learning.items():
+        buffers[name] = _buffer(run, name, agent, description.specs[name], buffers.get(name))
+        run.envs.supply_goals(agent)
 
     # Learning and acting compile side by side.
     run.acting_thread.begin("compiling")
@@ -97,8 +100,14 @@ def build(
     )
     policies = {name: agent.policy() for name, agent in policy_map.agents.items()}
     for name, agent in policy_map.agents.items() if settings.eval_every else ():
-        compile_acting(policies[name], description.specs[name], agent.memory, 1, True)
-    collector = run.envs.collector(policy_map.agents, scheduler.snapshot(policies), counters.steps)
+        compile_acting(policies[name], description.specs[name], agent.state_size, 1, True)
+    try:
+        snapshot = scheduler.snapshot(policies)
+        collector = run.envs.collector(policy_map.agents, snapshot, counters.steps)
+    except InputError:  # Python aborts if it exits while the learner is inside XLA's compiler.
+        run.acting_thread.begin("waiting for the learner", is_timed=False)
+        run.control.result(timings)
+        raise
     run.acting_thread.begin("waiting for the learner", is_timed=False)
     seconds = run.control.result(timings)
     run.control.raise_if_halted()
@@ -152,8 +161,10 @@ def _policy_map(run: RunContext, specs: Mapping[str, Spec], restored: Restored |
     return policy_map
 
 
-def _buffer(run: RunContext, name: str, agent: Agent, restored: Buffer | None) -> Buffer:
-    episodes = run.envs.read_demos(name, agent.spec)
+def _buffer(
+    run: RunContext, name: str, agent: Agent, env_spec: Spec, restored: Buffer | None
+) -> Buffer:
+    episodes = run.envs.read_demos(name, replace(env_spec, state=None))
     buffer = run.envs.new_buffer(agent, episodes) if restored is None else restored
     now = episodes.steps if episodes else 0
     if (before := run.counters.demo_steps.setdefault(name, now)) != now:

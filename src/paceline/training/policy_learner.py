@@ -12,7 +12,7 @@ from collections.abc import Generator, Iterator
 
 from paceline.agents.agent import Agent, Progress
 from paceline.core.metrics import MetricAccumulator
-from paceline.core.rows import Segment
+from paceline.core.rows import Segment, rows_for
 from paceline.replay.buffer import Buffer
 from paceline.replay.snapshots import BufferSnapshot
 
@@ -31,6 +31,7 @@ class PolicyLearner:
         self._adding = threading.Lock()  # Held only while rows are copied into the buffer.
 
     def add(self, segment: Segment, offline_steps: int) -> None:
+        segment = segment._replace(rows=rows_for(self.agent.spec, segment.rows))
         with self._adding:
             self.buffer.extend(segment)
             self.buffer.count_offline_steps(offline_steps)

@@ -30,6 +30,7 @@ class PolicyMap:
         """For the policies that learn for a number of their own steps, as their schedules do."""
         for name, agent in agents.items():
             agent.planned_steps = self.limits.get(name, config.settings.steps)
+            agent.wrappers = config.settings.wrappers
 
     @classmethod
     def new(cls, config: RunConfig, specs: Mapping[str, Spec], warn: Callable[[str], None]) -> Self:
@@ -111,14 +112,14 @@ def _new_agent(
     policy = config.policy(name)
     source = policy.role.initialize_from or config.settings.initialize_from
     if source is None:
-        return policy.algorithm.new_agent(spec, seed)
+        return policy.algorithm.new_agent(spec, seed, warn)
     if isinstance(source, Agent):
         saved = source.to_archive()
     else:
         found, wanted = loading.unpack(loading.find(source, "last", warn)), policy.role.from_policy
         saved = loading.choose(found, wanted or name, or_only=not wanted, key="from_policy")
     if not policy.role.frozen:
-        agent = policy.algorithm.create(spec, seed)
+        agent = policy.algorithm.new_agent(spec, seed, warn)
         loading.initialize(agent, saved)
         return agent
     agent = _rebuild(config, name, saved)

@@ -337,6 +337,8 @@ class Supervisor:
             entry = {"name": "your thread", "doing": "looping over reports"}
             processes.append({**entry, "stack": stacks.of_thread(caller)})
         pools = {"worker": self.context.envs.pool, "evaluation worker": self._evaluator.pool}
+        if (goal_env := self.context.envs.goal_env) is not None:
+            pools["goal worker"] = goal_env.pool
         for role, pool in pools.items():
             workers = enumerate(pool.activity() if pool else [])
             processes += [{"name": f"{role} {index}", **worker} for index, worker in workers]

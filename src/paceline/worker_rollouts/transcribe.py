@@ -11,7 +11,7 @@ import numpy as np
 from paceline.core.policy import Decision
 from paceline.core.rows import observations
 from paceline.core.specs import Spec
-from paceline.nets.policy import CompiledPolicy, Parts, decide, noise_columns
+from paceline.nets.policy import CompiledPolicy, Parts, decide, noise_columns, state_width
 from paceline.nets.tracing import eval_jaxpr
 from paceline.worker_rollouts.numpy_policy import OPERATIONS, NumpyCall, NumpyPolicy, Program
 
@@ -43,7 +43,7 @@ def _program(
 
     parts = jax.tree.unflatten(structure, [np.zeros(shape, np.float32) for shape in shapes])
     blank, columns = np.zeros(rows, spec.row_dtype), noise_columns(parts.trunk)
-    floats = (np.zeros((rows, width), np.float32) for width in (parts.trunk.memory, columns))
+    floats = (np.zeros((rows, width), np.float32) for width in (state_width(parts.trunk), columns))
     traced = jax.make_jaxpr(act)(observations(blank), blank["mask"], *floats, parts)
     try:
         return transcribe(traced, sorted(spec.inputs), columns)

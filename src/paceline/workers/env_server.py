@@ -3,6 +3,7 @@
 An instance covers `instance_size` envs. Here and in the pool it goes by its first env's index.
 """
 
+import math
 import pickle
 import sys
 import traceback
@@ -24,7 +25,8 @@ from paceline.workers.faults import Fault
 from paceline.workers.heartbeat import Call, Heartbeat
 from paceline.workers.transport import EnvDescription, SharedStepWriter, action_decoder
 
-# An env that ends an episode, or lasts this many steps, has its count of failures cleared.
+# An instance that ends an episode, or whose envs take this many steps in all, has its count of
+# failures cleared.
 PROGRESS_STEPS = 16
 
 
@@ -151,7 +153,7 @@ class EnvServer:
                 slices[index][behaviour] = batch[start : start + count]
                 start += count
             out.waiting[behaviour] = {}
-        progressed = []
+        progressed, enough = [], math.ceil(PROGRESS_STEPS / self._instance_size)
         for index, own in slices.items():
             env, out.instance = self._open[index], index
             try:
@@ -165,7 +167,7 @@ class EnvServer:
                     begin(Call.RESET, index)
                     env.reset(None, out)
                     progressed.append((index, 0))
-                elif length == PROGRESS_STEPS:
+                elif length == enough or index in out.ended_in_batch:
                     progressed.append((index, length))
             except Stop:
                 raise

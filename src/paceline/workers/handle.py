@@ -212,7 +212,10 @@ class WorkerHandle:
                 self._replace(runner, fault)  # Only this is sure to end the env's child processes.
                 return
             action = "reset" if fault.kind == "non_finite" else "replaced"
-            self._on_fault(runner, fault, lost, f"The episode is cut and the env is {action}.")
+            outcome = f"The episode is cut and the env is {action}."
+            if len(lost) > 1:
+                outcome = f"All their episodes are cut and the instance is {action}."
+            self._on_fault(runner, fault, lost, outcome)
 
     def _take_chunk(self) -> None:
         buffer = self._rollout_buffer

@@ -110,6 +110,8 @@ class SharedStepWriter:
         self.counts = dict.fromkeys(specs, 0)
         self.waiting: dict[str, dict[int, int]] = {name: {} for name in specs}
         """By instance, in row order: how many rows need an action. `clear` keeps this."""
+        self.ended_in_batch: set[int] = set()
+        """The instances that have ended an episode with `add_batch`."""
         self.info = MetricAccumulator()
         self.messages: dict[int, bytes] = {}
         self._specs, self._envs, self._size = specs, envs, size
@@ -129,9 +131,12 @@ class SharedStepWriter:
         group: int = 0,
         team: int = 0,
         group_reward: float = 0.0,
+        state: Any = None,
     ) -> None:
         codec, at, env = self._codecs[behaviour], self.counts[behaviour], self.instance
         arrays = codec.encode(obs)
+        if state is not None:
+            arrays += codec.encode_state(state)
         mask = codec.mask(obs, mask, status > Status.MIDDLE)
         row = env, agent, group, team, reward, group_reward, status, mask, *arrays
         try:
@@ -163,6 +168,8 @@ class SharedStepWriter:
         self.counts[behaviour] = stop = at + len(envs)
         if count := int(np.count_nonzero(needs_action(rows))):
             self.waiting[behaviour][first] = self.waiting[behaviour].get(first, 0) + count
+        if count < len(rows):
+            self.ended_in_batch.add(first)
         own = self._rows[behaviour][self._batch_starts.setdefault((behaviour, first), at) : stop]
         if (own["env"][1:] < own["env"][:-1]).any():
             own[:] = own.take(np.argsort(own["env"], kind="stable"))
@@ -187,6 +194,7 @@ class SharedStepWriter:
 
     def clear(self) -> None:
         self.counts, self.messages, self._batch_starts = dict.fromkeys(self.counts, 0), {}, {}
+        self.ended_in_batch.clear()
 
     def remove_rows(self, instance: int, only_waiting: bool) -> None:
         """Remove an instance's rows, or only those of them that need an action."""

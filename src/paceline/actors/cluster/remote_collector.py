@@ -10,6 +10,7 @@ from paceline.actors.cluster.remote_pool import RemoteCall, RemotePool, remote_c
 from paceline.actors.collector import Pacing, RolloutBatch
 from paceline.actors.policy_snapshot import PolicySnapshot
 from paceline.core.metrics import MetricAccumulator
+from paceline.core.policy import StateSize
 from paceline.core.rows import Segment
 from paceline.supervision.threads import WatchedThread
 from paceline.workers.transport import lost_rows
@@ -19,19 +20,19 @@ class RemoteCollector:
     def __init__(
         self,
         pool: RemotePool,
-        memories: Mapping[str, int],
+        state_sizes: Mapping[str, StateSize],
         snapshot: PolicySnapshot,
         seed: int,
         thread: WatchedThread,
         first_round: int,
     ) -> None:
-        self._pool, self._memories, self._seed, self._thread = pool, memories, seed, thread
+        self._pool, self._state_sizes, self._seed, self._thread = pool, state_sizes, seed, thread
         self._specs, self._snapshot = pool.description.specs, snapshot
         self.steps, self.seconds = 0, {"env": 0.0, "acting": 0.0}
         self._first_round = self._round = first_round
         self._batches: list[RolloutBatch] = []
         thread.begin("waiting for the cluster", is_timed=False)
-        pool.run([remote_call("begin", memories, snapshot, seed, first_round)])
+        pool.run([remote_call("begin", state_sizes, snapshot, seed, first_round)])
 
     def advance(self, snapshot: PolicySnapshot, steps: float, pacer: Pacing) -> None:
         """Plays the rounds that are sure to be needed: all, if the number of agents is fixed."""
@@ -44,7 +45,7 @@ class RemoteCollector:
         def recover(share: range) -> list[RemoteCall]:
             self._batches.append(self._lost_batch(share))
             seed = self._seed + self._round
-            begin = remote_call("begin", self._memories, snapshot, seed, self._round)
+            begin = remote_call("begin", self._state_sizes, snapshot, seed, self._round)
             return [begin, remote_call("play", None, rounds, 0.0)]
 
         self._thread.begin("waiting for the cluster", is_timed=False)
@@ -71,7 +72,7 @@ class RemoteCollector:
         segments = {}
         for name, spec in self._specs.items():
             rows = lost_rows(spec, share)
-            decisions = np.zeros(len(rows), spec.decision_dtype(self._memories[name]))
+            decisions = np.zeros(len(rows), spec.decision_dtype(self._state_sizes[name].memory))
             decisions["round"] = self._round
             segments[name] = Segment(rows, decisions)
         return RolloutBatch(segments, dict.fromkeys(segments, 0), {}, [])

@@ -12,6 +12,7 @@ from paceline.actors.agent_slots import compile_acting
 from paceline.actors.collector import LocalCollector, RolloutBatch, burst_rounds
 from paceline.actors.policy_snapshot import PolicySnapshot
 from paceline.core.events import Event
+from paceline.core.policy import StateSize
 from paceline.errors import InputError, RunError
 from paceline.nets import cache, runtime
 from paceline.supervision.threads import WatchedThread
@@ -98,13 +99,19 @@ class RemoteWorker:
         return pool.open(env_params)
 
     def _begin(
-        self, memories: Mapping[str, int], snapshot: PolicySnapshot, seed: int, first_round: int
+        self,
+        state_sizes: Mapping[str, StateSize],
+        snapshot: PolicySnapshot,
+        seed: int,
+        first_round: int,
     ) -> None:
         pool = self._pool
         assert pool is not None
         for name, spec in pool.description.specs.items():  # Before any env is kept waiting.
-            compile_acting(snapshot.policies[name], spec, memories[name], pool.envs, False)
-        self._collector = LocalCollector(pool, memories, snapshot, seed, self._thread, first_round)
+            compile_acting(snapshot.policies[name], spec, state_sizes[name], pool.envs, False)
+        self._collector = LocalCollector(
+            pool, state_sizes, snapshot, seed, self._thread, first_round
+        )
         self._snapshot = snapshot
 
     def _play(

@@ -32,7 +32,7 @@ class Curiosity(RewardModel):
     def __init__(
         self, rng: np.random.Generator, settings: RewardSettings, spec: Spec, encoder: Any
     ) -> None:
-        widths = output_width(encoder, spec), *settings.curiosity_hidden
+        widths = output_width(encoder, spec.inputs), *settings.curiosity_hidden
         actions = spec.continuous + sum(spec.branches)
         self.encoder, self.branches = encoder, spec.branches
         self.embed = MLP(rng, widths, "silu")

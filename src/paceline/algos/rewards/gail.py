@@ -75,7 +75,7 @@ class GAIL(RewardModel):
     def __init__(
         self, rng: np.random.Generator, settings: RewardSettings, spec: Spec, encoder: Any
     ) -> None:
-        width = output_width(encoder, spec)
+        width = output_width(encoder, spec.inputs)
         inputs = width + (spec.continuous + sum(spec.branches) if settings.gail_actions else width)
         outputs = _CODE_WIDTH if settings.gail_bottleneck else 1
         self.encoder, self.branches = encoder, spec.branches if settings.gail_actions else None

@@ -28,7 +28,7 @@ class RND(RewardModel):
         self, rng: np.random.Generator, settings: RewardSettings, spec: Spec, *encoders: Any
     ) -> None:
         target, predictor = encoders
-        widths = output_width(target, spec), *settings.rnd_hidden, _OUTPUTS
+        widths = output_width(target, spec.inputs), *settings.rnd_hidden, _OUTPUTS
         self.encoders = target, predictor
         self.bodies = MLP(rng, widths, "relu"), MLP(rng, widths, "relu")
 

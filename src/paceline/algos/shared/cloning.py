@@ -13,6 +13,8 @@ from paceline.nets.gradient_steps import Context, Outputs
 from paceline.nets.trunk import Trunk
 from paceline.replay.buffer import Buffer
 
+_LEAST_STD = 0.01
+
 
 class Imitator(Protocol):
     def demo_errors(self, x: jax.Array, demos: StepBatch) -> tuple[jax.Array, jax.Array]:
@@ -25,12 +27,19 @@ def sample_demos(
     """Every array starts with [count, rows]. With memory, rows are rounded up to sequences."""
     length = algorithm.sequence_length if algorithm.memory else 1
     ids, restarts = buffer.sample_sequences(rng, count * math.ceil(rows / length), length)
-    return StepBatch.of(buffer.transitions(ids.reshape(count, -1)), restarts.reshape(count, -1))
+    steps = buffer.transitions(ids.reshape(count, -1), frames=algorithm.frame_stack)
+    return StepBatch.of(steps, restarts.reshape(count, -1))
 
 
-def loss(errors: jax.Array, log_prob: Any) -> jax.Array:
+def loss(errors: jax.Array, log_prob: Any, weights: Any = 1) -> jax.Array:
     """Squared error plus cross-entropy. A Gaussian likelihood would shrink exploration noise."""
-    return jnp.mean(jnp.sum(jnp.square(errors), axis=-1) - log_prob)
+    return jnp.mean(weights * (jnp.sum(jnp.square(errors), axis=-1) - log_prob))
+
+
+def std_loss(log_std: jax.Array, errors: jax.Array) -> jax.Array:
+    """Fits a policy's std to its RMS error, so that samples vary as the recorded actions do."""
+    rms = jnp.sqrt(jnp.mean(jnp.square(jax.lax.stop_gradient(errors)), axis=0))
+    return jnp.sum(jnp.square(log_std - jnp.log(rms + _LEAST_STD)))
 
 
 def extra_loss(trunk: Trunk, actor: Imitator, context: Context, demos: StepBatch | None) -> Outputs:

@@ -12,11 +12,14 @@ import numpy as np
 from paceline.agents.agent import Agent, Progress
 from paceline.algos.shared.exploration import ExplorationRule, PolicyWithRule
 from paceline.algos.shared.settings import GradientAlgorithm
+from paceline.core.codecs import ObservationCodec
 from paceline.core.policy import Decision, Policy
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.errors import DivergedError, InputError
 from paceline.nets import gradient_steps
+from paceline.nets.encoders import critic_input
+from paceline.nets.frames import history_size, stack_frames
 from paceline.nets.gradient_steps import Context, GradientStep, TrainState, Tree
 from paceline.nets.normalizers import Features
 from paceline.nets.policy import CompiledPolicy, Head, Parts, PolicyTrunk
@@ -74,10 +77,11 @@ class NetworkAgent(Agent, Generic[Weights]):
         self._rule = ExplorationRule(algorithm.exploration) if algorithm.exploration else None
         self.cadence = algorithm.cadence()
         self.memory = weights.trunk.memory + (self._rule.memory if self._rule else 0)
+        self.history = history_size(weights.trunk.spec)
         numbers = {k: v for k, v in algorithm if isinstance(v, int | float | Schedule)}
         settings = {k: v.start if isinstance(v, Schedule) else v for k, v in numbers.items()}
         self.state = TrainState.new(weights, algorithm.optimizers(), settings, target)
-        self.normalizer = algorithm.new_normalizer(weights.trunk.spec)
+        self.normalizer = algorithm.new_normalizer(algorithm.network_spec(spec))
         self.updates_per_call = self._choose_updates_per_call()
         self._policy: tuple[tuple[Any, ...], CompiledPolicy] | None = None
 
@@ -126,17 +130,28 @@ class NetworkAgent(Agent, Generic[Weights]):
         state, features, cached = self.state, self.normalizer.features, self._policy
         sources = id(state), id(features), id(self.algorithm), self.steps + self.steps_elsewhere
         if cached is None or cached[0][:4] != sources:
-            parts = Parts(features, state.weights.trunk, self._head())
-            policy = CompiledPolicy(parts, self.spec, self._noise_steps)
+            parts = Parts(features.only(self.acting_spec.inputs), state.weights.trunk, self._head())
+            policy = CompiledPolicy(parts, self.acting_spec, self._noise_steps)
             # The objects are held as well, so that their ids are not used again.
             cached = self._policy = (*sources, state, self.algorithm), policy
         return cached[1]
 
+    @property
+    def _frames(self) -> int:
+        """How many observations replay must stack."""
+        return self.state.weights.trunk.spec.frames
+
     def _encode(self, obs: Any, state: Any, mask: Any) -> tuple[jax.Array, Array]:
-        """The trunk's output for one of the env's own observations, and its mask."""
-        states = None if state is None else np.asarray(state)[None]
-        batch, masks, memory = self._inputs([obs], [mask], states)
-        return self.state.weights.trunk(self.normalizer.features(batch), memory)[0], masks
+        """A critic's input for one of the env's own observations, and its mask."""
+        weights, states = self.state.weights, None if state is None else np.asarray(state)[None]
+        encoder = getattr(weights, "state_encoder", None)
+        if encoder is not None and (self.spec.state or self.history):
+            raise InputError("value needs more than one observation for this critic_state.")
+        _, masks, states = self._inputs([obs], [mask], states)
+        batch = ObservationCodec.of(self.spec).stack([obs])
+        stacks, _, memory = stack_frames(weights.trunk.spec, batch, states)
+        inputs = self.normalizer.features.only(stacks)(stacks)
+        return critic_input(weights.trunk(inputs, memory)[0], encoder, inputs), masks
 
     def _context(self) -> Context:
         """With every float setting, and schedules evaluated at the current step."""

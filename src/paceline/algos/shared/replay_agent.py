@@ -29,9 +29,9 @@ class ReplayAgent(NetworkAgent[Weights]):
     def update(self, buffer: Buffer, updates: int | None = None) -> Iterator[Progress]:
         self.cadence = self.algorithm.cadence(self.steps + self.steps_elsewhere)
         new_steps, ids = buffer.new_steps, buffer.take_new()
-        at_once = max(1, _BYTES_AT_ONCE // self.spec.row_dtype.itemsize)
+        at_once = max(1, _BYTES_AT_ONCE // (self.spec.row_dtype.itemsize * self._frames))
         for start in range(0, len(ids), at_once):
-            self._observe(buffer.transitions(ids[start : start + at_once]))
+            self._observe(buffer.transitions(ids[start : start + at_once], frames=self._frames))
         if updates is None:
             self._due += self.cadence.updates_between(buffer.steps - new_steps, buffer.steps)
         remaining = updates or math.floor(self._due + 1e-6)

@@ -1,6 +1,7 @@
 """The settings that mean the same in every algorithm that has them. Each gives its own defaults."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -10,7 +11,7 @@ from paceline.agents.agent import Algorithm, Cadence
 from paceline.core import seeds
 from paceline.core.specs import Spec
 from paceline.nets import runtime
-from paceline.nets.encoders import CustomEncoder, StandardEncoder, as_entities
+from paceline.nets.encoders import CustomEncoder, StandardEncoder, as_entities, output_width
 from paceline.nets.images import CnnName
 from paceline.nets.layers import Activation
 from paceline.nets.normalizers import Normalizer
@@ -20,7 +21,16 @@ from paceline.nets.trunk import Trunk
 from paceline.settings.base import SettingError
 from paceline.settings.parts import OptionalPart
 from paceline.settings.schedule import LiveNonNegative, LiveShare, Strength
-from paceline.settings.values import Count, NonNegative, Positive, Share, Whole, Widths
+from paceline.settings.values import (
+    Count,
+    Keys,
+    NonNegative,
+    Positive,
+    Share,
+    Whole,
+    Widths,
+    flag_or,
+)
 
 REWARD_MODELS = "gail", "curiosity", "rnd"
 
@@ -36,6 +46,27 @@ class GradientAlgorithm(Algorithm):
     sums and acting stay in float32."""
     exploration: OptionalPart = None
     """A function of your own that can replace each action."""
+    obs_keys: Keys | None = None
+    """The keys of a Dict observation that the agent reads. By default it reads them all."""
+
+    def agent_spec(self, spec: Spec) -> Spec:
+        if self.obs_keys is None:
+            return super().agent_spec(spec)
+        names = spec.inputs_under(self.obs_keys, "obs_keys") | self._learning_inputs(spec)
+        return replace(spec.with_inputs(names), state=None)
+
+    def acting_spec(self, spec: Spec) -> Spec:
+        if self.obs_keys is None:
+            return spec
+        return spec.with_inputs(spec.inputs_under(self.obs_keys, "obs_keys"))
+
+    def network_spec(self, spec: Spec) -> Spec:
+        """`spec`, as the networks read it."""
+        return spec
+
+    def _learning_inputs(self, spec: Spec) -> set[str]:
+        """The arrays that learning needs, even if `obs_keys` leaves them out."""
+        return set()
 
     @abstractmethod
     def cadence(self, step: int = 0) -> Cadence:
@@ -56,7 +87,7 @@ class NetworkAlgorithm(GradientAlgorithm):
     """Its networks are an encoder, any memory, and dense layers."""
 
     structural_keys: ClassVar[tuple[str, ...]] = (
-        *("hidden", "activation", "cnn", "entities", "memory"),
+        *("hidden", "activation", "cnn", "entities", "memory", "frame_stack"),
         *("normalize", "normalize_rewards"),
     )
 
@@ -71,6 +102,8 @@ class NetworkAlgorithm(GradientAlgorithm):
     """The network for each image, if the observation has any."""
     entities: bool = False
     """Read each 2-D float array as a set of entities, one in each row that is not all zeros."""
+    frame_stack: Annotated[Count, Field(le=64)] = 1
+    """How many of the latest observations the networks see. Replay still holds each only once."""
     memory: Annotated[Whole, Field(le=16_384)] = 0
     """The width of a recurrent (GRU) layer. 0 is none."""
     sequence_length: Count = 16
@@ -102,15 +135,22 @@ class NetworkAlgorithm(GradientAlgorithm):
             return values | {"batch_size": max(1, rows // length) * length}
         return values | {"sequence_length": next(n for n in range(length, 0, -1) if not rows % n)}
 
+    def network_spec(self, spec: Spec) -> Spec:
+        spec = as_entities(spec) if self.entities else spec
+        if self.frame_stack > 1 and any(x.kind == "Sequence" for x in spec.inputs.values()):
+            message = "frame_stack cannot stack a Sequence, or entities. Use memory in its place."
+            raise SettingError(message, "frame_stack")
+        return spec.stacked(self.frame_stack)
+
     def new_trunk(self, spec: Spec, seed: int) -> Trunk:
-        rng, spec = seeds.generator(seed, "trunk"), as_entities(spec) if self.entities else spec
+        rng, spec = seeds.generator(seed, "trunk"), self.network_spec(self.acting_spec(spec))
         encoder = self.new_encoder(rng, spec, seeds.derive(seed, "encoder"))
         return Trunk(rng, spec, encoder, self.memory, self.sequence_length)
 
     def new_encoder(self, rng: np.random.Generator, spec: Spec, seed: int) -> Any:
         runtime.start()
         if self.encoder is None:
-            return StandardEncoder(rng, spec, self.cnn)
+            return StandardEncoder(rng, spec.inputs, self.cnn)
         return CustomEncoder(self.encoder, spec, seed)
 
     def new_normalizer(self, spec: Spec) -> Normalizer:
@@ -125,6 +165,9 @@ class ValueAlgorithm(NetworkAlgorithm):
     normalize_rewards: bool | Literal["together"] = True
     """Divide each kind of reward by its running root mean square (with rollouts, that of its
     discounted sums), or with `together` all by that of their sum."""
+    clip_rewards: Annotated[bool | float, flag_or(Positive)] = False
+    """Learn from the env's reward clipped at -1 and 1, or at this number. Reports and evaluation
+    show the env's own reward."""
 
     @property
     def reward_models(self) -> tuple[str, ...]:
@@ -136,6 +179,54 @@ class ValueAlgorithm(NetworkAlgorithm):
 
     def new_normalizer(self, spec: Spec) -> Normalizer:
         return Normalizer(spec, self.normalize, bool(self.normalize_rewards), self.streams(spec))
+
+
+class ActorCriticAlgorithm(ValueAlgorithm):
+    """Its critic is separate from its actor, and so can be shown more."""
+
+    structural_keys: ClassVar[tuple[str, ...]] = *ValueAlgorithm.structural_keys, "critic_state"
+
+    critic_state: Annotated[bool | tuple[str, ...], flag_or(Keys)] = False
+    """What the critic sees and the actor does not: `true` for the env's `state()`, or a list of
+    the observation's keys."""
+
+    @property
+    def needs_env_state(self) -> bool:
+        return self.critic_state is True
+
+    def agent_spec(self, spec: Spec) -> Spec:
+        if self.needs_env_state and spec.state is None:
+            raise SettingError(
+                "critic_state=true reads env.state() while train steps the env. Anywhere else, put "
+                "the state in a Dict observation, and give its key as critic_state.",
+                "critic_state",
+            )
+        return replace(super().agent_spec(spec), state=spec.state if self.needs_env_state else None)
+
+    def acting_spec(self, spec: Spec) -> Spec:
+        acting = replace(super().acting_spec(spec), state=None)
+        if isinstance(self.critic_state, bool):
+            return acting
+        if not (shown := acting.inputs.keys() - self._critic_inputs(spec)):
+            raise SettingError("critic_state leaves the actor nothing to see.", "critic_state")
+        return acting.with_inputs(shown)
+
+    def new_state_encoder(self, spec: Spec, seed: int) -> tuple[StandardEncoder | None, int]:
+        """For what only the critic sees, if anything. Also returns the width of its output."""
+        if not self.critic_state:
+            return None, 0
+        inputs, hidden = self.network_spec(spec).inputs, self._critic_inputs(spec)
+        leaves = {name: leaf for name, leaf in inputs.items() if name in hidden}
+        encoder = StandardEncoder(seeds.generator(seed, "state"), leaves, self.cnn)
+        return encoder, output_width(encoder, leaves)
+
+    def _critic_inputs(self, spec: Spec) -> set[str]:
+        if isinstance(self.critic_state, bool):
+            return spec.inputs.keys() - replace(spec, state=None).inputs
+        return spec.inputs_under(self.critic_state, "critic_state")
+
+    def _learning_inputs(self, spec: Spec) -> set[str]:
+        return super()._learning_inputs(spec) | self._critic_inputs(spec)
 
 
 class RewardModelAlgorithm(ValueAlgorithm):

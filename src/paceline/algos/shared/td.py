@@ -13,19 +13,23 @@ from paceline.algos.shared.returns import n_step_returns
 from paceline.algos.shared.settings import ValueAlgorithm
 from paceline.algos.shared.value_agent import ValueAgent
 from paceline.core.rows import Array, Observations
+from paceline.core.specs import Spec
+from paceline.replay import hindsight
 from paceline.replay.buffer import Buffer
 from paceline.replay.links import NO_ROW
 from paceline.replay.storage import Transitions
 from paceline.settings.base import SettingError
 from paceline.settings.schedule import LivePositive, LiveShare
-from paceline.settings.values import Count, Whole
+from paceline.settings.values import Count, Whole, flag_or
+
+_USUAL_HINDSIGHT_RATIO = 4
 
 
 class TDAlgorithm(ValueAlgorithm):
     updates_per_step: LivePositive
     """Gradient steps for each env step. A fraction works."""
     warmup_steps: Whole = 1000
-    """Steps before learning starts. DQN, SimpleQ and SAC play them at random."""
+    """Steps before learning starts. All but DreamerV3 play them at random."""
     replay_size: Count = 1_000_000
     """The size of the replay buffer, in steps. It is refused if it cannot fit in memory."""
     update_every: Count = 32
@@ -36,11 +40,33 @@ class TDAlgorithm(ValueAlgorithm):
     """Exploration noise is redrawn every this many steps. Larger values explore further."""
     tau: LiveShare
     """The step size of each target network update. SAC makes one at every gradient step."""
+    her: Annotated[bool | int, flag_or(Count)] = False
+    """Hindsight replay, for a goal env: how many steps get a goal that was reached later in their
+    episode, for each that keeps its own. `true` is 4."""
+
+    @property
+    def needs_goal_env(self) -> bool:
+        return bool(self.her)
+
+    def agent_spec(self, spec: Spec) -> Spec:
+        own = super().agent_spec(spec)
+        if self.her:
+            hindsight.require_goals(own)
+            if hindsight.DESIRED not in self.acting_spec(own).inputs:
+                raise SettingError("her needs the policy to see the key desired_goal.", "her")
+        return own
+
+    def _learning_inputs(self, spec: Spec) -> set[str]:
+        goals = {hindsight.ACHIEVED, hindsight.DESIRED} if self.her else set()
+        return super()._learning_inputs(spec) | goals
 
     @model_validator(mode="after")
     def _replay_settings_agree(self) -> Self:
-        if self.memory and self._were_chosen("n_step") and self.n_step > 1:
-            raise SettingError("n_step must be 1 with memory. Leave it out.", "n_step")
+        if self.memory and self.her:
+            raise SettingError("her relabels single steps, so it cannot go with memory.", "her")
+        if (self.memory or self.her) and self._were_chosen("n_step") and self.n_step > 1:
+            cause = "her" if self.her else "memory"
+            raise SettingError(f"n_step must be 1 with {cause}. Leave it out.", "n_step")
         if self._were_chosen("batch_size", "replay_size") and self.batch_size > self.replay_size:
             raise SettingError(
                 f"replay_size ({self.replay_size}) is smaller than batch_size "
@@ -50,7 +76,8 @@ class TDAlgorithm(ValueAlgorithm):
         return self
 
     def _reconciled(self, values: dict[str, Any]) -> dict[str, Any]:
-        return super()._reconciled(values) | ({"n_step": 1} if values["memory"] else {})
+        has_single_steps = values["memory"] or values["her"]
+        return super()._reconciled(values) | ({"n_step": 1} if has_single_steps else {})
 
     def cadence(self, step: int = 0) -> Cadence:
         ratio = self.live_values(step)["updates_per_step"]
@@ -76,10 +103,33 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
         return self.algorithm.noise_steps
 
     def _observe(self, steps: Transitions) -> None:
+        self._reward_metrics = self._reward_means(self._measure(steps))
+        if self.algorithm.her:  # Replay will also show goals that were reached, and their rewards.
+            reached = steps.next_obs[hindsight.ACHIEVED]
+            goals = reached[:, -1] if self._frames > 1 else reached
+            self._relabel(steps, np.ones(len(goals), np.bool_), goals)
+            self._measure(steps)
+
+    def _measure(self, steps: Transitions) -> Array:
+        """Update the normaliser, and return the unscaled rewards."""
         super()._observe(steps)
         rewards = self._rewards(steps)
         self.normalizer.observe_rewards(self._scale_inputs(rewards))
-        self._reward_metrics = self._reward_means(rewards)
+        return rewards
+
+    def _relabel(self, steps: Transitions, chosen: Array, goals: Array) -> None:
+        assert self.goal_function is not None
+        hindsight.relabel(steps, self.spec.stacked(self._frames), chosen, goals, self.goal_function)
+
+    def _use_hindsight(
+        self, buffer: Buffer, rng: np.random.Generator, ids: Array, steps: Transitions
+    ) -> None:
+        """Give most of `steps` a goal that was reached later in their episode."""
+        ratio = _USUAL_HINDSIGHT_RATIO if self.algorithm.her is True else self.algorithm.her
+        future = buffer.episodes.future_steps(buffer, rng, ids)
+        chosen = (future != NO_ROW) & (rng.random(ids.shape) < ratio / (ratio + 1))
+        if chosen.any():
+            self._relabel(steps, chosen, buffer.field(future[chosen], hindsight.ACHIEVED))
 
     def _progress(self, outputs: dict[str, Array], remaining: int) -> Progress:
         outputs = outputs | {"value_mean": self._in_envs_units(outputs["value_mean"])}
@@ -97,11 +147,15 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
             ids = buffer.sample(rng, math.prod(shape), by_priority)
             restarts = np.ones(shape, np.bool_)
         chains, ids = buffer.successors(ids.ravel(), algorithm.n_step), ids.reshape(shape)
-        steps = buffer.transitions(ids, last_ids=chains.max(axis=1).reshape(shape))
-        rewards, happened = buffer.rewards(chains), chains != NO_ROW
+        steps = buffer.transitions(ids, chains.max(axis=1).reshape(shape), self._frames)
+        rewards, happened = self._clipped(buffer.rewards(chains)), chains != NO_ROW
         if algorithm.reward_models:  # Recomputed, since the reward models have been trained since.
-            each = buffer.transitions(np.where(happened, chains, chains[:, :1]).ravel())
-            rewards = self._rewards(each).reshape(*chains.shape, -1)
+            each = np.where(happened, chains, chains[:, :1]).ravel()
+            rewards = self._rewards(buffer.transitions(each, frames=self._frames))
+            rewards = rewards.reshape(*chains.shape, -1)
+        if algorithm.her:
+            self._use_hindsight(buffer, rng, ids, steps)
+            rewards[:, 0, 0] = self._clipped(steps.reward).ravel()
         ends = self._stream_ends(steps.terminated.ravel())
         reward, discount = n_step_returns(self._weighted(rewards), happened, ends, self._gammas())
         n_step = reward.reshape(*shape, -1), discount.reshape(*shape, -1)

@@ -51,7 +51,7 @@ class ValueAgent(NetworkAgent[Weights]):
 
     @abstractmethod
     def _values(self, x: jax.Array, mask: Array) -> jax.Array:
-        """[N, streams], in the units of `_weighted`, from the trunk's output."""
+        """[N, streams], in the units of `_weighted`, from the critic's input."""
 
     def value(self, obs: Any, state: Any = None, mask: Any = None) -> float:
         """The discounted return that the agent expects from `obs`, in the env's own units."""
@@ -70,12 +70,16 @@ class ValueAgent(NetworkAgent[Weights]):
     def _rewards(self, steps: Transitions) -> Array:
         """[N, streams] for N steps, unscaled."""
         if not self._models:
-            return steps.reward
+            return self._clipped(steps.reward)
         models = tuple(self._models[name].weights for name in self.algorithm.reward_models)
         predict = functools.partial(predict_rewards, models, self._context())
         size, count = self.algorithm.batch_size, len(steps.reward)
         predicted = in_blocks(predict, size, count, RewardInputs.of(steps))
-        return np.concatenate([steps.reward, predicted.by_model], axis=1)
+        return np.concatenate([self._clipped(steps.reward), predicted.by_model], axis=1)
+
+    def _clipped(self, rewards: Array) -> Array:
+        limit = float(self.algorithm.clip_rewards)
+        return np.clip(rewards, -limit, limit) if limit else rewards
 
     def _scale_inputs(self, rewards: Array) -> Array:
         """The values that set each stream's scale, from rewards or returns, [N, streams]."""
@@ -131,7 +135,7 @@ class ValueAgent(NetworkAgent[Weights]):
             for name in self.algorithm.reward_models:
                 demos = None
                 if _MODELS[name].needs_demos:
-                    demos = RewardInputs.of(self.demos.random_steps(rng, shape))
+                    demos = RewardInputs.of(self.demos.random_steps(rng, shape, self._frames))
                 keys = rng.integers(2**32, size=(shape[0], 2), dtype=np.uint32)
                 settings = context.settings | {"lr": context.settings[f"{name}_lr"]}
                 inputs = RewardBatch(own, demos, keys), Context(context.features, settings)

@@ -234,7 +234,7 @@ class Algorithm:
         )
         env, kwargs = session.env_for(options, self._plan.workers, self._plan.envs_per_worker)
         workers, timeout = (self._plan.settings.get(key) for key in ("workers", "step_timeout"))
-        setup = EvaluationSetup(self.agent, env, "last", None, kwargs)
+        setup = EvaluationSetup(self.agent, env, "last", None, kwargs, None)
         played = setup.play(request, None, workers, timeout)
         stats = results.episode_stats(played.returns, played.lengths, len(played.returns))
         return results.evaluation_result(stats)

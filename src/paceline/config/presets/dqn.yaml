@@ -14,3 +14,14 @@ Acrobot-v1:
   updates_per_step: 0.25
   noise_steps: 4
   epsilon: {start: 1, end: 0.02, fraction: 0.15}
+atari:
+  steps: 2_000_000
+  envs: 4
+  hidden: []
+  batch_size: 32
+  updates_per_step: 0.25
+  warmup_steps: 20_000
+  n_step: 3
+  lr: 1e-4
+  target_update_steps: 4000
+  epsilon: {start: 1, end: 0.01, steps: 200_000}

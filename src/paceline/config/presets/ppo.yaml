@@ -27,3 +27,11 @@ Hopper-v5:
   lr: {start: 5e-4, end: 0}
   gamma: 0.995
   gae_lambda: 0.97
+atari:
+  steps: 2_000_000
+  hidden: []
+  rollout_steps: 1024
+  batch_size: 256
+  epochs: 3
+  lr: {start: 5e-4, end: 5e-5}
+  entropy_coef: 0.01

@@ -20,6 +20,7 @@ class UnitySource(EnvSource):
         has_own_teams=True,
         allows_unused_policies=True,  # One config file often serves several scenes.
         can_change_on_resume=True,  # As in mlagents-learn: from the Editor to many builds.
+        takes_wrappers=False,
         video_refusal="Paceline cannot record a video of a Unity game. Use Unity's own Recorder.",
     )
 

@@ -1,6 +1,7 @@
 """`envpool:ID`, as an env source."""
 
 import functools
+import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ _SET_BY_PACELINE = {"num_envs": "envs", "batch_size": "envs_per_instance", "seed
 
 class EnvPoolSource(BatchedSource):
     prefix = "envpool:"
+    capabilities = BatchedSource.capabilities._replace(takes_wrappers=False)
 
     @classmethod
     def parse(cls, env: Any, kwargs: Mapping[str, Any]) -> Self:
@@ -37,6 +39,7 @@ class EnvPoolSource(BatchedSource):
             raise InputError(f"{self.name} has several players. Choose an env with one.")
         count = len(start.envs)
         make = functools.partial(envpool.make_gymnasium, self.inner, num_envs=count, **self.kwargs)
+        warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's own bounds cause it.
         pool = ReseedablePool(make, start.seed)
         simulator = VectorSimulator(pool, count)
         simulator.episode_limit = pool.episode_limit

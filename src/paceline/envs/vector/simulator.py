@@ -44,7 +44,7 @@ class VectorSimulator(Simulator):
         self._spec = Spec.from_spaces(env.single_observation_space, env.single_action_space)
         if any(leaf.kind == "Sequence" for leaf in self._spec.inputs.values()):
             raise InputError("A vector env cannot batch a Sequence space. Use a single env.")
-        self.env, self.specs, self._all = env, {BEHAVIOUR: self._spec}, np.arange(count)
+        self.wrapped, self.specs, self._all = env, {BEHAVIOUR: self._spec}, np.arange(count)
         self.observation_space, self.metadata = env.single_observation_space, env.metadata
         self.episode_limit = getattr(getattr(env, "spec", None), "max_episode_steps", None)
         self._codec, self._mask_method = ObservationCodec(self._spec), _find_mask_method(env)
@@ -86,16 +86,17 @@ class VectorSimulator(Simulator):
 
     def render(self) -> Any:
         """The first env's frame."""
-        frames = self.env.render()
+        frames = self.wrapped.render()
         return None if frames is None else frames[0]
 
     def close(self) -> None:
-        self.env.close()
+        self.wrapped.close()
 
     def _reset(self, **arguments: Any) -> tuple[Any, Any]:
-        result = self.env.reset(**arguments)
+        result = self.wrapped.reset(**arguments)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
-            raise InputError(f"reset returned {reprlib.repr(result)}. Return (observations, info).")
+            fix = "Return (observations, info), where info is one dict for all the envs."
+            raise InputError(f"reset returned {reprlib.repr(result)}. {fix}")
         return result
 
     def _step(self, actions: Any) -> tuple[Any, Array, Array, Array, Any]:
@@ -107,7 +108,7 @@ class VectorSimulator(Simulator):
             self._actions = [array.copy() for array in self._actions]  # The env may have kept them.
             for array, new in zip(self._actions, space.arrays(actions), strict=True):
                 array[self._is_playing] = new
-        result, shape = self.env.step(space.assemble(iter(self._actions))), self._all.shape
+        result, shape = self.wrapped.step(space.assemble(iter(self._actions))), self._all.shape
         try:
             obs, reward, terminated, truncated, info = result
             reward = np.array(reward, np.float32).reshape(shape)

@@ -9,13 +9,14 @@ from paceline.envs import ids
 from paceline.envs.interface import Simulator, StartInfo
 from paceline.envs.source import BatchedSource
 from paceline.errors import InputError
+from paceline.settings.wrappers import wrap
 
 
 @dataclass(frozen=True)
 class Vectorized:
     """An env for `train`: `make(num_envs, **env_kwargs)` returns a Gymnasium vector env.
 
-    It is called in a worker, with that worker's number of envs.
+    It is called in a worker, with the number of envs in one instance.
     """
 
     make: Callable[..., Any] | str
@@ -53,9 +54,13 @@ class VectorSource(BatchedSource):
         if not isinstance(make, Vectorized):  # A module may hold one already.
             make = Vectorized(make)
         make = ids.find(make.make, _make_registered)
-        if _takes_num_envs_by_name(make):
-            return VectorSimulator(self.call(make, num_envs=count), count)
-        return VectorSimulator(self.call(make, count), count)
+        by_name = _takes_num_envs_by_name(make)
+        if not (by_name or _needs_an_argument(make, self.kwargs)):
+            raise InputError(
+                f"{self.name} should take num_envs, and return a vector env of so many."
+            )
+        env = self.call(make, num_envs=count) if by_name else self.call(make, count)
+        return VectorSimulator(wrap(env, self.wrappers), count)
 
 
 def _make_registered(env_id: str, /, **kwargs: Any) -> Any:
@@ -79,3 +84,9 @@ def _takes_num_envs_by_name(make: Callable[..., Any]) -> bool:
     except ValueError:  # It has no signature to check.
         pass
     return True
+
+
+def _needs_an_argument(make: Callable[..., Any], kwargs: Mapping[str, Any]) -> bool:
+    """Whether it has a first parameter that only the number of envs is left to fill."""
+    first = next(iter(inspect.signature(make).parameters.values()), None)
+    return first is not None and first.default is first.empty and first.name not in kwargs

@@ -31,7 +31,7 @@ class Command(NamedTuple):
 
 class Answer(NamedTuple):
     exact_obs: Any = None
-    """Only where a row would round the observation."""
+    """Only where a row would round the observation, or leave out a key."""
     reward: Any = 0.0
     terminated: bool = False
     truncated: bool = False
@@ -51,7 +51,7 @@ class RemoteControlWrapper(SimulatorWrapper):
         super().__init__(env)
         spec = Spec(env.specs[BEHAVIOUR].observations, _UNUSED_ACTION)
         self._env, self.specs = env, {BEHAVIOUR: spec}
-        self._rows_round = any(
+        self._rows_round = bool(spec.observations.unread) or any(
             leaf.kind == "Sequence"
             or (leaf.kind == "Box" and not np.can_cast(leaf.dtype, spec.row_dtype[name].base))
             for name, leaf in spec.inputs.items()

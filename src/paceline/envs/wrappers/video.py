@@ -30,7 +30,7 @@ class VideoWrapper(SimulatorWrapper):
         except UnknownEnvArgument:
             env = source.open()  # It may render without being asked to.
         super().__init__(env)
-        self._own = getattr(env, "wrapped", env)
+        self._own = env if hasattr(env, "render") else env.wrapped
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
         self.inner.reset(seed, out)

@@ -1,5 +1,6 @@
 """The two sets of inputs and outputs that an exported model can have."""
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import Any
@@ -26,8 +27,8 @@ class Form(ABC):
     def __init__(self, agent: Agent) -> None:
         if not isinstance(agent, NetworkAgent):
             raise InputError("Only built-in algorithms are exported. Use your framework's tools.")
-        self.spec, self._parts = agent.spec, agent.compiled_policy().parts
-        self.memory = self._parts.trunk.memory
+        self.spec, self._parts = agent.acting_spec, agent.compiled_policy().parts
+        self.memory, self._wrappers = policy.state_width(self._parts.trunk), agent.wrappers
 
     @abstractmethod
     def inputs(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
@@ -50,7 +51,8 @@ class Form(ABC):
         outputs = graph.call(self._act, inputs, noise)
         for name, value in (self._constants() | outputs).items():
             graph.output(name, value)
-        return graph.model()
+        wrappers = [wrapper.name for wrapper in self._wrappers]
+        return graph.model({"wrappers": json.dumps(wrappers)} if wrappers else {})
 
     def _constants(self) -> dict[str, Array]:
         return {}
@@ -92,6 +94,12 @@ class Plain(Form):
 
 class Unity(Form):
     """What ML-Agents' Behavior Parameters expect of a model. Every input is float32."""
+
+    def __init__(self, agent: Agent) -> None:
+        if agent.acting_spec.is_partial:
+            problem = "Unity gives a model every sensor, and this agent reads only some."
+            raise InputError(f"{problem} Export it with --form plain.")
+        super().__init__(agent)
 
     def inputs(self, obs: Observations, mask: Array, memory: Array) -> dict[str, Array]:
         inputs = {}

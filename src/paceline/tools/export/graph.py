@@ -87,7 +87,7 @@ class Graph:
         values = eval_jaxpr(traced, leaves, self._apply)
         return jax.tree.unflatten(jax.tree.structure(results), values)
 
-    def model(self) -> Any:
+    def model(self, metadata: dict[str, str]) -> Any:
         """The ONNX model, without the nodes and constants that no output needs."""
         needed, nodes = {output.name for output in self._outputs}, []
         for node in reversed(self._nodes):
@@ -99,6 +99,7 @@ class Graph:
         versions = {"opset_imports": [helper.make_opsetid("", OPSET)], "ir_version": IR_VERSION}
         producer = {"producer_name": "paceline", "producer_version": __version__}
         model = helper.make_model(graph, **producer, **versions)
+        helper.set_model_props(model, metadata)
         onnx.checker.check_model(model, full_check=True)
         return model
 

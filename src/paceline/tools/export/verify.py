@@ -19,7 +19,7 @@ def check(model: bytes, form: Form, agent: Agent, is_sampled: bool) -> None:
     rng, spec = np.random.default_rng(0), agent.spec
     obs, mask = _observations(agent, rng), rng.random((_ROWS, sum(spec.branches))) < 0.7
     mask[:, np.cumsum(spec.branches, dtype=int) - 1] = True
-    memory = rng.uniform(-1, 1, (_ROWS, agent.memory)).astype(np.float32)
+    memory = rng.uniform(-1, 1, (_ROWS, agent.state_size.total)).astype(np.float32)
     inputs = form.inputs(obs, mask, memory[:, : form.memory])
     outputs = _run(model, inputs)
     if is_sampled:
@@ -44,14 +44,17 @@ def _run(model: bytes, inputs: dict[str, Array]) -> dict[str, Array]:
 
 def _observations(agent: Any, rng: np.random.Generator) -> Observations:
     features, obs = agent.normalizer.features, {}
-    for name, leaf in agent.spec.inputs.items():
+    for name, leaf in agent.acting_spec.inputs.items():
         dtype, shape = agent.spec.row_dtype[name].base, (_ROWS, *leaf.shape)
+        x: Array
         if leaf.low:
             x = rng.integers(leaf.low, np.add(leaf.high, 1), (_ROWS, leaf.size))
         elif dtype == np.uint8:
             x = rng.integers(2 if leaf.dtype == "bool" else 256, size=shape)
         else:
-            mean, deviation = features.mean.get(name, 0), features.deviation.get(name, 1)
+            # With `frame_stack`, the statistics end with those of the newest frame.
+            mean = np.ravel(features.mean.get(name, 0))[-leaf.size :]
+            deviation = np.ravel(features.deviation.get(name, 1))[-leaf.size :]
             noise = rng.normal(size=(_ROWS * leaf.size // np.size(mean), np.size(mean)))
             x = mean + deviation * noise
         obs[name] = x.reshape(shape).astype(dtype)

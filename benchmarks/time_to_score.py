@@ -1,0 +1,133 @@
+"""Seconds and steps to a threshold, on the tasks in tasks.py: Paceline untuned, and tuned peers.
+
+python benchmarks/time_to_score.py [WORD...] [--peers PYTHON] [--seeds N] [--curves FILE]
+
+Each trainer runs alone, and its time counts from the start of its process. PYTHON is an interpreter
+that has peers/requirements.txt. A peer that has taken `PATIENCE` times as long as Paceline is
+stopped, and its figure is then a lower bound.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import common
+from tasks import TASKS, WINDOW, Task
+
+PEERS = {"SBX": "sbx", "SB3": "stable_baselines3"}
+PATIENCE, LONGEST_SECONDS = 5, 1800
+
+
+class Outcome(NamedTuple):
+    seconds: float
+    steps: int
+    is_reached: bool
+    curve: list[tuple[float, int, float]]
+    """Seconds, steps and the mean return, after each episode."""
+
+
+class PrintEpisodes:
+    def on_episode(self, episode) -> None:
+        print("episode", episode.steps, episode.total_reward, flush=True)
+
+
+def follow(command: list, task: Task, limit: float, environment: dict) -> Outcome:
+    """Run a trainer until its episodes reach the threshold, or for `limit` seconds."""
+    began, returns, curve, is_reached = time.perf_counter(), [], [], False
+    with tempfile.TemporaryFile("w+") as errors:
+        pipes = {"stdout": subprocess.PIPE, "stderr": errors, "text": True}
+        with subprocess.Popen(
+            list(map(str, command)), env=os.environ | environment, **pipes
+        ) as run:
+            (timer := threading.Timer(limit, run.kill)).start()
+            for words in (line.split() for line in run.stdout if line.startswith("episode ")):
+                returns.append(float(words[2]))
+                mean = statistics.fmean(returns[-WINDOW:])
+                curve.append((time.perf_counter() - began, int(words[1]), mean))
+                if is_reached := len(returns) >= WINDOW and mean >= task.threshold:
+                    run.kill()
+                    break
+            seconds = time.perf_counter() - began
+            timer.cancel()
+        if run.returncode > 0:
+            errors.seek(0)
+            sys.exit(f"{command} failed:\n{errors.read()[-3000:]}")
+    return Outcome(seconds, curve[-1][1] if curve else 0, is_reached, curve)
+
+
+def ours(task: Task, seed: int, folder: str) -> Outcome:
+    flags = ["--algo", task.algo, "--steps", task.steps, "--seed", seed, "--no-preset"]
+    flags += ["--out", tempfile.mkdtemp(dir=folder), "--callback", f"{__file__}:PrintEpisodes"]
+    flags += ["--set", "her=true"] if task.her else []
+    command = [*common.PACELINE, "train", task.env, *flags]
+    return follow(command, task, LONGEST_SECONDS, {"XDG_CACHE_HOME": folder})
+
+
+def theirs(python: str, library: str, name: str, seed: int, folder: str, limit: float) -> Outcome:
+    cache = {"JAX_COMPILATION_CACHE_DIR": f"{folder}/{library}"}
+    cache |= {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0"}
+    command = [python, common.HERE / "peers" / "zoo.py", name, seed, library]
+    return follow(command, TASKS[name], limit, cache)
+
+
+def measure(name: str, python: str | None, seeds: int) -> dict[str, list[Outcome]]:
+    runs = {who: [] for who in ("Paceline", *(PEERS if python else ()))}
+    with tempfile.TemporaryDirectory() as folder:
+        for seed in range(seeds):
+            runs["Paceline"].append(own := ours(TASKS[name], seed, folder))
+            limit = min(PATIENCE * own.seconds, LONGEST_SECONDS)
+            for peer, library in PEERS.items() if python else ():
+                runs[peer].append(theirs(python, library, name, seed, folder, limit))
+    return runs
+
+
+def median_seconds(runs: list[Outcome]) -> float:
+    return statistics.median(run.seconds for run in runs)
+
+
+def cell(runs: list[Outcome]) -> str:
+    """Each seed's seconds and steps. A run that did not get there is marked with >."""
+    marks = ("" if run.is_reached else ">" for run in runs)
+    pairs = zip(marks, runs, strict=True)
+    return ", ".join(f"{mark}{run.seconds:.0f} s ({run.steps / 1000:.0f}k)" for mark, run in pairs)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    parser.add_argument("words", nargs="*", default=[""])
+    parser.add_argument("--peers")
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--curves", type=Path, help="A JSON file for the learning curves.")
+    given = parser.parse_args()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # So that no import compiles twice.
+    verdicts, ratios, curves = common.Verdicts(), {}, {}
+    for name in (name for name in TASKS if any(word in name for word in given.words)):
+        runs = measure(name, given.peers, given.seeds)
+        print(f"| {name} | {' | '.join(f'{who}: {cell(x)}' for who, x in runs.items())} |")
+        curves[name] = {who: [run.curve for run in own] for who, own in runs.items()}
+        if given.curves:
+            given.curves.write_text(json.dumps(curves))
+        own = runs.pop("Paceline")
+        verdicts.add(all(run.is_reached for run in own), f"{name}: every seed gets there")
+        if runs:
+            ratios[name] = min(map(median_seconds, runs.values())) / median_seconds(own)
+            verdicts.add(
+                ratios[name] >= 1, f"{name}: {ratios[name]:.2f} times as soon as the peers"
+            )
+    for half, is_held_out in ("tuning", False), ("held-out", True):
+        if own := [x for name, x in ratios.items() if TASKS[name].is_held_out == is_held_out]:
+            mean = statistics.geometric_mean(own)
+            verdicts.add(mean >= 3, f"The geometric mean on {len(own)} {half} tasks is {mean:.2f}")
+    verdicts.exit()
+
+
+if __name__ == "__main__":
+    main()
