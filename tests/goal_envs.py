@@ -61,11 +61,12 @@ class Point(gym.Env):
     box = spaces.Box(-2, 2, (2,))
     observation_space = spaces.Dict(achieved_goal=box, desired_goal=box)
     action_space = spaces.Box(-0.3, 0.3, (2,))
+    radius = 0.1
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.at, self.goal = self.np_random.uniform(-1, 1, (2, 2)).astype(np.float32)
-        self.time = 0
+        self.time, self.radius = 0, (options or {}).get("radius", 0.1)
         return {"achieved_goal": self.at, "desired_goal": self.goal}, {}
 
     def step(self, action):
@@ -75,4 +76,4 @@ class Point(gym.Env):
         return obs, reward, False, self.time == 20, {}
 
     def compute_reward(self, achieved_goal, desired_goal, info):
-        return (np.linalg.norm(achieved_goal - desired_goal, axis=1) < 0.1).astype(float)
+        return (np.linalg.norm(achieved_goal - desired_goal, axis=1) < self.radius).astype(float)

@@ -100,6 +100,10 @@ def test_iql_finds_the_good_choices_that_the_recorded_player_seldom_made(continu
         for algo in (pl.IQL(expectile=0.9), pl.IQL(expectile=0.5), pl.BC())
     ]
     assert scores == pytest.approx([1, 0.3, 0.3])
+    pl.train(Fork, pl.IQL(expectile=0.9), out=tmp_path / "iql", **options)
+    start = {"initialize_from": tmp_path / "iql", "env_kwargs": options["env_kwargs"], "lr": 0}
+    tuned = helpers.train(Fork, activation="relu", **start)
+    assert pl.evaluate(tuned, episodes=1).return_mean == 1
 
 
 @pytest.mark.parametrize(

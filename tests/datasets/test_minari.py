@@ -53,6 +53,9 @@ def test_any_path_into_the_dataset_will_do(collect):
     dataset, folder = collect(gym.make("CartPole-v1"))
     for path in folder / "data", folder / "data/main_data.hdf5", folder / "data/metadata.json":
         assert pl.read_episodes(path).steps == dataset.total_steps
+    for path in folder.parent, "mine/play-v0":
+        with pytest.raises(pl.InputError, match="folder of one Minari dataset"):
+            pl.read_episodes(path)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import sys
 
+import gymnasium as gym
 import helpers
 import numpy as np
 import pytest
@@ -52,22 +53,39 @@ def test_atari_is_preprocessed_and_reports_the_games_own_score(env):
 
 
 @pytest.mark.parametrize(
-    ("env", "algo", "given", "is_applied"),
+    ("env", "algo", "given", "wrappers"),
     [
-        ("ALE/Pong-v5", "ppo", {}, True),
-        ("PongNoFrameskip-v4", "a2c", {"env_kwargs": {"difficulty": 1}}, True),
-        ("games:Signs", "dqn", {"preset": "atari"}, True),
-        ("ALE/Pong-v5", "ppo", {"preset": False}, False),
-        ("ALE/Pong-v5", "ppo", {"wrappers": "TimeLimit(9)"}, False),
-        ("ALE/Pong-v5", "ppo", {"env_kwargs": {"obs_type": "ram"}}, False),
+        ("ALE/Pong-v5", "ppo", {}, ["Atari"]),
+        ("ALE/Pong-v5", {"agent": "dqn"}, {"wrappers": []}, ["Atari"]),
+        ("PongNoFrameskip-v4", "ppo", {"env_kwargs": {"difficulty": 1}}, ["Atari"]),
+        ("games:Signs", "dqn", {"preset": "atari"}, ["Atari"]),
+        ("ALE/Pong-v5", "ppo", {"wrappers": "TimeLimit(9)"}, ["Atari", "TimeLimit(9)"]),
+        ("ALE/Pong-v5", "ppo", {"wrappers": "Atari(2)"}, ["Atari(2)"]),
+        ("ALE/Pong-v5", "ppo", {"preset": False}, []),
+        ("ALE/Pong-v5", "ppo", {"wrappers": "AtariPreprocessing"}, ["AtariPreprocessing"]),
+        ("ALE/Pong-v5", "ppo", {"env_kwargs": {"obs_type": "ram"}}, []),
     ],
 )
-def test_the_preprocessing_applies_whole_or_not_at_all(env, algo, given, is_applied):
+def test_the_preset_applies_whole_or_not_at_all(env, algo, given, wrappers):
     config = resolve(env, algo, given)
-    parts = (
-        config.source.kwargs.get("frameskip") == config.settings.env_kwargs.get("frameskip") == 1,
-        "AtariPreprocessing" in config.to_config()["wrappers"],
-        config.algorithm.frame_stack == 4,
-        config.algorithm.clip_rewards,
+    algorithm, is_applied = (
+        config.policy("agent").algorithm,
+        wrappers[:1] in (["Atari"], ["Atari(2)"]),
     )
-    assert parts == (is_applied,) * 4
+    assert config.to_config()["wrappers"] == wrappers
+    parts = algorithm.frame_stack == 4, algorithm.clip_rewards, config.algorithm.hidden == ()
+    assert parts == (is_applied,) * 3
+    resumed = resolve(env, algo, given, stored=config.to_config())
+    assert resumed.to_config() == config.to_config()
+
+
+@pytest.mark.slow
+def test_an_atari_agent_plays_the_plain_game_away_from_its_run(tmp_path, capfd):
+    env = gym.make("ale_py:ALE/Pong-v5")  # So the worker is sent ale-py's ids.
+    helpers.train("ALE/Pong-v5", "dqn", steps=4, envs=1).agent.save(tmp_path / "agent")
+    assert "Overriding" not in "".join(capfd.readouterr())
+    assert pl.evaluate(tmp_path / "agent", "ALE/Pong-v5", episodes=1, max_steps=2).lengths == [2]
+    agent = pl.load(tmp_path / "agent")
+    obs, info = (wrapped := agent.wrap(env)).reset()
+    after = wrapped.step(agent.act(obs))[4]
+    assert after["frame_number"] - info["frame_number"] == 4

@@ -1,6 +1,7 @@
 """Hindsight replay: which goals are drawn, what a relabelled step holds, and that it pays."""
 
 import collections
+import warnings
 
 import goal_envs
 import helpers
@@ -121,6 +122,14 @@ def test_a_fault_in_compute_reward_is_named_and_changes_nothing(how, fault, out,
     assert (event["fault"], "her calls" in event["message"]) == (fault, True)
     clean = helpers.train(goal_envs.Bits, "dqn", her=True)
     assert run.summary["weights_sha256"] == clean.summary["weights_sha256"]
+
+
+def test_a_reward_that_compute_reward_does_not_give_gets_a_warning():
+    options = {"her": True, "workers": 0, "steps": 64}
+    with pytest.warns(UserWarning, match="mixes two tasks"):
+        helpers.train(goal_envs.Bits, "dqn", wrappers="ClipReward(-0.5, 0)", **options)
+    with warnings.catch_warnings(action="error"):
+        helpers.train(goal_envs.Point, "sac", env_params={"radius": 1}, **options)
 
 
 def test_a_loop_of_your_own_gives_the_env():

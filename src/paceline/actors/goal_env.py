@@ -6,6 +6,7 @@ import functools
 import numpy as np
 
 from paceline.agents.agent import Agent
+from paceline.config.env_params import final_samplers
 from paceline.config.run_config import RunConfig
 from paceline.core.events import Event
 from paceline.core.rows import Array
@@ -26,7 +27,8 @@ class GoalEnv:
             supervision.notify(dataclasses.replace(event, message=message))
 
         source = dataclasses.replace(config.source.for_evaluation(), gives_state=False)
-        wrapped = EnvSource(functools.partial(GoalWrapper, source))
+        env_params = final_samplers(config.settings.env_params)
+        wrapped = EnvSource(functools.partial(GoalWrapper, source, env_params))
         labelled = dataclasses.replace(supervision, notify=notify)
         self.pool = Pool(wrapped, 1, int(config.settings.workers != 0), 0, labelled)
         self._agents: list[Agent] = []

@@ -394,4 +394,4 @@ class Agent(ABC):
         has_ending = (rows["status"][:-1] > Status.MIDDLE).any()
         has_state = self._states is not None and self._states.size
         if has_state and has_ending and not self._was_reset:
-            yield "This agent has memory. Call agent.reset() when an episode begins."
+            yield "This agent remembers earlier steps. Call agent.reset() when an episode begins."

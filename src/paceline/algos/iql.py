@@ -43,7 +43,7 @@ class IQL(TwinCriticAlgorithm):
 
     default_steps = 50_000
     is_offline = True
-    losses = "loss", "policy_loss", "value_loss", "expectile_loss", "value_mean"
+    losses = "loss", "policy_loss", "q_loss", "value_loss", "value_mean"
 
     hidden: Widths = (128, 128)
     activation: Activation = "relu"
@@ -103,8 +103,8 @@ def gradient_step(
         return {
             "loss": q_loss + value_loss + policy_loss + std_loss,
             "policy_loss": policy_loss,
-            "value_loss": q_loss,
-            "expectile_loss": value_loss,
+            "q_loss": q_loss,
+            "value_loss": value_loss,
             "value_mean": jnp.mean(value),
         }
 

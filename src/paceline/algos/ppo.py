@@ -35,7 +35,8 @@ class PPO(RolloutAlgorithm):
     clip: LiveNonNegative = 0.2
     """The probability ratio is clipped to within this distance of 1."""
     target_kl: Annotated[float | Schedule | None, Changeable(Positive, may_be_off=True)] = None
-    """End an update early, at the first minibatch whose `approx_kl` is over 1.5 times this."""
+    """End an update early, at the first minibatch whose `approx_kl` is over 1.5 times this.
+    That minibatch is not counted in `updates`, or in any metric."""
 
     def create(self, spec: Spec, seed: int) -> "PPOAgent":
         return PPOAgent(self, spec, seed)

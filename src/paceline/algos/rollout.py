@@ -167,10 +167,12 @@ class RolloutAgent(ValueAgent[ActorCritic]):
             self._open_episodes = OpenEpisodes(*saved)
 
     def can_start_from(self, algo: str, arrays: Mapping[str, Array]) -> bool:
-        return super().can_start_from(algo, arrays) or _is_actor_only(arrays)
+        return super().can_start_from(algo, arrays) or _has_only_our_actor(arrays)
 
     def start_from(self, arrays: Mapping[str, Array]) -> None:
-        if _is_actor_only(arrays):  # Keep our own `log_std`: a cloned one is too small to explore.
+        if _has_only_our_actor(
+            arrays
+        ):  # Keep our own `log_std`: a cloned one is too small to explore.
             taken = "weights/trunk/", "weights/actor/body/", "normalizer/obs"
             arrays = self.arrays() | {k: x for k, x in arrays.items() if k.startswith(taken)}
         self.restore(arrays)
@@ -290,7 +292,7 @@ class RolloutAgent(ValueAgent[ActorCritic]):
         return jnp.asarray(self.state.weights.critic(x))
 
 
-def _is_actor_only(arrays: Mapping[str, Array]) -> bool:
-    """Whether a saved agent has an `Actor` and no critic, as behavioural cloning gives."""
+def _has_only_our_actor(arrays: Mapping[str, Array]) -> bool:
+    """Whether a saved agent has an `Actor` and no critic like ours, as BC and IQL give."""
     parts = {key.split("/")[1] for key in arrays if key.startswith("weights/")}
-    return "weights/actor/log_std" in arrays and parts <= {"trunk", "actor"}
+    return "weights/actor/log_std" in arrays and "critic" not in parts

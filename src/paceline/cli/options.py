@@ -45,7 +45,7 @@ EnvArgs = Annotated[
 ]
 Wrappers = Annotated[
     list[str] | None,
-    _text("A wrapper for the env, such as 'TimeLimit(500)'. Repeatable.", "NAME", "--wrapper"),
+    _text("A wrapper for the env, such as 'TimeLimit(100)'. Repeatable.", "NAME", "--wrapper"),
 ]
 FrameStack = Annotated[str | None, _text("Show the agent this many of the latest frames.", "N")]
 ClipRewards = Annotated[bool, Option("--clip-rewards", help="Learn from rewards clipped at 1.")]

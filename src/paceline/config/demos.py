@@ -11,7 +11,8 @@ from paceline.errors import InputError
 from paceline.settings.base import SettingError
 
 _ONLY_ONLINE = (
-    "warmup_steps replay_size epsilon exploration noise_steps envs envs_per_instance save_replay"
+    "warmup_steps replay_size epsilon action_noise exploration noise_steps envs envs_per_instance "
+    "save_replay"
 )
 _NOT_IN_EVERY_CONFIG = {"actions_in_input_normalized", "envs_per_instance", "wrappers"}
 
@@ -23,6 +24,8 @@ def is_offline(asked: Mapping[str, Any], kind: type[Algorithm]) -> bool:
     entries = policies.read_entries(asked.get("policies"))
     own = [policies.split(name, entry, default) for name, entry in entries.items()]
     algorithms = [default, *(x.algorithm for x in own if not x.role.frozen)]
+    if settings.prefill and default.is_offline:
+        raise SettingError(f"{kind.__name__} only learns offline, so leave out prefill.", "prefill")
     if settings.offline is not None:
         return settings.offline
     if asked.get("env") is None or any(x.is_offline for x in algorithms):

@@ -137,9 +137,11 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
         raise SettingError("This env has its own teams. Remove teams.", "teams")
     if settings.env_params:
         source.require_env_params()
-    preset = presets.find(settings, source.name, kind)
-    source = replace(source, kwargs={**preset.pop("env_kwargs", {}), **source.kwargs})
-    settings = settings.model_copy(update={"env_kwargs": storable(dict(source.kwargs))})
+    found = presets.find(settings, source.name, kind)
+    source = replace(source, kwargs={**found.env_kwargs, **source.kwargs})
+    kwargs, wrappers = storable(dict(source.kwargs)), found.wrappers_with(settings.wrappers)
+    settings = settings.model_copy(update={"env_kwargs": kwargs, "wrappers": wrappers})
+    preset = found.preprocessing_for(kind) | found.tuned
     chosen = {key for key, value in asked.items() if value is not None}
     chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()
     preset = {key: value for key, value in preset.items() if key not in chosen}
@@ -173,7 +175,9 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
     length = settings.policy_steps or run["steps"]
     for name, policy in own.items():
         if not policy.role.plays_as_saved:
-            resolved = policy.algorithm.resolved(policy.role.steps or length)
+            preprocessing = found.preprocessing_for(type(policy.algorithm))
+            resolved = policy.algorithm.resolved(policy.role.steps or length, preprocessing)
             own[name] = replace(policy, algorithm=resolved)
     algorithm = algorithm.resolved(length, tuned)
-    return demos.checked(RunConfig(source, algorithm, RunSettings(**run), own, (*preset,)), asked)
+    supplied = *found.env_kwargs, *(wrapper.name for wrapper in found.wrappers), *preset
+    return demos.checked(RunConfig(source, algorithm, RunSettings(**run), own, supplied), asked)

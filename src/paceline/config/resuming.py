@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from paceline.agents.agent import Algorithm
-from paceline.config import policies
+from paceline.config import policies, presets
 from paceline.config.policies import PolicyConfig, Role
 from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
 from paceline.config.run_settings import CHANGEABLE_ON_RESUME
@@ -55,8 +55,12 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
         changes["actions_in_input_normalized"] = False  # It reads the files as before.
     if "demos" in asked and len(wanted.demos) == len(stored["demos"]):  # They may have moved.
         changes["demos"] = wanted.demos
-    if _are_same_wrappers(wanted.wrappers, stored.get("wrappers", ())):
-        changes["wrappers"] = wanted.wrappers  # As objects, or from a file that has moved.
+    # The wrappers may be given as objects, from a file that has moved, or without the preset's.
+    with_preset = presets.find(wanted, source.name, kind).wrappers_with(wanted.wrappers)
+    for wrappers in wanted.wrappers, with_preset:
+        if _are_same_wrappers(wrappers, stored.get("wrappers", ())):
+            changes["wrappers"] = wrappers
+            wanted = wanted.model_copy(update={"wrappers": wrappers})
     changes["callbacks"] = [part for part in wanted.callbacks if not part.is_lost]
     lost = [part.name for part in wanted.callbacks if part.is_lost]
     warnings += [f"The callback {name} was not given again, so it is off." for name in lost]

@@ -29,7 +29,7 @@ class RunConfig:
     """Its `env_kwargs` are as config.yaml stores them. The env gets those of `source`."""
     policies: Mapping[str, PolicyConfig] = field(default_factory=dict)
     from_preset: tuple[str, ...] = ()
-    """The keys whose values a preset supplied."""
+    """The settings, env arguments and wrappers that a preset supplied."""
     warnings: tuple[str, ...] = ()
 
     @property

@@ -71,7 +71,7 @@ class RunSettings(Settings):
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the env."""
     wrappers: Wrappers = ()
-    """Applied in order to each env, such as `[TimeLimit(500), my_package:MyWrapper]`."""
+    """Applied in order to each env, such as `[TimeLimit(100), my_package:MyWrapper]`."""
     env_params: Annotated[dict[str, tuple[Lesson, ...]], PlainValidator(read_parameters)] = {}  # noqa: RUF012
     """Values for `reset(options=...)`: constants, distributions, or a curriculum of lessons."""
     steps: Count | None = None

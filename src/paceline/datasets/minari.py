@@ -1,5 +1,6 @@
 """Reads a Minari dataset that is on disk, in either of its formats, with Minari's own reader."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,15 @@ def data_folder(path: Path) -> Path | None:
         return None
     found = (x for x in places if (x / _METADATA).is_file())
     return next((x for x in found if (x / "main_data.hdf5").exists() or (x / "0").is_dir()), None)
+
+
+def refuse_id_or_namespace(path: Path) -> None:
+    is_id = not path.exists() and re.fullmatch(r".+-v\d+", path.name)
+    if is_id or (path / "namespace_metadata.json").exists():
+        raise InputError(
+            f"{path} is not the folder of one Minari dataset. Give that folder, which is usually "
+            "~/.minari/datasets/ID. Paceline downloads nothing."
+        )
 
 
 def read(folder: Path, spec: Spec | None, options: ReadOptions) -> Recording:

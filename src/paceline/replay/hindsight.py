@@ -2,6 +2,7 @@
 that the agent reached later in the same episode."""
 
 import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from paceline.replay.storage import ReplayStorage, Transitions
 from paceline.settings.wrappers import env_attribute
 
 ACHIEVED, DESIRED = "obs.achieved_goal", "obs.desired_goal"
+_LEAST_MISMATCHES = 4
 
 
 class GoalOutcomes(NamedTuple):
@@ -95,6 +97,17 @@ def relabel(steps: Transitions, spec: Spec, chosen: Array, goals: Array, of: Goa
     steps.reward[chosen, 0] = outcomes.reward[: len(goals)]
     for obs in steps.obs, steps.next_obs:
         obs[DESIRED][chosen] = goals[:, None] if spec.frames > 1 else goals
+
+
+def warn_if_rewards_differ(paid: Array, computed: Array) -> None:
+    """For real steps. A few may differ, at a threshold or for a penalty such as a collision's."""
+    differs = ~np.isclose(paid, computed, rtol=1e-3, atol=1e-5)
+    if differs.sum() >= max(_LEAST_MISMATCHES, differs.size / 4):
+        warnings.warn(
+            "compute_reward does not give the rewards that the env pays, so her mixes two tasks. "
+            "Make them agree. A wrapper that changes rewards needs its own compute_reward.",
+            stacklevel=1,
+        )
 
 
 class EpisodeIndex:

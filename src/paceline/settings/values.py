@@ -70,8 +70,8 @@ def flag_or(kind: Any) -> BeforeValidator:
     """For a setting that is true, false, or a value of `kind`."""
 
     def read(value: Any) -> Any:
-        if isinstance(value, bool | None):
-            return bool(value)
+        if (word := str(value).lower()) in ("true", "false", "none"):
+            return word == "true"
         try:
             return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:

@@ -1,12 +1,13 @@
 """The `wrappers` setting. Each is stored as one line of text: `TimeLimit(max_episode_steps=50)`.
 
-A bare name is one of Gymnasium's wrappers. Others are module:Name, module.Name or file.py:Name.
+A bare name is Gymnasium's or Paceline's. Others are module:Name, module.Name or file.py:Name.
 """
 
 import ast
 import contextlib
 import functools
 import inspect
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from paceline.settings import names
 
 _CALL = re.compile(r"(?P<name>.*?\w)\s*(?P<arguments>\(.*\))?", re.DOTALL)
 _FORMS = "should be a list of names, each perhaps with arguments, such as [TimeLimit(50)]"
+_OWN = {"Atari": "paceline.envs.wrappers.atari:standard_preprocessing"}
 _WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -47,8 +49,13 @@ class Wrapper:
         raise ValueError(_FORMS)
 
     @property
-    def is_gymnasiums(self) -> bool:
+    def is_built_in(self) -> bool:
         return self.name.partition("(")[0].isidentifier()
+
+    @property
+    def kind(self) -> str:
+        """Its name, without any module or arguments."""
+        return re.split("[.:]", self.name.partition("(")[0])[-1]
 
     def __call__(self, env: Any) -> Any:
         if self.given is None and self.name.startswith(names.UNSTORED):
@@ -56,8 +63,23 @@ class Wrapper:
                 f"The wrapper {self.name} was a Python object, which could not be stored. Give the "
                 f"wrappers again: as objects in Python, or as {names.FORMS}."
             )
-        if (wrapped := (self.given or functools.partial(_call, *_parse(self.name)))(env)) is None:
+        try:
+            wrapped = (self.given or functools.partial(_call, *_parse(self.name)))(env)
+        except Exception as error:
+            if isinstance(error, InputError) or not self.is_built_in:
+                raise
+            cause = f"{type(error).__name__}: {error}".removesuffix(": ")
+            raise InputError(
+                f"The wrapper {self.name} does not suit this env ({cause}). Check its arguments "
+                "and the env's spaces."
+            ) from None
+        if wrapped is None:
             raise InputError(f"The wrapper {self.name} returned None. Return the wrapped env.")
+        if self.kind == "TimeLimit" and _episode_limit(wrapped) > (own := _episode_limit(env)):
+            raise InputError(
+                f"{self.name} would have no effect, since the env's own limit is {own}. Change "
+                "that with the env's argument max_episode_steps."
+            )
         return wrapped
 
 
@@ -84,6 +106,10 @@ def read_wrappers(value: Any) -> tuple[Wrapper, ...]:
 
 
 Wrappers = Annotated[tuple[Wrapper, ...], PlainValidator(read_wrappers)]
+
+
+def _episode_limit(env: Any) -> float:
+    return getattr(getattr(env, "spec", None), "max_episode_steps", None) or math.inf
 
 
 def _rejoined(entries: Iterable[Any]) -> list[Any]:
@@ -145,7 +171,7 @@ def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], env: Any) 
 
 
 def _find(name: str, env: Any) -> Any:
-    if not name.isidentifier():
+    if not (name := _OWN.get(name, name)).isidentifier():
         return names.locate(name if ":" in name else ":".join(name.rsplit(".", 1)))
     import gymnasium
 

@@ -149,7 +149,7 @@ def _wrappers(given: Any, run: Any, agent: Agent) -> tuple[Wrapper, ...]:
     if isinstance(run, Result):
         return run._config.settings.wrappers
     is_file = isinstance(run, str | os.PathLike) and Path(run).expanduser().is_file()
-    for wrapper in (x for x in agent.wrappers if is_file and not x.is_gymnasiums):
+    for wrapper in (x for x in agent.wrappers if is_file and not x.is_built_in):
         raise InputError(
             f"This agent was trained with the wrapper {wrapper.name}, and an agent's file never "
             "chooses code to run. Give its wrappers with --wrapper, or wrappers= in Python."

@@ -5,6 +5,7 @@ import functools
 import inspect
 import pickle
 import sys
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -33,6 +34,8 @@ class PickledEnvFactory(NamedTuple):
 
     def open(self) -> EnvSource:
         source: EnvSource = pickle.loads(self.source)
+        # A package that the trainer has imported registers its ids again when an env imports it.
+        warnings.filterwarnings("ignore", ".*Overriding environment")
         for spec in map(pickle.loads, self.registrations):
             import gymnasium
 

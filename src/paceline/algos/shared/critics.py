@@ -19,23 +19,27 @@ from paceline.nets.encoders import StandardEncoder, critic_input
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk
-from paceline.settings.values import Count, Share
+from paceline.settings.base import SettingError
+from paceline.settings.values import Count, NonNegative
 
 Quantiles = Annotated[Count, Field(ge=2, le=1024)] | None
 
 
 class TwinCriticAlgorithm(TDAlgorithm, ActorCriticAlgorithm):
-    """An actor that follows the gradient of two Q-functions."""
+    """It has an actor, and two Q-functions."""
 
     structural_keys: ClassVar[tuple[str, ...]] = *ActorCriticAlgorithm.structural_keys, "quantiles"
 
     quantiles: Quantiles = None
     """Learn this many quantiles of the return, in place of its mean: TQC, or QR-DQN. Try 25."""
-    dropped_quantiles: Annotated[Share, Field(le=0.5)] = 0.08
+    dropped_quantiles: NonNegative = 0.08
     """The share of the highest quantiles that a target leaves out, to counter overestimation."""
 
     @model_validator(mode="after")
     def _quantiles_are_in_use(self) -> Self:
+        if self.dropped_quantiles > 0.5:
+            message = "dropped_quantiles is a share, of at most 0.5. For 2 of 25, give 0.08."
+            raise SettingError(message, "dropped_quantiles")
         if self.quantiles is None:
             self._refuse_changes("without quantiles", "dropped_quantiles")
         return self

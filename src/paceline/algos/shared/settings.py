@@ -167,7 +167,7 @@ class ValueAlgorithm(NetworkAlgorithm):
     discounted sums), or with `together` all by that of their sum."""
     clip_rewards: Annotated[bool | float, flag_or(Positive)] = False
     """Learn from the env's reward clipped at -1 and 1, or at this number. Reports and evaluation
-    show the env's own reward."""
+    show the env's own reward. POCA clips a group's sum."""
 
     @property
     def reward_models(self) -> tuple[str, ...]:

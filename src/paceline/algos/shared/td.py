@@ -39,7 +39,8 @@ class TDAlgorithm(ValueAlgorithm):
     noise_steps: Annotated[Count, Field(le=2**20)] = 1
     """Exploration noise is redrawn every this many steps. Larger values explore further."""
     tau: LiveShare
-    """The step size of each target network update. SAC makes one at every gradient step."""
+    """The step size of each update of a target network. SAC and IQL make one at every gradient
+    step."""
     her: Annotated[bool | int, flag_or(Count)] = False
     """Hindsight replay, for a goal env: how many steps get a goal that was reached later in their
     episode, for each that keeps its own. `true` is 4."""
@@ -105,10 +106,15 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
     def _observe(self, steps: Transitions) -> None:
         self._reward_metrics = self._reward_means(self._measure(steps))
         if self.algorithm.her:  # Replay will also show goals that were reached, and their rewards.
-            reached = steps.next_obs[hindsight.ACHIEVED]
-            goals = reached[:, -1] if self._frames > 1 else reached
-            self._relabel(steps, np.ones(len(goals), np.bool_), goals)
+            paid, everything = steps.reward.copy(), np.ones(len(steps.reward), np.bool_)
+            self._relabel(steps, everything, self._newest(steps.next_obs[hindsight.DESIRED]))
+            if steps.next_obs[hindsight.ACHIEVED].any():  # Compiling uses steps of zeros.
+                hindsight.warn_if_rewards_differ(paid, steps.reward)
+            self._relabel(steps, everything, self._newest(steps.next_obs[hindsight.ACHIEVED]))
             self._measure(steps)
+
+    def _newest(self, stacks: Array) -> Array:
+        return stacks[:, -1] if self._frames > 1 else stacks
 
     def _measure(self, steps: Transitions) -> Array:
         """Update the normaliser, and return the unscaled rewards."""

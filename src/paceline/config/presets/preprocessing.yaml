@@ -1,12 +1,11 @@
 # The standard preprocessing of a family of envs. An algorithm takes those settings that it has.
 #   ids      a regular expression for the ENV strings that get it
-#   unless   env arguments that turn it off, as giving any wrappers does
+#   unless   env arguments and wrappers that show that the user does their own preprocessing
 #   tuned    the entry to use in each algorithm's own file, if that has another name
 atari:
   ids: '(ale_py:)?(ALE/\w+-v5|\w+NoFrameskip-v\d)'
-  unless: [frameskip, obs_type]
-  env_kwargs: {frameskip: 1}
-  wrappers: [AtariPreprocessing, TimeLimit(27000)]
+  unless: [frameskip, obs_type, AtariPreprocessing, AtariWrapper, FrameStackObservation]
+  wrappers: [Atari]
   frame_stack: 4
   clip_rewards: true
 atari-vector:

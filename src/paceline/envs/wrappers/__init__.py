@@ -1,1 +1,1 @@
-"""Wrappers that give an env one more job: recording a video, being checked, taking commands."""
+"""Wrappers for Atari, and for giving an env one more job, such as recording a video."""

@@ -15,8 +15,9 @@ _UNUSED = Space("Box", (1,), "float32", (0.0,), (0.0,))
 
 
 class GoalWrapper(SimulatorWrapper):
-    def __init__(self, source: EnvSource) -> None:
+    def __init__(self, source: EnvSource, env_params: Mapping[str, Any]) -> None:
         super().__init__(source.open())
+        self.inner.receive_from_trainer(env_params)
         self.specs, self.teams = {BEHAVIOUR: Spec(_UNUSED, _UNUSED)}, {}
         self._compute = goal_function(self.inner.wrapped)
 
