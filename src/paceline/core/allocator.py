@@ -4,7 +4,17 @@ import contextlib
 import ctypes
 import functools
 
+import numpy as np
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _ARENA_MAX = -1, -3, -8  # From malloc.h.
+_LARGEST_KEPT = 2**30
+
+
+class _HeapStatistics(ctypes.Structure):
+    """`struct mallinfo2`. `fordblks` is the number of free bytes."""
+
+    _names = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks keepcost"
+    _fields_ = [(name, ctypes.c_size_t) for name in _names.split()]
 
 
 @functools.cache
@@ -16,9 +26,20 @@ def keep_freed_memory() -> None:
     """
     with contextlib.suppress(AttributeError, OSError, TypeError):
         mallopt = ctypes.CDLL(None).mallopt
-        if mallopt(_MMAP_THRESHOLD, 2**30):  # Before 2.35, glibc refuses one so large.
+        if mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):  # Before 2.35, glibc refuses one so large.
             mallopt(_TRIM_THRESHOLD, 2**31 - 1)
             mallopt(_ARENA_MAX, 1)  # A thread's own arena holds no block over 64 MB.
+
+
+def touch_spare_memory() -> None:
+    """Call after a trial update, whose scratch memory is then the heap's free space.
+
+    Later allocations split that space, so a real update needs as much again. Faulting it in then
+    would make that update several times as slow as the pacer expects, and so keep the envs waiting.
+    """
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        (mallinfo := ctypes.CDLL(None).mallinfo2).restype = _HeapStatistics
+        np.ones(min(mallinfo().fordblks, _LARGEST_KEPT - 2**20), np.uint8)
 
 
 def return_freed_memory() -> None:

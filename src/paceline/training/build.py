@@ -14,7 +14,7 @@ from paceline.actors.evaluator import match_agents
 from paceline.actors.factory import CollectorFactory
 from paceline.agents.agent import Agent
 from paceline.config.run_config import RunConfig
-from paceline.core import archive
+from paceline.core import allocator, archive
 from paceline.core.archive import Archive, DamagedError
 from paceline.core.events import Event, Notify
 from paceline.core.rows import blank_segment
@@ -34,6 +34,7 @@ from paceline.training.scheduling.curriculum import Curriculum
 from paceline.training.scheduling.scheduler import Scheduler
 
 _BLANK_STEPS = 64
+_LARGE_UPDATE_SECONDS = 0.05
 _seconds_per_update: dict[object, float] = {}  # So that runs in a loop need not time it again.
 
 
@@ -111,6 +112,8 @@ def build(
     run.acting_thread.begin("waiting for the learner", is_timed=False)
     seconds = run.control.result(timings)
     run.control.raise_if_halted()
+    if max(seconds.values()) > _LARGE_UPDATE_SECONDS:
+        allocator.touch_spare_memory()
     learners = {k: PolicyLearner(x, buffers[k], seconds[k]) for k, x in policy_map.learning.items()}
     return Components(policy_map, scheduler, learners, collector)
 
