@@ -40,7 +40,7 @@ OBSERVED = 64
 
 def starting(verdicts: common.Verdicts) -> None:
     seconds = statistics.median(common.timed([*common.PACELINE, "--help"]) for _ in range(5))
-    verdicts.add(seconds <= 0.4, f"--help takes {seconds:.2f} s (goal 0.4)")
+    verdicts.add(seconds <= 0.4, f"--help takes {seconds:.2f} s (limit 0.4)")
     for algo in "ppo", "dqn", "sac":
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "stamped.py").write_text(STAMPED)
@@ -52,8 +52,8 @@ def starting(verdicts: common.Verdicts) -> None:
                 _, stepped, size = next(x for x in lines if x.startswith("stamp")).split()
                 runs.append(float(stepped) - began)
         warm, worker = statistics.median(runs[1:]), int(size) / 1e6
-        text = f"{algo}: the first step after {warm:.1f} s (goal 3), or {runs[0]:.1f} s cold"
-        verdicts.add(warm <= 3 and worker <= 80, f"{text}; a worker has {worker:.0f} MB (goal 80)")
+        text = f"{algo}: the first step after {warm:.1f} s (limit 3), or {runs[0]:.1f} s cold"
+        verdicts.add(warm <= 3 and worker <= 80, f"{text}; a worker has {worker:.0f} MB (limit 80)")
 
 
 def large_replay(verdicts: common.Verdicts) -> None:
@@ -106,7 +106,7 @@ def arithmetic(verdicts: common.Verdicts) -> None:
         time.sleep(0.3)  # BLAS's threads spin for a while.
     rate, peak = statistics.median(ours["float32"]) / 1e9, statistics.median(best) / 1e9
     text = f"SAC at 3x512 does {rate:.0f} GFLOP/s, {rate / peak:.0%} of XLA's or BLAS's {peak:.0f}"
-    verdicts.add(rate >= 0.75 * peak, f"{text} (goal 75%; at its very best, {max(best) / 1e9:.0f})")
+    verdicts.add(rate >= 0.75 * peak, f"{text} (75% passes; its best is {max(best) / 1e9:.0f})")
     print(f"In bfloat16 it does {statistics.median(ours['bfloat16']) / 1e9:.0f} GFLOP/s")
 
 

@@ -4,11 +4,6 @@ CartPole-v1:
   hidden: [64, 64]
 MountainCar-v0:
   steps: 120_000
-  envs: 4
-  hidden: [64, 64]
-  gamma: 0.98
-  lr: {start: 2e-3, end: 1e-5}
-  updates_per_step: 0.25
 Acrobot-v1:
   steps: 100_000
   updates_per_step: 0.25
