@@ -18,6 +18,13 @@ class Task(NamedTuple):
     her: bool = False
 
 
+class PrintEpisodes:
+    """Paceline's callback. It is here so that the timed process need not import Matplotlib."""
+
+    def on_episode(self, episode) -> None:
+        print("episode", episode.steps, episode.total_reward, flush=True)
+
+
 WINDOW = 20
 MUJOCO = {"learning_starts": 10_000}
 TASKS = {

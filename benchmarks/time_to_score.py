@@ -3,12 +3,13 @@
 python benchmarks/time_to_score.py [WORD...] [--peers PYTHON] [--seeds N] [--curves FILE]
 
 Each trainer runs alone, and its time counts from the start of its process. PYTHON is an interpreter
-that has peers/requirements.txt. A peer that has taken `PATIENCE` times as long as Paceline is
-stopped, and its figure is then a lower bound.
+that has peers/requirements.txt. A peer is stopped once it has taken `PATIENCE` times as long as
+Paceline, or longer than the other peer, and its figure is then a lower bound. FILE is a picture of
+the learning curves.
 """
 
 import argparse
-import json
+import math
 import os
 import statistics
 import subprocess
@@ -20,9 +21,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 import common
+from matplotlib.figure import Figure
 from tasks import TASKS, WINDOW, Task
 
 PEERS = {"SBX": "sbx", "SB3": "stable_baselines3"}
+CALLBACK = f"{common.HERE / 'tasks.py'}:PrintEpisodes"
 PATIENCE, LONGEST_SECONDS = 5, 1800
 
 
@@ -32,11 +35,6 @@ class Outcome(NamedTuple):
     is_reached: bool
     curve: list[tuple[float, int, float]]
     """Seconds, steps and the mean return, after each episode."""
-
-
-class PrintEpisodes:
-    def on_episode(self, episode) -> None:
-        print("episode", episode.steps, episode.total_reward, flush=True)
 
 
 def follow(command: list, task: Task, limit: float, environment: dict) -> Outcome:
@@ -65,7 +63,7 @@ def follow(command: list, task: Task, limit: float, environment: dict) -> Outcom
 
 def ours(task: Task, seed: int, folder: str) -> Outcome:
     flags = ["--algo", task.algo, "--steps", task.steps, "--seed", seed, "--no-preset"]
-    flags += ["--out", tempfile.mkdtemp(dir=folder), "--callback", f"{__file__}:PrintEpisodes"]
+    flags += ["--out", tempfile.mkdtemp(dir=folder), "--callback", CALLBACK]
     flags += ["--set", "her=true"] if task.her else []
     command = [*common.PACELINE, "train", task.env, *flags]
     return follow(command, task, LONGEST_SECONDS, {"XDG_CACHE_HOME": folder})
@@ -85,7 +83,8 @@ def measure(name: str, python: str | None, seeds: int) -> dict[str, list[Outcome
             runs["Paceline"].append(own := ours(TASKS[name], seed, folder))
             limit = min(PATIENCE * own.seconds, LONGEST_SECONDS)
             for peer, library in PEERS.items() if python else ():
-                runs[peer].append(theirs(python, library, name, seed, folder, limit))
+                runs[peer].append(run := theirs(python, library, name, seed, folder, limit))
+                limit = run.seconds if run.is_reached else limit
     return runs
 
 
@@ -100,25 +99,42 @@ def cell(runs: list[Outcome]) -> str:
     return ", ".join(f"{mark}{run.seconds:.0f} s ({run.steps / 1000:.0f}k)" for mark, run in pairs)
 
 
+def draw(results: dict[str, dict[str, list[Outcome]]], path: Path) -> None:
+    """A chart for each task, with a line for each run."""
+    columns = min(len(results), 5)
+    rows = math.ceil(len(results) / columns)
+    figure = Figure(figsize=(3 * columns, 2.6 * rows), layout="constrained")
+    for place, (name, runs) in enumerate(results.items(), 1):
+        chart = figure.add_subplot(rows, columns, place, title=name)
+        chart.axhline(TASKS[name].threshold, color="grey", linestyle=":")
+        for colour, (who, own) in enumerate(runs.items()):
+            for seed, run in enumerate(own):
+                seconds, returns = ([point[at] for point in run.curve] for at in (0, 2))
+                chart.plot(seconds, returns, f"C{colour}", lw=1, label=None if seed else who)
+    figure.axes[0].legend()
+    figure.supxlabel("Seconds from the start of the process")
+    figure.supylabel(f"Mean of {WINDOW} returns")
+    figure.savefig(path)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--peers")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--curves", type=Path, help="A JSON file for the learning curves.")
+    parser.add_argument("--curves", type=Path, metavar="FILE")
     given = parser.parse_args()
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # So that no import compiles twice.
-    verdicts, ratios, curves = common.Verdicts(), {}, {}
+    verdicts, ratios, results = common.Verdicts(), {}, {}
     for name in (name for name in TASKS if any(word in name for word in given.words)):
-        runs = measure(name, given.peers, given.seeds)
+        results[name] = runs = measure(name, given.peers, given.seeds)
         print(f"| {name} | {' | '.join(f'{who}: {cell(x)}' for who, x in runs.items())} |")
-        curves[name] = {who: [run.curve for run in own] for who, own in runs.items()}
         if given.curves:
-            given.curves.write_text(json.dumps(curves))
-        own = runs.pop("Paceline")
+            draw(results, given.curves)
+        own, *peers = runs.values()
         verdicts.add(all(run.is_reached for run in own), f"{name}: every seed gets there")
-        if runs:
-            ratios[name] = min(map(median_seconds, runs.values())) / median_seconds(own)
+        if peers:
+            ratios[name] = min(map(median_seconds, peers)) / median_seconds(own)
             verdicts.add(
                 ratios[name] >= 1, f"{name}: {ratios[name]:.2f} times as soon as the peers"
             )
