@@ -102,7 +102,9 @@ def test_the_cue_is_lost_without_memory():
 @pytest.mark.parametrize("algo", ["ppo", "sac"])
 @pytest.mark.slow
 def test_images_trees_mixed_actions_masks_and_memory_work_together(algo):
-    agent = learn(algo, toys.Everything, {}, memory=8, sequence_length=4, lr=3e-3)
+    # Without the bonus, PPO now and then settles on one side before it has learned to remember.
+    bonus = {"entropy_coef": 0.02} if algo == "ppo" else {}
+    agent = learn(algo, toys.Everything, {}, memory=8, sequence_length=4, lr=3e-3, **bonus)
     assert score(agent, toys.Everything, {}) == 1
 
 

@@ -12,7 +12,7 @@ from paceline.config.stop_conditions import read_conditions
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.parts import RequiredPart
 from paceline.settings.values import Count, Real, Seconds, Share, Whole
-from paceline.settings.wrappers import Wrappers
+from paceline.settings.wrappers import Wrapper, read_wrappers
 from paceline.workers.faults import Limits
 
 _AnyCase = BeforeValidator(lambda text: str(text).strip().lower())
@@ -70,7 +70,7 @@ class RunSettings(Settings):
 
     env_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Arguments for the env."""
-    wrappers: Wrappers = ()
+    wrappers: Annotated[tuple[Wrapper, ...], PlainValidator(read_wrappers)] = ()
     """Applied in order to each env, such as `[TimeLimit(100), my_package:MyWrapper]`."""
     env_params: Annotated[dict[str, tuple[Lesson, ...]], PlainValidator(read_parameters)] = {}  # noqa: RUF012
     """Values for `reset(options=...)`: constants, distributions, or a curriculum of lessons."""

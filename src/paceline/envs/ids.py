@@ -1,8 +1,10 @@
 """Finds what an ENV string names: a Gymnasium id, module:callable or path/file.py:callable."""
 
 import functools
+import io
 import re
 from collections.abc import Callable, Container
+from contextlib import redirect_stderr, redirect_stdout
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +28,11 @@ class Family(NamedTuple):
     requirements: str
     prepare: Callable[[Container[str]], None] = lambda known: None
     """Called before each env is made, with the ids that are registered."""
+
+    def register(self, env_id: str, known: Container[str]) -> None:
+        if env_id not in known:  # Else the import might replace the user's own env of that name.
+            names.import_place(self.module)
+        self.prepare(known)
 
 
 def _register_minatar(known: Container[str]) -> None:
@@ -99,12 +106,14 @@ def make_registered(make: Callable[[str], Any], env_id: str) -> Any:
 def _register_family(env_id: str, known: Container[str]) -> None:
     """Import the package that has this id. If the id does not say which, try each one installed."""
     named = [family for family in _FAMILIES if re.match(family.ids, env_id)]
-    for family in named or _FAMILIES:
-        is_unknown = env_id not in known
-        if is_installed(family.module) and (named or is_unknown):
-            if is_unknown:  # Else the import might replace the user's own env of that name.
-                names.import_place(family.module)
-            family.prepare(known)
-        elif named and is_unknown:
+    for family in named:
+        if is_installed(family.module):
+            family.register(env_id, known)
+        elif env_id not in known:
             command = pip_command(family.requirements.split())
             raise InputError(f"{env_id} needs a package that is not installed. {command}")
+    for family in _FAMILIES if not named else ():
+        if env_id not in known and is_installed(family.module):
+            # The id is probably a typing mistake, so what the package prints would only confuse.
+            with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
+                family.register(env_id, known)

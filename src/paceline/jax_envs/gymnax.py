@@ -60,8 +60,9 @@ def _refuse_overrides(env: Any) -> None:
 
     while env is not None:
         for name in "reset", "step":
-            usual = getattr(Environment, name)
-            if getattr(type(env), name, usual) is not usual:
+            method = getattr(type(env), name, getattr(Environment, name))
+            # Of gymnax's own envs only DeepSea overrides one, to keep statistics across episodes.
+            if not method.__module__.startswith("gymnax.environments."):
                 raise InputError(
                     f"{type(env).__name__} overrides {name}, which Paceline would not call. "
                     f"Override {name}_env in its place, or write the env as a pl.JaxEnv."

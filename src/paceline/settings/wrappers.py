@@ -11,9 +11,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, Any
-
-from pydantic import PlainValidator
+from typing import Any
 
 from paceline.errors import InputError, suggestion
 from paceline.settings import names
@@ -103,9 +101,6 @@ def read_wrappers(value: Any) -> tuple[Wrapper, ...]:
     if is_pair or not isinstance(value, list | tuple):
         value = [] if value is None else [value]
     return tuple(map(Wrapper.of, _rejoined(value)))
-
-
-Wrappers = Annotated[tuple[Wrapper, ...], PlainValidator(read_wrappers)]
 
 
 def _episode_limit(env: Any) -> float:
