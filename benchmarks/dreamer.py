@@ -19,15 +19,10 @@ from jupyter_client.manager import start_new_kernel
 
 import paceline as pl
 
-TASKS = {  # Env, steps, the return to reach, and any settings.
-    "CartPole": ("CartPole-v1", 30_000, 450, {}),
-    "Pendulum": ("Pendulum-v1", 30_000, -250, {}),
-    "pixels and memory": (
-        common.env("Junction"),
-        10_000,
-        0.55,
-        {"entropy_coef": 0.05, "horizon": 5},
-    ),
+TASKS = {  # Env, steps, the return to reach, and the episodes that measure it.
+    "CartPole": ("CartPole-v1", 30_000, 450, 20),
+    "Pendulum": ("Pendulum-v1", 30_000, -250, 20),
+    "pixels and memory": (common.env("Junction"), 10_000, 0.8, 200),
 }
 HOUR = 3600
 CELL = """
@@ -55,11 +50,11 @@ print(json.dumps(runs))
 """
 
 
-def score(env: str, steps: int, goal: float, settings: dict, seed: int) -> tuple[bool, str]:
+def score(env: str, steps: int, goal: float, episodes: int, seed: int) -> tuple[bool, str]:
     with tempfile.TemporaryDirectory() as folder:
-        flags = "--steps", steps, "--seed", seed, *common.flags("--set", settings)
+        flags = "--steps", steps, "--seed", seed
         summary = common.train(Path(folder), env, "--algo=dreamerv3", *flags)
-        found = common.evaluate(Path(folder), "--episodes", 200 if settings else 20)
+        found = common.evaluate(Path(folder), episodes=episodes)
     text = f"{found:.4g} (goal {goal}) after {steps:,} steps and {summary['seconds']:.0f} s"
     return found >= goal and summary["seconds"] <= HOUR, text
 
@@ -105,7 +100,7 @@ def in_a_loop() -> tuple[bool, str]:
 def main(peer: list[str]) -> None:
     cases = {
         f"score {name}, seed {seed}": lambda task=task, seed=seed: score(*task, seed)
-        for seed in (0, 1)
+        for seed in (0, 1, 2)
         for name, task in TASKS.items()
     }
     cases |= {"one XS update of 16x64": lambda: update_time(peer), "ten XS runs": in_a_loop}

@@ -164,9 +164,9 @@ class Scene:
 class Junction(gym.Env):
     """A T-maze seen from above. A lamp shows at the first step only which arm pays.
 
-    Actions: forward, up and down. The upper arm pays 1, the lower 0.5, and each step costs 0.05.
-    So the best mean return is 0.6, and with no memory 0.35. If the arms paid alike, the reward
-    would be the parity of the lamp and the turn, which gives a model no gradient to begin with.
+    Actions: forward, up and down. That arm pays 1, and each step costs 0.05. So the best return is
+    0.85, and with no memory 0.35. The reward is the parity of the lamp and the turn, which is hard
+    for a model to learn, since neither says anything about it alone.
     """
 
     observation_space = gym.spaces.Box(0, 255, (12, 12, 3), np.uint8)
@@ -181,7 +181,7 @@ class Junction(gym.Env):
     def step(self, action):
         has_turned = self.place == self.LENGTH and action != 0
         self.place, self.time = min(self.place + (action == 0), self.LENGTH), self.time + 1
-        reward = (has_turned and action == self.arm) / self.arm - 0.05
+        reward = float(has_turned and action == self.arm) - 0.05
         return self.observe(), reward, bool(has_turned), self.time == self.LIMIT, {}
 
     def observe(self):

@@ -9,6 +9,7 @@ import pytest
 import surface
 
 import paceline as pl
+from paceline.core import archive
 from paceline.rllib import Algorithm
 
 
@@ -60,3 +61,23 @@ def test_the_other_stored_files_open(stored):
     algo = Algorithm.from_checkpoint(stored / "rllib")
     assert algo.train()["training_iteration"] == 2
     algo.stop()
+
+
+@pytest.mark.slow
+def test_a_run_from_before_a_setting_keeps_its_behaviour(out):
+    """Released DreamerV3 runs had no reward_loss_coef, and gave that loss a weight of 1."""
+    options = {"out": out, "workers": 0, "progress": False}
+    pl.train("CartPole-v1", pl.DreamerV3(), steps=32, **options)
+    assert pl.load(out).algorithm.reward_loss_coef == 30
+
+    lines = (out / "config.yaml").read_text().splitlines(keepends=True)
+    (out / "config.yaml").write_text("".join(x for x in lines if "reward_loss_coef" not in x))
+    for path in out.glob("checkpoints/*.safetensors"):
+        state = archive.read(path)
+        del state.header["policies"]["agent"]["settings"]["reward_loss_coef"]
+        archive.write(path, state)
+
+    assert pl.load(out).algorithm.reward_loss_coef == 1
+    resumed = pl.train(resume=True, steps=64, **options)
+    assert resumed.agent.live_settings()["reward_loss_coef"] == 1
+    assert pl.load(out).algorithm.reward_loss_coef == 1

@@ -113,7 +113,8 @@ def _continued(
     """The stored algorithm, with the user's own parts from `asked`. Other changes are refused."""
     kind = type(asked)
     _require_same_algorithm(kind, stored["algo"])
-    values = {key: value for key, value in stored.items() if key in kind.model_fields}
+    values = dict(kind.earlier_values)
+    values |= {key: value for key, value in stored.items() if key in kind.model_fields}
     for key, part in asked.parts().items():
         if values.get(key) and names.may_be_same(part.name, values[key]):
             values[key] = part

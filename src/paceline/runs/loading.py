@@ -149,7 +149,7 @@ def rebuild(state: Archive, kind: type[Algorithm] | None, parts: Mapping[str, Pa
                 f"This agent's {key} is your own code, {saved['settings'][key]}, which is not in "
                 f"the file. Load it with algo={kind.__name__}({key}=...)."
             )
-    algorithm = kind(**saved["settings"] | dict(parts))
+    algorithm = kind(**{**kind.earlier_values, **saved["settings"], **parts})
     agent = algorithm.create(Spec.from_json(saved["spec"]), saved["seed"])
     agent.restore(state.arrays)
     agent.steps, agent.updates = saved["steps"], saved["updates"]

@@ -2,7 +2,8 @@
 
 import math
 import weakref
-from typing import Annotated, Any, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Self
 
 import jax
 import numpy as np
@@ -37,7 +38,8 @@ class DreamerV3(GradientAlgorithm):
     """The defaults suit a CPU. The preset "paper" has the paper's."""
 
     structural_keys = ("size",)
-    losses = "loss", "value_mean", "entropy", "kl", *LOSS_WEIGHTS
+    losses = "loss", "value_mean", "entropy", "kl", "reward_loss", *LOSS_WEIGHTS
+    earlier_values: ClassVar[Mapping[str, Any]] = {"reward_loss_coef": 1.0}
 
     size: SizeName = "tiny"
     """tiny, 1M to 200M, or XS to XL."""
@@ -56,6 +58,8 @@ class DreamerV3(GradientAlgorithm):
     gae_lambda: LiveShare = 0.95
     """The lambda of the lambda returns."""
     entropy_coef: LiveNonNegative = 3e-4
+    reward_loss_coef: LiveNonNegative = 30.0
+    """The weight of reward prediction in the world model's loss."""
     tau: LiveShare = 0.02
     """How far the slow critic moves at each gradient step."""
     warmup_steps: Whole = 1024

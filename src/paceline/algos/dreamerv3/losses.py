@@ -23,7 +23,6 @@ from paceline.replay.sequences import SequenceBatch
 
 LOSS_WEIGHTS = {
     "reconstruction_loss": 1.0,
-    "reward_loss": 1.0,
     "continuation_loss": 1.0,
     "mask_loss": 1.0,
     "dynamics_loss": 1.0,
@@ -181,7 +180,8 @@ def gradient_step(
         targets, imagined = imagination_losses(networks, slow, trajectory, last, settings)
         replay_value = replay_value_loss(networks.critic, states, batch, targets, settings)
         terms |= imagined | {"replay_value_loss": replay_value}
-        total = sum((scale * terms[name] for name, scale in LOSS_WEIGHTS.items()), jnp.zeros(()))
+        weights = LOSS_WEIGHTS | {"reward_loss": settings["reward_loss_coef"]}
+        total = sum((weight * terms[name] for name, weight in weights.items()), jnp.zeros(()))
         memory = states[..., : networks.trunk.memory]
         return {"loss": total, **terms, "memory": memory, "return_range": targets.return_range}
 

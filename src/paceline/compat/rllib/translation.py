@@ -242,6 +242,7 @@ def _dreamer(opts: Options, offset: int) -> dict[str, Any]:
         "horizon": opts["horizon_H"],
         "gae_lambda": opts["gae_lambda"],
         "entropy_coef": opts["entropy_scale"],
+        "reward_loss_coef": 1,
         "lr": blocks.scheduled("world_model_lr", opts["world_model_lr"], offset),
     }
 

@@ -8,4 +8,5 @@ paper:
   horizon: 15
   lr: 4e-5
   lr_warmup: 1000
+  reward_loss_coef: 1
   replay_size: 5_000_000
