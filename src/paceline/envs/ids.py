@@ -106,13 +106,18 @@ def make_registered(make: Callable[[str], Any], env_id: str) -> Any:
 def _register_family(env_id: str, known: Container[str]) -> None:
     """Import the package that has this id. If the id does not say which, try each one installed."""
     named = [family for family in _FAMILIES if re.match(family.ids, env_id)]
+    if not named:
+        _search_families(env_id, known)
     for family in named:
         if is_installed(family.module):
             family.register(env_id, known)
         elif env_id not in known:
             command = pip_command(family.requirements.split())
             raise InputError(f"{env_id} needs a package that is not installed. {command}")
-    for family in _FAMILIES if not named else ():
+
+
+def _search_families(env_id: str, known: Container[str]) -> None:
+    for family in _FAMILIES:
         if env_id not in known and is_installed(family.module):
             # The id is probably a typing mistake, so what the package prints would only confuse.
             with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
