@@ -10,9 +10,10 @@ import pytest
 from gymnasium import spaces
 
 import paceline as pl
-from paceline.nets import convolution, runtime
-from paceline.nets.convolution import Convolution
-from paceline.nets.images import max_pool
+from paceline.nets import runtime
+from paceline.nets.encoders import convolution
+from paceline.nets.encoders.cnns import max_pool
+from paceline.nets.encoders.convolution import Convolution
 from paceline.nets.layers import Dense
 from paceline.nets.products import precision
 from paceline.training.forecast import precision_advice

@@ -25,8 +25,8 @@ from paceline.algos.shared.returns import (
 from paceline.core.noise import uniform_noise
 from paceline.core.specs import Spec
 from paceline.nets import gradient_steps, optimizers
-from paceline.nets.convolution import Convolution
 from paceline.nets.distributions import Branches, ClippedNormal, squashed_normal, to_normal
+from paceline.nets.encoders.convolution import Convolution
 from paceline.nets.layers import Dense
 from paceline.nets.normalizers import Moments, without_outliers
 from paceline.nets.trunk import Trunk

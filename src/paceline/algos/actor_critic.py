@@ -15,7 +15,7 @@ from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets import runtime
 from paceline.nets.distributions import Branches, ClippedNormal, to_normal
-from paceline.nets.encoders import Inputs, StandardEncoder, critic_input
+from paceline.nets.encoders.observations import Inputs, StandardEncoder, critic_input
 from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features

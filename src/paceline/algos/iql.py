@@ -21,7 +21,7 @@ from paceline.core import seeds
 from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.nets.distributions import one_hot
-from paceline.nets.encoders import StandardEncoder
+from paceline.nets.encoders.observations import StandardEncoder
 from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.trunk import Trunk

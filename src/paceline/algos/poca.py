@@ -25,8 +25,8 @@ from paceline.core.batching import select
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.nets import runtime
-from paceline.nets.attention import HEADS, SetEncoder
 from paceline.nets.distributions import one_hot
+from paceline.nets.encoders.attention import HEADS, SetEncoder
 from paceline.nets.gradient_steps import Context, Outputs
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features

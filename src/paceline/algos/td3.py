@@ -17,7 +17,7 @@ from paceline.core.rows import Array
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.nets.distributions import to_normal
-from paceline.nets.encoders import StandardEncoder
+from paceline.nets.encoders.observations import StandardEncoder
 from paceline.nets.gradient_steps import Context, Outputs, TrainState
 from paceline.nets.layers import MLP, Activation
 from paceline.nets.optimizers import DEFAULT, Optimizer, adam

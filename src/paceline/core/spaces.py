@@ -130,6 +130,21 @@ class Space:
         return f"{self.kind}({bounds}{self.shape}, {self.dtype})"
 
 
+def image_axes(leaf: Space) -> tuple[int, int] | None:
+    """The axes of height and width, if `leaf` is an image. All the others are channels."""
+    if leaf.frames > 1:
+        axes = image_axes(replace(leaf, shape=leaf.shape[1:], frames=1))
+        return axes and (axes[0] + 1, axes[1] + 1)
+    shape = leaf.shape
+    if leaf.is_categorical or leaf.kind == "Sequence" or not 2 <= len(shape) <= 4:
+        return None
+    if len(shape) == 2:  # A table of floats is more likely a list of things than an image.
+        return (0, 1) if leaf.dtype in ("uint8", "bool") and min(shape) >= 8 else None
+    starts = [at for at in (len(shape) - 3, len(shape) - 2) if min(shape[at : at + 2]) >= 5]
+    squarest = min(starts, key=lambda at: abs(np.log(shape[at] / shape[at + 1])), default=None)
+    return None if squarest is None else (squarest, squarest + 1)
+
+
 def describe(space: Any, role: Literal["observation", "action"]) -> Space:
     """Convert a Gymnasium space. Classes are matched by name, so old `gym`'s work too."""
     if isinstance(space, Space):

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.core.rows import Array, Observations
-from paceline.core.spaces import Space
+from paceline.core.spaces import Space, image_axes
 from paceline.core.specs import Spec
 from paceline.nets.distributions import one_hot
-from paceline.nets.images import image_axes
 
 CLIP = 10.0
 """Normalised observations stay within this many deviations of the mean."""

@@ -17,7 +17,7 @@ from paceline.core.policy import AlwaysValidPolicy, Decision
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.nets import runtime
-from paceline.nets.encoders import Inputs
+from paceline.nets.encoders.observations import Inputs
 from paceline.nets.frames import history_size, joined_state, stack_frames
 from paceline.nets.normalizers import Features
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.core.specs import Spec
-from paceline.nets.encoders import Inputs, encoder_flops, output_width
+from paceline.nets.encoders.observations import Inputs, encoder_flops, output_width
 from paceline.nets.layers import Dense
 
 

@@ -12,12 +12,11 @@ import numpy as np
 from paceline.algos.dreamerv3 import maths
 from paceline.algos.dreamerv3.layers import BlockLinear, HiddenLayer, Linear, NormedMLP, norm_silu
 from paceline.algos.dreamerv3.sizes import Size
-from paceline.core.spaces import Space
+from paceline.core.spaces import Space, image_axes
 from paceline.core.specs import Spec
-from paceline.nets.convolution import Convolution
 from paceline.nets.distributions import Branches
-from paceline.nets.encoders import Inputs
-from paceline.nets.images import image_axes
+from paceline.nets.encoders.convolution import Convolution
+from paceline.nets.encoders.observations import Inputs
 from paceline.nets.normalizers import feature_shape
 
 _KERNEL = 5

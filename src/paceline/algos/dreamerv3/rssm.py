@@ -17,7 +17,7 @@ from paceline.algos.dreamerv3.observations import Encoder
 from paceline.algos.dreamerv3.sizes import Size
 from paceline.core.specs import Spec
 from paceline.nets.distributions import action_vector
-from paceline.nets.encoders import Inputs, encoder_flops
+from paceline.nets.encoders.observations import Inputs, encoder_flops
 from paceline.replay.sequences import SequenceBatch
 
 _BLOCKS = 8

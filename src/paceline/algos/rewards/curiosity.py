@@ -14,7 +14,7 @@ import numpy as np
 from paceline.algos.rewards.base import RewardBatch, RewardInputs, RewardModel, RewardSettings
 from paceline.core.specs import Spec
 from paceline.nets.distributions import Branches, action_vector
-from paceline.nets.encoders import output_width
+from paceline.nets.encoders.observations import output_width
 from paceline.nets.gradient_steps import Context, Outputs
 from paceline.nets.layers import MLP
 

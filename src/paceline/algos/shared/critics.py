@@ -15,7 +15,7 @@ from pydantic import Field, model_validator
 from paceline.algos.shared.settings import ActorCriticAlgorithm
 from paceline.algos.shared.td import TDAlgorithm, TDBatch
 from paceline.core.specs import Spec
-from paceline.nets.encoders import StandardEncoder, critic_input
+from paceline.nets.encoders.observations import StandardEncoder, critic_input
 from paceline.nets.layers import MLP
 from paceline.nets.normalizers import Features
 from paceline.nets.trunk import Trunk

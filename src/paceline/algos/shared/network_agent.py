@@ -18,7 +18,7 @@ from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
 from paceline.errors import DivergedError, InputError
 from paceline.nets import gradient_steps
-from paceline.nets.encoders import critic_input
+from paceline.nets.encoders.observations import critic_input
 from paceline.nets.frames import history_size, stack_frames
 from paceline.nets.gradient_steps import Context, GradientStep, TrainState, Tree
 from paceline.nets.normalizers import Features

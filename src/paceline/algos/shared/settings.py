@@ -11,8 +11,13 @@ from paceline.agents.agent import Algorithm, Cadence
 from paceline.core import seeds
 from paceline.core.specs import Spec
 from paceline.nets import runtime
-from paceline.nets.encoders import CustomEncoder, StandardEncoder, as_entities, output_width
-from paceline.nets.images import CnnName
+from paceline.nets.encoders.cnns import CnnName
+from paceline.nets.encoders.observations import (
+    CustomEncoder,
+    StandardEncoder,
+    as_entities,
+    output_width,
+)
 from paceline.nets.layers import Activation
 from paceline.nets.normalizers import Normalizer
 from paceline.nets.optimizers import DEFAULT, Optimizer, adam

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from paceline.core.spaces import Space
+from paceline.core.spaces import Space, image_axes
 from paceline.core.specs import Spec
 from paceline.errors import InputError
-from paceline.nets.attention import SetEncoder
-from paceline.nets.images import CNN, CnnName, image_axes
+from paceline.nets.encoders.attention import SetEncoder
+from paceline.nets.encoders.cnns import CNN, CnnName
 from paceline.nets.normalizers import feature_shape
 from paceline.settings.parts import Part
 

@@ -1,7 +1,6 @@
-"""Which observations are images, and the convolutional networks that read them."""
+"""The convolutional networks that read images."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 import equinox as eqx
@@ -11,7 +10,7 @@ import numpy as np
 
 from paceline.core.spaces import Space
 from paceline.errors import InputError
-from paceline.nets.convolution import Convolution
+from paceline.nets.encoders.convolution import Convolution
 from paceline.nets.layers import Dense
 
 CnnName = Literal["auto", "none", "small", "simple", "nature", "match3", "resnet"]
@@ -33,21 +32,6 @@ _ARCHITECTURES = {  # "auto" takes the first that fits.
     "match3": Architecture(5, ((35, 3, 1), (144, 3, 1)), 128),
     "resnet": Architecture(15, ((16, 3, 1), (32, 3, 1), (32, 3, 1)), 256, is_residual=True),
 }
-
-
-def image_axes(leaf: Space) -> tuple[int, int] | None:
-    """The axes of height and width, if `leaf` is an image. All the others are channels."""
-    if leaf.frames > 1:
-        axes = image_axes(replace(leaf, shape=leaf.shape[1:], frames=1))
-        return axes and (axes[0] + 1, axes[1] + 1)
-    shape = leaf.shape
-    if leaf.is_categorical or leaf.kind == "Sequence" or not 2 <= len(shape) <= 4:
-        return None
-    if len(shape) == 2:  # A table of floats is more likely a list of things than an image.
-        return (0, 1) if leaf.dtype in ("uint8", "bool") and min(shape) >= 8 else None
-    starts = [at for at in (len(shape) - 3, len(shape) - 2) if min(shape[at : at + 2]) >= 5]
-    squarest = min(starts, key=lambda at: abs(np.log(shape[at] / shape[at + 1])), default=None)
-    return None if squarest is None else (squarest, squarest + 1)
 
 
 class ResidualStage(eqx.Module):
