@@ -1,14 +1,15 @@
 """Seconds and steps to a threshold, on the tasks in tasks.py: Paceline untuned, and tuned peers.
 
-python benchmarks/time_to_score.py [WORD...] [--peers PYTHON] [--seeds N] [--curves FILE]
+python benchmarks/time_to_score.py [WORD...] [--peers PYTHON] [--seeds N] [--out FOLDER]
 
 Each trainer runs alone, and its time counts from the start of its process. PYTHON is an interpreter
 that has peers/requirements.txt. A peer is stopped once it has taken `PATIENCE` times as long as
-Paceline, or longer than the other peer, and its figure is then a lower bound. FILE is a picture of
-the learning curves.
+Paceline, or longer than the other peer, and its figure is then a lower bound. FOLDER gets a picture
+of the learning curves, and each task's runs. A task that is there already is not run again.
 """
 
 import argparse
+import json
 import math
 import os
 import statistics
@@ -88,6 +89,13 @@ def measure(name: str, python: str | None, seeds: int) -> dict[str, list[Outcome
     return runs
 
 
+def measure_once(name: str, python: str | None, seeds: int, out: Path) -> dict[str, list[Outcome]]:
+    if not (file := out / f"{name}.json").exists():
+        file.write_text(json.dumps(measure(name, python, seeds)))
+    stored = json.loads(file.read_text())
+    return {who: [Outcome(*run) for run in runs] for who, runs in stored.items()}
+
+
 def median_seconds(runs: list[Outcome]) -> float:
     return statistics.median(run.seconds for run in runs)
 
@@ -122,15 +130,15 @@ def main() -> None:
     parser.add_argument("words", nargs="*", default=[""])
     parser.add_argument("--peers")
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--curves", type=Path, metavar="FILE")
+    parser.add_argument("--out", type=Path, default=Path("runs/time_to_score"), metavar="FOLDER")
     given = parser.parse_args()
+    given.out.mkdir(parents=True, exist_ok=True)
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # So that no import compiles twice.
     verdicts, ratios, results = common.Verdicts(), {}, {}
     for name in (name for name in TASKS if any(word in name for word in given.words)):
-        results[name] = runs = measure(name, given.peers, given.seeds)
+        results[name] = runs = measure_once(name, given.peers, given.seeds, given.out)
         print(f"| {name} | {' | '.join(f'{who}: {cell(x)}' for who, x in runs.items())} |")
-        if given.curves:
-            draw(results, given.curves)
+        draw(results, given.out / "curves.png")
         own, *peers = runs.values()
         verdicts.add(all(run.is_reached for run in own), f"{name}: every seed gets there")
         if peers:
