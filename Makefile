@@ -10,7 +10,7 @@ demo: $(VENV)/.installed
 	$(BIN)/paceline train CartPole-v1 --out runs/demo --force
 	$(BIN)/paceline evaluate runs/demo
 
-test: $(VENV)/.installed-dev
+test: $(VENV)/.installed-test
 	$(PYTEST) -m 'not slow'
 
 test-slow: $(VENV)/.installed-dev
@@ -38,10 +38,15 @@ $(VENV)/.installed: pyproject.toml
 	$(BIN)/pip install -q -e .
 	touch $@
 
+$(VENV)/.installed-test: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q -e '.[test]'
+	touch $(VENV)/.installed $@
+
 $(VENV)/.installed-dev: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install -q -e '.[dev]'
-	touch $(VENV)/.installed $@
+	touch $(VENV)/.installed $(VENV)/.installed-test $@
 
 # Too large for the extra dev. Without these, the tests of PyTorch modules are skipped.
 $(VENV)/.installed-torch: $(VENV)/.installed-dev

@@ -224,3 +224,26 @@ class Serpent(gym.Env):
 
     def observe(self):
         return (self.place / (self.size - 1)).astype(np.float32)
+
+
+class Quadrants(gym.Env):
+    """A square is in one quarter of a noisy image, and naming that quarter pays 1, ten times."""
+
+    observation_space = gym.spaces.Box(0, 255, (64, 64, 3), np.uint8)
+    action_space = gym.spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time = 0
+        return self.observe(), {}
+
+    def step(self, action):
+        reward, self.time = float(action == self.quarter), self.time + 1
+        return self.observe(), reward, False, self.time == 10, {}
+
+    def observe(self):
+        image = self.np_random.integers(64, size=self.observation_space.shape, dtype=np.uint8)
+        self.quarter = self.np_random.integers(4)
+        top, left = 32 * np.array(divmod(self.quarter, 2)) + self.np_random.integers(20, size=2)
+        image[top : top + 12, left : left + 12] = 255
+        return image

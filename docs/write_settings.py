@@ -71,7 +71,8 @@ def page() -> str:
         title = title if len(others) <= 2 else ", ".join(kind.__name__ for kind in kinds)
         live = dict.fromkeys(kinds[0].live_keys(), " (live)")
         tables.append(table(title, keys, list(kinds), live))
-    for title, kind in ("Self-play", SelfPlay), ("A Unity game", pl.UnityEnv):
+    others = {"Self-play": SelfPlay, "A Unity game": pl.UnityEnv, "A Godot game": pl.GodotEnv}
+    for title, kind in others.items():
         tables.append(table(title, list(kind.model_fields), [kind], {}))
     return "\n\n".join([PAGE.read_text().partition(MARK)[0] + MARK, *tables]) + "\n"
 

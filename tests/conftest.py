@@ -40,14 +40,14 @@ def out(tmp_path):
 
 @pytest.fixture
 def build(tmp_path):
-    """The fake game, as a built one. It is named without its suffix, as people do."""
-    path = tmp_path / "My Game.x86_64"
-    game = Path(__file__).with_name("fake_game.py")
-    path.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{game}" "$@"\n')
-    path.chmod(0o755)
-    return path.with_suffix("")
+    """The fake Unity game, as a built one."""
+    import helpers
+
+    return helpers.executable(tmp_path / "My Game", helpers.TESTS / "fake_game.py")
 
 
 def pytest_collection_modifyitems(items):
-    """The longest first, so that neither process is left with one at the end."""
+    """Only this system's tests. The longest first, so that no process has one left at the end."""
+    other_system = "posix" if sys.platform == "win32" else "windows"
+    items[:] = [item for item in items if not item.get_closest_marker(other_system)]
     items.sort(key=lambda item: item.get_closest_marker("timeout") is None)

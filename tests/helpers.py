@@ -1,8 +1,10 @@
 """Running the command, reading a run folder, and waiting for things to happen."""
 
 import contextlib
+import ctypes
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -18,6 +20,8 @@ from paceline.envs.source import EnvSource
 from paceline.workers.faults import Limits, Supervision
 from paceline.workers.pool import Pool
 
+IS_WINDOWS = sys.platform == "win32"
+IS_WINE = IS_WINDOWS and hasattr(ctypes.CDLL("ntdll"), "wine_get_version")
 TESTS = Path(__file__).parent
 PACELINE = [sys.executable, "-m", "paceline"]
 ENVIRONMENT = {**os.environ, "PYTHONPATH": str(TESTS)}
@@ -32,6 +36,11 @@ SMALL = {
 """Settings under which a run takes a moment. Sharing them shares the compiled code."""
 
 SMALL_FLAGS = [word for key, value in SMALL["ppo"].items() for word in ("--set", f"{key}={value}")]
+
+
+def posix(*values):
+    """A slow case that Windows does not have."""
+    return pytest.param(*values, marks=[pytest.mark.posix, pytest.mark.slow])
 
 
 def slow(*values):
@@ -66,15 +75,37 @@ def run_python(*arguments, **options):
     return done.stdout
 
 
+def executable(path, script):
+    """A program that runs a Python script. Returns `path`, as a person would name that build."""
+    if IS_WINDOWS:
+        (path := path.with_suffix(".cmd")).write_text(f'@"{sys.executable}" "{script}" %*')
+    else:
+        (file := path.with_suffix(".x86_64")).touch(0o755)
+        file.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{script}" "$@"\n')
+    return path
+
+
 @contextlib.contextmanager
 def started(*arguments, program=PACELINE, **options):
     """The command in the background. It is killed on the way out."""
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, **options}
+    if IS_WINDOWS:  # A console of its own, so that `send_signal` reaches nothing else.
+        options["creationflags"] = subprocess.CREATE_NEW_CONSOLE
     with subprocess.Popen([*program, *map(str, arguments)], env=ENVIRONMENT, **options) as process:
         try:
             yield process
         finally:
             process.kill()
+
+
+def send_signal(process, number):
+    """To a process from `started`. Windows has only the two that a keyboard sends."""
+    if IS_WINE and number != signal.SIGINT:
+        pytest.skip("A gap of Wine's: Ctrl-Break reaches no handler")
+    if IS_WINDOWS:
+        run_python(TESTS / "console_event.py", process.pid, int(number != signal.SIGINT))
+    else:
+        process.send_signal(number)
 
 
 @contextlib.contextmanager

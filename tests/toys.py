@@ -1,6 +1,7 @@
 """Tiny envs whose right answers are known, and envs that misbehave on request."""
 
 import ctypes
+import faulthandler
 import os
 import random
 import subprocess
@@ -18,6 +19,7 @@ from paceline.core.specs import Spec
 from paceline.envs.interface import Simulator
 
 UNBOUNDED = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+_sleep_with_gil = ctypes.PyDLL("kernel32").Sleep if os.name == "nt" else ctypes.PyDLL(None).sleep
 
 
 class Constant(gym.Env):
@@ -194,7 +196,7 @@ class Faulty(gym.Env):
         elif self.how == "spin":
             any(iter(int, 1))  # line: spin
         elif self.how == "hold_gil":
-            ctypes.PyDLL(None).sleep(1000)  # line: hold_gil
+            _sleep_with_gil(1_000_000)  # line: hold_gil
         elif self.how == "raise":
             raise UnpicklableError(1, 2)  # line: raise
         elif self.how == "sys_exit":
@@ -202,7 +204,7 @@ class Faulty(gym.Env):
         elif self.how == "exit":
             os._exit(7)  # line: exit
         elif self.how == "segfault":
-            ctypes.string_at(0)  # line: segfault
+            faulthandler._read_null()  # line: segfault
         return self.how
 
 
@@ -216,26 +218,37 @@ class Parent(Faulty):
 
     def __init__(self, folder, disowns=False, **options):
         command = [sys.executable, "-c", "import time; time.sleep(1000)"]
-        child = subprocess.Popen(command, start_new_session=True, env={} if disowns else None)
+        unmarked = {key: x for key, x in os.environ.items() if not key.startswith("PACELINE")}
+        child = subprocess.Popen(command, start_new_session=True, env=unmarked if disowns else None)
         for pid in (child.pid, os.getpid()):
             Path(folder, f"{pid}.pid").touch()
         super().__init__(**options)
+
+
+def _lock(file):
+    """Until it is closed, or its process ends. Raises OSError if it is locked already."""
+    if os.name == "nt":
+        import msvcrt
+
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 class Licensed(Faulty):
     """Only `licences` copies may be open at once, and the first `refusals` tries fail."""
 
     def __init__(self, folder, licences=99, refusals=0, **options):
-        import fcntl
-
         refused = list(Path(folder).glob("refusal-*"))
         if len(refused) < refusals:
             Path(folder, f"refusal-{len(refused)}").write_text(str(time.monotonic()))
             raise ConnectionError("the licence server is busy")
         for number in range(licences):
-            self.licence = Path(folder, f"licence-{number}").open("w")  # noqa: SIM115
+            self.licence = Path(folder, f"licence-{number}").open("a")  # noqa: SIM115
             try:
-                fcntl.flock(self.licence, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                _lock(self.licence)
                 break
             except OSError:
                 self.licence.close()

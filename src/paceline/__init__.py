@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from paceline.core.specs import Spec as Spec
     from paceline.datasets.reading import read_episodes as read_episodes
     from paceline.datasets.writer import EpisodeWriter as EpisodeWriter
+    from paceline.envs.godot.settings import GodotEnv as GodotEnv
     from paceline.envs.interface import Simulator as Simulator
     from paceline.envs.interface import StepStatus as StepStatus
     from paceline.envs.interface import StepWriter as StepWriter
@@ -63,6 +64,7 @@ _NAMES = {
     "core.specs": "Spec",
     "datasets.reading": "read_episodes",
     "datasets.writer": "EpisodeWriter",
+    "envs.godot.settings": "GodotEnv",
     "envs.interface": "Simulator StepStatus StepWriter",
     "envs.unity.settings": "UnityEnv",
     "envs.vector.source": "Vectorized",

@@ -3,11 +3,22 @@
 import contextlib
 import difflib
 import importlib.util
-import shlex
+import signal
 import sys
 from collections.abc import Iterable, Iterator
 
 _MOST_OPTIONS = 100
+_WINDOWS_EXITS = {  # NTSTATUS values.
+    0xC0000005: "an access violation",
+    0xC0000017: "no memory left",
+    0xC000001D: "an illegal instruction",
+    0xC0000094: "a division by zero",
+    0xC00000FD: "a stack overflow",
+    0xC0000135: "a missing DLL",
+    0xC000013A: "Ctrl-C",
+    0xC0000374: "heap corruption",
+    0xC0000409: "an abort",
+}
 
 
 class InputError(ValueError):
@@ -47,13 +58,26 @@ def install_command(extra: str) -> str:
     try:
         needs = importlib.metadata.requires("paceline") or []
     except importlib.metadata.PackageNotFoundError:
-        return f"In Paceline's folder, run: pip install '.[{extra}]'"
+        return f'In Paceline\'s folder, run: pip install ".[{extra}]"'
     wanted = [x.partition(";")[0].strip() for x in needs if f"'{extra}'" in x.replace('"', "'")]
     return pip_command(wanted)
 
 
 def pip_command(requirements: Iterable[str]) -> str:
-    return f"Run: {shlex.join([sys.executable, '-m', 'pip', 'install', *requirements])}"
+    """With double quotes, which every shell removes. cmd.exe would keep single ones."""
+    words = sys.executable, "-m", "pip", "install", *requirements
+    return "Run: " + " ".join(f'"{x}"' if set(x) & set(" <>[]!&()'") else x for x in words)
+
+
+def describe_exit(code: int) -> str:
+    """How a process ended, as the rest of a sentence about it."""
+    if code >= 0xC0000000:
+        return f"was ended by {_WINDOWS_EXITS.get(code, 'an exception')} (0x{code:X})"
+    if code >= 0:
+        return f"exited with code {code}"
+    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
+    hint = " (the system may have run out of memory)" if name == "SIGKILL" else ""
+    return f"was killed by {name}{hint}"
 
 
 def is_installed(module: str) -> bool:

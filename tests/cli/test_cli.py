@@ -108,10 +108,10 @@ def test_bad_input_gets_one_message_and_leaves_nothing_behind(tmp_path, argument
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 def test_a_terminal_gets_a_bar_and_a_preset_is_announced(out):
-    pty = pytest.importorskip("pty")
-    reader, terminal = pty.openpty()
+    reader, terminal = os.openpty()
     arguments = "train", "CartPole-v1", "--steps", 20_000, "--out", out
     with helpers.started(*arguments, stdout=terminal, stderr=terminal) as process:
         os.close(terminal)
@@ -151,7 +151,7 @@ print("jax" in sys.modules, pool.events)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), (0o777, False)])
+@pytest.mark.parametrize(("mode", "is_used"), [(0o700, True), helpers.posix(0o777, False)])
 def test_compiled_code_is_kept_only_where_nobody_else_can_write(tmp_path, mode, is_used):
     (cache := tmp_path / "paceline").mkdir()
     cache.chmod(mode)

@@ -11,9 +11,11 @@ from onnx_models import signature
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import paceline as pl
+from paceline.actors.episodes import Episode
 from paceline.cli import mlagents_flags
 from paceline.compat.mlagents import request
 from paceline.config.resolving import resolve
+from paceline.training.scheduling.curriculum import Curriculum
 
 SMALL = """
 behaviors:
@@ -56,6 +58,38 @@ behaviors:
     assert a.clip == pl.Schedule(start=0.2, end=0.1, steps=500_000)
     assert (b.updates_per_step, b.warmup_steps, b.batch_size, b.gamma) == (0.05, 1000, 100, 0.9)
     assert (b.initial_temperature, b.extrinsic, b.lr, b.replay_size) == (0.5, 2, 3e-4, 50_000)
+
+
+def test_no_layers_means_one_and_only_the_flag_moves_the_editors_port(tmp_path):
+    text = "behaviors: {A: {network_settings: {num_layers: 0}}}\nenv_settings: {base_port: 6000}"
+    assert policies_in(asked := read(tmp_path, text))["A"].hidden == (128,)
+    assert (asked.game.port, read(tmp_path, text, "--base-port=5010").game.port) == (None, 5010)
+
+
+def test_an_off_policy_game_has_a_longer_lag_which_does_not_block_another_pace(tmp_path):
+    asked = read(tmp_path, "behaviors: {A: {trainer_type: sac}}", "--seed=0")
+    stored = resolve(asked.game, None, asked.settings).to_config()
+    resumed = resolve(asked.game, None, {"pace": "realtime"}, stored=stored)
+    assert (stored["policy_lag"], resumed.settings.pace) == (8, "realtime")
+    assert resolve(asked.game, "ppo", {}).settings.policy_lag == 1
+
+
+def test_a_lesson_goes_by_the_agents_own_reward_which_must_exceed_the_threshold(tmp_path):
+    text = """
+environment_parameters:
+  wall:
+    curriculum:
+    - {value: 1, completion_criteria: {behavior: A, threshold: 1}}
+    - {value: 2}
+"""
+    asked = read(tmp_path, text)
+    lessons = resolve(asked.game, None, asked.settings).settings.env_params
+    curriculum, reached = Curriculum(lessons, lambda event: None), []
+    for total, of_group in (5, 4.5), (1, 0), (0.5, -1):
+        episode = Episode(total, 1, of_group, first_step=1, policy="A")
+        curriculum.observe([episode], curriculum.samplers, range(2), lambda policy: 0)
+        reached.append(curriculum.metrics()["lesson/wall"])
+    assert reached == [1, 1, 2]
 
 
 def test_reward_signals_and_cloning_are_translated(tmp_path):
@@ -119,7 +153,7 @@ engine_settings: {time_scale: 5, width: 10}
 """
     flags = "--resume --time-scale=2 --torch-device cpu --env game --env-args --resume -x 1"
     asked = read(tmp_path, text, *flags.split())
-    assert (asked.resume, asked.force, str(asked.out)) == (True, False, "results/7")
+    assert (asked.resume, asked.force, asked.out.as_posix()) == (True, False, "results/7")
     assert (asked.game.time_scale, asked.game.width, asked.game.port) == (2, 10, 5005)
     assert asked.game.args == ("--resume", "-x", "1")
     assert [note.split()[0] for note in asked.notes] == [
@@ -201,7 +235,7 @@ def test_ctrl_c_leaves_a_model_and_an_unlisted_behavior_is_refused(tmp_path, bui
     results = tmp_path / "results" / "ppo"
     with helpers.started(*words, cwd=tmp_path, stdout=subprocess.PIPE, text=True) as process:
         next(line for line in process.stdout if "Step: " in line)
-        process.send_signal(signal.SIGINT)
+        helpers.send_signal(process, signal.SIGINT)
         assert process.wait(60) == 130
     assert "continuous_actions" in signature(results / "My Agent.onnx")
 

@@ -20,7 +20,7 @@ from recordings import batch_of, json_lines, pack, step_lines
 import paceline as pl
 from paceline.core.rows import Status
 from paceline.core.specs import Spec
-from paceline.datasets import rllib, unpickling
+from paceline.datasets import json_files, unpickling
 
 MATCH = toys.Match("box")
 SPACES = MATCH.observation_space, MATCH.action_space
@@ -382,7 +382,7 @@ def test_own_files_that_are_cut_short_foreign_or_of_another_env_are_refused(own,
 def test_the_limits_are_held_before_the_memory_is_spent(tmp_path, monkeypatch):
     with (tmp_path / "huge.json").open("wb") as file:
         file.write(b'{"obs"' + b" " * 99)
-        file.truncate(rllib.MAX_FILE_BYTES + 1)
+        file.truncate(json_files.MAX_FILE_BYTES + 1)
     with pytest.raises(pl.InputError, match="over the limit of 256 MiB"):
         pl.read_episodes(tmp_path / "huge.json")
     monkeypatch.setattr(unpickling, "MAX_BYTES", 2**21)

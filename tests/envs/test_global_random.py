@@ -130,7 +130,7 @@ class Forking(toys.Constant):
         super().__init__(length=1, reward=len({draws.get() for _ in range(3)}))
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.posix
 def test_an_envs_forked_children_can_still_seed_themselves():
     with pl.VectorEnv(Forking) as envs:
         assert envs.call("reward") == (3,)

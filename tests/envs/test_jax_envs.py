@@ -134,6 +134,7 @@ def test_bad_input_is_refused_with_the_fix(env, options, message):
 
 
 def test_a_gymnax_wrapper_that_would_be_bypassed_is_refused():
+    pytest.importorskip("gymnax")
     with pytest.raises(pl.InputError, match="LogWrapper overrides reset"):
         helpers.train("gymnax:jax_toys:logged_cartpole")
 

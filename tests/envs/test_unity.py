@@ -13,7 +13,9 @@ from helpers import free_port
 from learning import quick
 
 import paceline as pl
-from paceline.envs.unity import side_channels
+from paceline.core.spaces import Space, image_axes
+from paceline.envs.unity import messages, side_channels
+from paceline.envs.unity.sensors import Sensor
 
 FAKE_EDITOR = [sys.executable, helpers.TESTS / "fake_game.py"]
 
@@ -53,6 +55,38 @@ def test_images_sets_and_masks_arrive_alike_from_old_and_new_games(build, flags)
     assert (row["mask"].tolist(), spec.branches) == ([True, True, False], (3,))
 
 
+@pytest.mark.parametrize(
+    ("package", "shape", "order"),
+    [
+        ("2.0.1", [5, 6, 7], "HWC"),
+        ("3.0.0-exp.1", [7, 5, 6], "HWC"),
+        ("3.0.0", [7, 5, 6], "HWC"),
+        ("4.0.0", [7, 5, 6], "HWC"),
+        ("4.0.1", [7, 5, 6], "CHW"),
+    ],
+)
+def test_an_uncompressed_image_is_read_in_the_order_that_its_package_sends(package, shape, order):
+    image = np.arange(210, dtype=np.float32).reshape(7, 5, 6)
+    kinds = [2, 2, 1] if package == "2.0.1" else [1, 2, 2]
+    sent = messages.CLASSES["Observation"](shape=shape, dimension_properties=kinds)
+    sent.floats.data.extend((image.transpose(1, 2, 0) if order == "HWC" else image).ravel())
+    assert np.array_equal(Sensor(sent, package).read(sent), image)
+
+
+@pytest.mark.parametrize("shape", [(8, 8, 8), (6, 6, 7), (12, 10, 20)])
+def test_a_sensors_height_and_width_are_not_guessed(shape):
+    sent = messages.CLASSES["Observation"](shape=shape, dimension_properties=[1, 2, 2])
+    space = Space.from_json(Sensor(sent, "3.0.0").space.to_json())
+    assert (image_axes(space), image_axes(space.stacked(3))) == ((1, 2), (2, 3))
+
+
+@pytest.mark.slow
+def test_a_goal_sensor_and_barracuda_get_a_warning(build, out):
+    helpers.train(pl.UnityEnv(build, args=["--old", "--goal"]), out=out, steps=64)
+    log = (out / "output.log").read_text()
+    assert (log.count("no hypernetwork"), log.count("Barracuda")) == (1, 1)
+
+
 @pytest.mark.slow
 def test_teams_and_behaviours_that_show_up_late_are_waited_for(build):
     brains = ["Striker?team=0", "Striker?team=1@5", "Goalie?team=1@9", "Referee?team=2@60"]
@@ -78,10 +112,13 @@ def test_a_build_that_fails_is_started_again_on_its_port(build, out, how, fault)
 @pytest.mark.slow
 def test_the_editor_may_pause_and_play_again_and_ends_the_run_by_stopping(out):
     port = free_port()
-    sessions = "; ".join(
-        f'"$0" "$1" --mlagents-port {port} --fault {fault}' for fault in ("leave 30", "quit 30")
-    )
-    with helpers.started("-c", f"sleep 2; {sessions}", *FAKE_EDITOR, program=["sh"]):
+    sessions = """
+import subprocess, sys
+for how in "leave", "quit":
+    subprocess.run([*sys.argv[1:], "--fault", how, "30"])
+"""
+    editor = *FAKE_EDITOR, "--mlagents-port", port
+    with helpers.started("-c", sessions, *editor, program=[sys.executable]):
         summary = helpers.train(pl.UnityEnv(port=port), steps=10**6, out=out).summary
     assert (summary["status"], summary["reason"]) == ("interrupted", "the Editor left play mode")
     assert (summary["restarts"], summary["steps"]) == (0, 2 * 29 * 3)

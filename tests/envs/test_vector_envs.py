@@ -219,6 +219,8 @@ def test_a_vector_env_object_gets_one_line(make, advice, capfd):
     ],
 )
 def test_bad_input_is_refused_with_the_fix(env, options, message):
+    if str(env).startswith("envpool:"):
+        pytest.importorskip("envpool")
     with pytest.raises(pl.InputError, match=message):
         helpers.train(env, workers=0, **options)
 

@@ -105,7 +105,7 @@ def test_check_plays_the_wrapped_env():
         ("CartPole-v1", [3], "a list of names"),
         ("CartPole-v1", "nowhere.Thing", "no module 'nowhere'"),
         ("CartPole-v1", lambda env: None, "returned None"),
-        ("gymnax:CartPole-v1", "TimeLimit(3)", "takes no wrappers"),
+        ("jax:jax_toys:Drift", "TimeLimit(3)", "takes no wrappers"),
     ],
 )
 def test_bad_input_is_refused_with_the_fix(env, wrappers, message):

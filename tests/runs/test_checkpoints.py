@@ -195,9 +195,9 @@ def test_a_newer_format_is_refused_rather_than_misread(tmp_path):
         pl.load(tmp_path / "policy")
 
 
+@pytest.mark.posix  # A limit on the size of files stands in for the disk.
 @pytest.mark.slow
 def test_a_disk_that_fills_costs_only_the_later_checkpoints(out):
-    pytest.importorskip("resource")
     program = """
 import resource, sys, helpers, toys
 resource.setrlimit(resource.RLIMIT_FSIZE, (250_000, 250_000))
@@ -282,6 +282,7 @@ def test_a_lock_from_another_host_holds_until_its_heartbeat_stops(out):
     assert not list(out.glob(".lock*"))
 
 
+@pytest.mark.posix  # Windows cannot remove an open file.
 @pytest.mark.slow
 def test_a_trainer_whose_lock_is_gone_stops_writing(out):
     with trainer(toys.Match, out=out, steps=10**9, checkpoint_every=10**9) as running:

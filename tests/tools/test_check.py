@@ -29,7 +29,11 @@ class Unsupported(toys.Match):
     ("env", "kwargs", "problem"),
     [
         (Unseeded, {}, "seed is ignored"),
-        (toys.Faulty, {"how": "segfault", "call": "close"}, "SIGSEGV"),
+        (
+            toys.Faulty,
+            {"how": "segfault", "call": "close"},
+            "access violation" if helpers.IS_WINDOWS else "SIGSEGV",
+        ),
         (toys.Faulty, {"how": "raise", "call": "close"}, "in close"),
         (OutOfBounds, {}, "outside its declared bounds [0, 0.5]. Widen"),
         (NotBytes, {}, "declare a float32 Box"),

@@ -81,6 +81,13 @@ def test_the_unity_form_follows_the_contract_and_samples(tmp_path):
     assert outputs["discrete_actions"][:, 0].mean() == pytest.approx(1, abs=0.1)
 
 
+def test_the_unity_form_holds_and_computes_its_network_once(tmp_path):
+    agent = pl.PPO(hidden=[64, 64]).build(toys.UNBOUNDED, toys.UNBOUNDED)
+    graph = onnx.load(pl.export(agent, tmp_path / "a.onnx", form="unity")).graph
+    assert [tuple(x.dims) for x in graph.initializer].count((64, 64)) == 1
+    assert [node.op_type for node in graph.node].count("MatMul") == 3
+
+
 def test_a_sampling_model_differs_from_row_to_row(tmp_path):
     agent = pl.PPO(hidden=[8]).build(toys.UNBOUNDED, spaces.Discrete(2))
     path = pl.export(agent, tmp_path / "a.onnx", sample=True)

@@ -189,7 +189,7 @@ def test_an_interrupted_sweep_resumes_and_can_be_widened(out, tmp_path):
     file.write_text(json.dumps(settings | {"search": {"steps": [128, 10**9]}, "max_time": 100}))
     with helpers.started("sweep", file, "--out", out, stderr=subprocess.PIPE) as process:
         helpers.wait_until(lambda: (out / "trial-2/seed-0/metrics.jsonl").exists())
-        process.send_signal(signal.SIGINT)
+        helpers.send_signal(process, signal.SIGINT)
         assert "Continue it with --resume" in str(process.communicate(timeout=60)[1])
         assert process.returncode == 130
     assert helpers.summary(out / "trial-2/seed-0")["status"] == "interrupted"
@@ -229,6 +229,7 @@ def test_a_bad_sweep_is_refused_before_anything_starts(text, message, out, tmp_p
     assert not out.exists()
 
 
+@pytest.mark.posix  # Windows cannot rename a folder that has an open file.
 @pytest.mark.slow
 def test_a_sweep_follows_its_renamed_folder_with_a_trial_that_was_starting(out):
     renamed = out.with_name("renamed")

@@ -13,7 +13,7 @@ import paceline as pl
 from paceline.agents.agent import Cadence
 from paceline.algos.dqn import DQNAgent
 from paceline.training import forecast
-from paceline.training.pacer import even_delay
+from paceline.training.pacer import Pacer, even_delay
 
 
 @pytest.fixture
@@ -63,6 +63,24 @@ def test_the_wait_is_shared_equally_among_the_rounds():
     # 1.01 s of learning, less 9 rounds of 0.01 s and a harmless 0.02 s, in 9 shares.
     assert even_delay(1.01, 9, 0.01) == pytest.approx(0.1)
     assert even_delay(0.1, 9, 0.01) == 0
+
+
+@pytest.mark.slow
+def test_with_a_longer_lag_one_long_update_is_spread_over_several_segments(monkeypatch):
+    """Each segment is one round, and only every fourth has a gradient step."""
+    replay, waits = DQNAgent._replay, []
+    monkeypatch.setattr(DQNAgent, "_replay", lambda *given: time.sleep(0.1) or replay(*given))
+
+    def before_rounds(self, *arguments, delay=Pacer.before_rounds):
+        before, rounds = self.seconds_waited, delay(self, *arguments)
+        waits.append(self.seconds_waited - before)
+        return rounds
+
+    monkeypatch.setattr(Pacer, "before_rounds", before_rounds)
+    sizes = {"envs": 8, "update_every": 8, "updates_per_step": 1 / 32, "report_every": 800}
+    summary = train(toys.Match, "dqn", workers=0, steps=800, policy_lag=16, **sizes).summary
+    assert summary["updates"] == (800 - 64) // 32
+    assert sum(wait > 0 for wait in waits[-50:]) > 35  # With a lag of 1, it is one round in four.
 
 
 def test_a_slow_learner_delays_many_steps_a_little_and_is_named_once(slow_learner, out):

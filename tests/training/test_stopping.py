@@ -73,6 +73,7 @@ def steps_of(out):
     return pl.status(out)["steps"] if (out / "config.yaml").exists() else 0
 
 
+@pytest.mark.posix
 @pytest.mark.slow
 def test_sighup_saves_unless_it_is_ignored_as_under_nohup(out):
     with long_run(out) as process:
@@ -257,6 +258,7 @@ def test_an_update_that_raises_leaves_no_torn_checkpoint(out, monkeypatch):
     assert counters(out) == [2, 2]
 
 
+@pytest.mark.posix  # Windows cannot rename a folder that has an open file.
 @pytest.mark.slow
 def test_a_run_goes_on_in_its_renamed_folder(out):
     renamed = out.with_name("renamed")
@@ -270,10 +272,12 @@ def test_a_run_goes_on_in_its_renamed_folder(out):
     assert (pl.status(renamed)["status"], pl.load(renamed).steps) == ("finished", 512)
 
 
+@pytest.mark.posix  # A limit on the size of files stands in for the disk.
 @pytest.mark.parametrize("limit", [0, 200])
 @pytest.mark.parametrize("call", ["helpers.train(toys.Match, out=out)", "pl.RunLog(out, agent)"])
 def test_a_full_disk_at_the_start_is_one_message_and_leaves_nothing(out, limit, call):
-    resource = pytest.importorskip("resource")
+    import resource
+
     agent = pl.PPO(hidden=[4]).build(toys.UNBOUNDED, toys.UNBOUNDED)  # noqa: F841
     usual = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))

@@ -1,7 +1,6 @@
 """An env that hangs, crashes or lies is named and replaced, and training goes on."""
 
 import re
-import signal
 import time
 
 import helpers
@@ -41,7 +40,7 @@ def play(pool, rounds):
         ("raise", "exception", "the gearbox jammed"),
         ("sys_exit", "exception", "SystemExit"),
         ("exit", "crash", "exited with code 7"),
-        ("segfault", "crash", "SIGSEGV"),
+        ("segfault", "crash", "SIGSEGV|access violation"),
     ],
 )
 def test_a_fault_is_named_and_the_env_replaced(tmp_path, call, how, kind, words):
@@ -51,7 +50,7 @@ def test_a_fault_is_named_and_the_env_replaced(tmp_path, call, how, kind, words)
         rows = play(pool, 25)
 
     (fault,) = pool.events
-    assert words in fault.message
+    assert re.search(words, fault.message)
     assert {key: fault.facts[key] for key in ("fault", "env", "call", "file", "line")} == {
         "fault": kind,
         "env": 0,
@@ -91,7 +90,7 @@ def test_a_worker_that_is_killed_while_idle_is_replaced():
     with helpers.pool_of(toys.Faulty, 2, 2) as pool:
         psutil.Process(pool.activity()[1]["pid"]).kill()
         rows = play(pool, 12)
-    assert "SIGKILL" in pool.events[0].message
+    assert ("exited with code 15" if helpers.IS_WINDOWS else "SIGKILL") in pool.events[0].message
     assert sorted(rows["env"][rows["status"] == Status.TRUNCATED]) == [0, 1]
 
 
@@ -168,10 +167,11 @@ def test_a_sleeping_laptop_kills_nothing(out):
     with helpers.started("train", "toys:Timed", *arguments, "--out", out) as process:
         helpers.wait_until(lambda: (out / "metrics.jsonl").exists())
         everyone = [psutil.Process(process.pid), *psutil.Process(process.pid).children()]
-        for number in (signal.SIGSTOP, signal.SIGCONT):
-            for member in everyone:
-                member.send_signal(number)
-            time.sleep(3 if number == signal.SIGSTOP else 0)
+        for member in everyone:
+            member.suspend()
+        time.sleep(3)
+        for member in everyone:
+            member.resume()
         assert process.wait(60) == 0
     assert not events(out, "fault")
 

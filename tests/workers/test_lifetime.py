@@ -58,7 +58,8 @@ def steps_of(out):
 
 def resources():
     me = psutil.Process()
-    return me.num_fds(), threading.active_count(), len(me.children(recursive=True))
+    handles = me.num_handles() if helpers.IS_WINDOWS else me.num_fds()
+    return handles, threading.active_count(), len(me.children(recursive=True))
 
 
 @pytest.mark.parametrize("form", ["script", "-c"])
@@ -85,17 +86,18 @@ def test_what_cannot_be_pickled_is_named():
 @pytest.mark.parametrize(
     ("number", "code", "target"),
     [
-        (signal.SIGINT, 130, "everyone"),
-        (signal.SIGTERM, 143, "trainer"),
-        helpers.slow(signal.SIGINT, 130, "trainer"),
-        helpers.slow(signal.SIGTERM, 143, "everyone"),
+        (signal.SIGINT, 130, "trainer"),
+        (STOP := getattr(signal, "SIGBREAK", signal.SIGTERM), 128 + STOP, "trainer"),
+        helpers.posix(signal.SIGINT, 130, "everyone"),
+        helpers.posix(signal.SIGTERM, 143, "everyone"),
     ],
 )
 def test_a_signal_saves_and_exits(tmp_path, out, number, code, target):
     with long_run(tmp_path, out) as (process, processes):
         wait_until(lambda: steps_of(out))
-        for pid in (processes if target == "everyone" else []) + [process.pid]:
+        for pid in processes if target == "everyone" else ():
             os.kill(pid, number)
+        helpers.send_signal(process, number)
         assert process.wait(15) == code
     summary = helpers.summary(out)
     assert (summary["status"], summary["restarts"]) == ("interrupted", 0)
@@ -109,7 +111,7 @@ def test_ctrl_c_works_while_an_env_is_stuck(tmp_path, out, call):
     at = 1 if call == "constructor" else 100
     with long_run(tmp_path, out, call=call, how="hold_gil", at=at) as (process, processes):
         wait_until(lambda: call == "constructor" or steps_of(out) >= 190)
-        process.send_signal(signal.SIGINT)
+        helpers.send_signal(process, signal.SIGINT)
         assert process.wait(15) == 130
     assert helpers.has_checkpoint(out) == (call == "step")
     assert not any(map(helpers.is_running, processes))
@@ -120,9 +122,10 @@ def test_ctrl_c_works_while_an_env_is_stuck(tmp_path, out, call):
 def test_ctrl_c_during_start_up_exits_cleanly(out, delay):
     arguments = "train", "toys:Match", "--steps", "1e9", "--out", out
     with helpers.started(*arguments, stderr=subprocess.PIPE) as process:
-        wait_until(lambda: psutil.Process(process.pid).cpu_times().user > 0.15)
+        in_python_itself = 1 if helpers.IS_WINDOWS else 0.15  # CPU seconds.
+        wait_until(lambda: psutil.Process(process.pid).cpu_times().user > in_python_itself)
         time.sleep(delay)
-        process.send_signal(signal.SIGINT)
+        helpers.send_signal(process, signal.SIGINT)
         assert (process.wait(30), process.stderr.read()) == (130, b"")
 
 
@@ -130,9 +133,9 @@ def test_ctrl_c_during_start_up_exits_cleanly(out, delay):
 def test_a_second_ctrl_c_does_not_wait_for_the_envs_to_close(tmp_path, out):
     with long_run(tmp_path, out, call="close", how="hold_gil") as (process, processes):
         wait_until(lambda: steps_of(out))
-        process.send_signal(signal.SIGINT)
+        helpers.send_signal(process, signal.SIGINT)
         wait_until(lambda: helpers.has_checkpoint(out))
-        process.send_signal(signal.SIGINT)
+        helpers.send_signal(process, signal.SIGINT)
         assert process.wait(15) == 130
     assert not (out / "summary.json").exists()  # Which follows the closing.
     wait_until(lambda: not any(map(helpers.is_running, processes)), 10)
@@ -201,6 +204,7 @@ def test_runs_in_a_loop_leak_nothing_even_if_never_closed(tmp_path):
     assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
 
 
+@pytest.mark.posix  # Its kernel listens on a Unix socket.
 @pytest.mark.slow
 def test_in_a_real_notebook_kernel(tmp_path):
     from jupyter_client.manager import KernelManager

@@ -17,7 +17,7 @@ def _argument(help: str, metavar: str) -> Any:
 
 _ENV_HELP = (
     "A Gymnasium id, module:callable, path/file.py:callable, vector:ENV, envpool:ID, gymnax:ID, "
-    "jax:module:callable or unity:PATH."
+    "jax:module:callable, unity:PATH or godot:PATH."
 )
 _ALGOS = (
     "ppo (the default), a2c, impala, poca, dqn, simpleq, sac, td3, dreamerv3, bc, iql, or "
@@ -77,7 +77,7 @@ Callbacks = Annotated[
     list[str] | None, _text("Your own, as module:callable. Repeatable.", "NAME", "--callback")
 ]
 Video = Annotated[str | None, _text("Record a video, as .gif, .mp4 or .webm.", "FILE")]
-Form = Annotated[str | None, _text("plain or unity.", "FORM", "--form")]
+Form = Annotated[str | None, _text("plain, unity or godot.", "FORM", "--form")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 

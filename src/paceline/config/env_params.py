@@ -1,9 +1,9 @@
 """The `env_params` setting: for each parameter, a constant, a sampler, or lessons."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import PlainSerializer, PlainValidator
+from pydantic import PlainSerializer, PlainValidator, model_validator
 
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.samplers import Sampler
@@ -17,6 +17,8 @@ class Lesson(Settings):
     name: str | None = None
     reward: Real | None = None
     """The mean return to reach, over the latest `episodes` of this lesson."""
+    own_reward_above: Real | None = None
+    """As in ML-Agents: the mean return, without any reward of the whole group, must exceed it."""
     episodes: Count | None = None
     """The fewest that it lasts. With `reward`, 100 by default."""
     policy: str | None = None
@@ -24,9 +26,19 @@ class Lesson(Settings):
     progress: Share | None = None
     """The share of the run's steps to reach."""
 
+    @model_validator(mode="after")
+    def _has_one_threshold(self) -> Self:
+        if self.own_reward_above is not None:
+            self._refuse_changes("beside own_reward_above", "reward")
+        return self
+
     @property
     def window(self) -> int:
-        return self.episodes or (0 if self.reward is None else 100)
+        return self.episodes or (100 if self.goes_by_reward else 0)
+
+    @property
+    def goes_by_reward(self) -> bool:
+        return self.reward is not None or self.own_reward_above is not None
 
 
 def read_parameters(given: Any) -> dict[str, tuple[Lesson, ...]]:
@@ -73,7 +85,7 @@ def _read_lessons(value: Any) -> tuple[Lesson, ...]:
         try:
             values = item if isinstance(item, Mapping) else {"value": item}
             lessons.append(lesson := _lesson(values))
-            is_gated = lesson.reward is not None or lesson.progress is not None
+            is_gated = lesson.goes_by_reward or lesson.progress is not None
             if is_gated and number == len(listed):
                 raise SettingError("the last one never ends. Remove its reward and progress.")
             if not is_gated and number < len(listed):

@@ -25,6 +25,9 @@ from paceline.settings.stored import storable
 from paceline.workers import system
 
 _OFFLINE_EVALUATIONS = 5
+# A game's many agents can fill an off-policy update in one round. A lag of several updates lets the
+# pacer spread a long gradient step over more rounds than that.
+_GAME_POLICY_LAG = 8
 
 
 def resolve(
@@ -167,6 +170,10 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
         size = _instance_size(source, run["envs"], settings.envs_per_instance)
         instances = math.ceil(run["envs"] / size)
         run["workers"] = instances if is_external else system.default_workers(instances)
+    algorithms = [x.algorithm for x in own.values()] or [algorithm]
+    updates_often = all("update_every" in type(x).model_fields for x in algorithms)
+    if is_external and updates_often and settings.pace == "exact" and "policy_lag" not in chosen:
+        run["policy_lag"] = _GAME_POLICY_LAG
     length = run["steps"] or max(own_steps, default=10**6)
     run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
     run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)

@@ -26,6 +26,8 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
         asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
     source_kind = EnvSource.kind_of(stored["env"])
     env_may_change = source_kind.capabilities.can_change_on_resume
+    if env_may_change and asked.get("pace") not in (None, "exact"):  # Which has no policy_lag.
+        stored = {key: value for key, value in stored.items() if key != "policy_lag"}
     if isinstance(asked.get("env_kwargs"), Mapping) and not env_may_change:
         asked["env_kwargs"] = stored["env_kwargs"] | dict(asked["env_kwargs"])
     wanted, wanted_algorithm = split_settings({**stored, "workers": None, **asked}, kind)

@@ -95,7 +95,8 @@ class RunSettings(Settings):
     pace: Pace = "exact"
     """What happens when learning is slower than the env: `exact`, `realtime` or `serial`."""
     policy_lag: Annotated[Whole, Field(le=64)] = 1
-    """Under `exact`: how many updates the acting weights may be behind the learner's."""
+    """Under `exact`: how many updates the acting weights may be behind the learner's. For an
+    off-policy algorithm on a Unity or Godot game it is 8."""
     threads: Annotated[Count, Field(le=1024)] = 2
     """The size of the learner's thread pool. It is fixed once JAX has started."""
     device: Annotated[str, BeforeValidator(_device)] = "auto"

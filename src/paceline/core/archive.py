@@ -4,8 +4,6 @@ import ast
 import contextlib
 import hashlib
 import json
-import os
-import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors
 
+from paceline.core.files import write_atomically
 from paceline.core.rows import Array
 from paceline.errors import InputError
 
@@ -127,20 +126,6 @@ def digest(arrays: Mapping[str, Array], text: str = "") -> str:
         sha.update(f"{name} {array.dtype.name} {list(array.shape)}".encode())
         sha.update(_bytes(array).data)
     return sha.hexdigest()
-
-
-def write_atomically(path: Path, *parts: bytes | memoryview, durable: bool = True) -> None:
-    """After a kill or a full disk, `path` holds all of the old contents or all of the new."""
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.writelines(parts)
-            if durable:
-                file.flush()
-                os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _bytes(array: Array) -> Array:

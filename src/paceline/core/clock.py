@@ -1,8 +1,13 @@
-"""A clock for deadlines that does not run while the machine or the process is suspended."""
+"""Rates, and a clock for deadlines that stops while the machine or the process is suspended."""
 
 import time
 
 _LONGEST_GAP = 1.0  # Seconds. Deadlines are polled far more often, so a longer gap is a suspend.
+
+
+def per_second(count: float, seconds: float) -> float:
+    """No time at all counts as one tick of the clock, which on Windows can be 15.6 ms."""
+    return count / (seconds or time.get_clock_info("monotonic").resolution)
 
 
 class AwakeClock:

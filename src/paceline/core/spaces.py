@@ -42,6 +42,8 @@ class Space:
     children: tuple[tuple[str | int, "Space"], ...] = ()
     frames: int = 1
     """If above 1, the first axis is a stack of this many successive observations."""
+    has_channels_first: bool = False
+    """The env says that this is [channels, height, width]. Otherwise the axes are guessed."""
     unread: tuple[UnreadKey, ...] = field(default=(), compare=False)
     """The keys that are left out of `children`, at any depth."""
 
@@ -78,7 +80,7 @@ class Space:
             return replace(self, children=tuple((k, x.stacked(frames)) for k, x in self.children))
         kind: Kind = "MultiDiscrete" if self.is_categorical else self.kind
         shape, bounds = (frames, *self.shape), (self.low * frames, self.high * frames)
-        return Space(kind, shape, self.dtype, *bounds, frames=frames)
+        return Space(kind, shape, self.dtype, *bounds, (), frames, self.has_channels_first)
 
     def assemble(self, leaves: Iterator[Any]) -> Any:
         """Put values, in the order of `leaves()`, back into dicts and tuples."""
@@ -108,7 +110,8 @@ class Space:
             return {"kind": self.kind, "children": [[k, v.to_json()] for k, v in self.children]}
         # Bounds are strings because JSON has no infinity.
         bounds = {"low": [repr(x) for x in self.low], "high": [repr(x) for x in self.high]}
-        return {"kind": self.kind, "shape": list(self.shape), "dtype": self.dtype, **bounds}
+        layout = {"has_channels_first": True} if self.has_channels_first else {}
+        return {"kind": self.kind, "shape": [*self.shape], "dtype": self.dtype, **bounds, **layout}
 
     @classmethod
     def from_json(cls, data: dict[str, Any]) -> "Space":
@@ -116,7 +119,8 @@ class Space:
             children = tuple((key, cls.from_json(child)) for key, child in data["children"])
             return cls(data["kind"], children=children)
         low, high = (tuple(map(float, data[bound])) for bound in ("low", "high"))
-        return cls(data["kind"], tuple(data["shape"]), data["dtype"], low, high)
+        leaf = cls(data["kind"], tuple(data["shape"]), data["dtype"], low, high)
+        return replace(leaf, has_channels_first=bool(data.get("has_channels_first")))
 
     def __str__(self) -> str:
         if self.children:
@@ -140,7 +144,8 @@ def image_axes(leaf: Space) -> tuple[int, int] | None:
         return None
     if len(shape) == 2:  # A table of floats is more likely a list of things than an image.
         return (0, 1) if leaf.dtype in ("uint8", "bool") and min(shape) >= 8 else None
-    starts = [at for at in (len(shape) - 3, len(shape) - 2) if min(shape[at : at + 2]) >= 5]
+    possible = [1] if leaf.has_channels_first else [len(shape) - 3, len(shape) - 2]
+    starts = [at for at in possible if min(shape[at : at + 2]) >= 5]
     squarest = min(starts, key=lambda at: abs(np.log(shape[at] / shape[at + 1])), default=None)
     return None if squarest is None else (squarest, squarest + 1)
 

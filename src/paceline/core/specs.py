@@ -39,6 +39,8 @@ class Spec:
     """`max_agents` is only a generous limit, so most slots are empty. Stored as "open_ended"."""
     export_form: str = "plain"
     """The form of ONNX file that the env's engine runs, and so the default for `export`."""
+    engine_package: str = field(default="", compare=False)
+    """The version of the engine's RL package, which the game's recordings do not state."""
     state: Space | None = None
     """The space of the env's `state()`, if rows hold that for a critic."""
     is_partial: bool = False

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from paceline.core.specs import Spec
-from paceline.datasets import minari, native, rllib
+from paceline.datasets import godot, json_files, minari, native, rllib
 from paceline.datasets.options import ReadOptions
 from paceline.errors import InputError, refusing_os_errors, require_extra
 from paceline.replay import recording
@@ -18,7 +18,7 @@ from paceline.replay.recording import Recording
 PathLike = str | os.PathLike[str]
 _SUFFIXES = ".episodes", ".demo", ".json", ".jsonl"
 _UNSUPPORTED = {b"PK\3\4": "a zip archive", b"\x1f\x8b": "compressed by gzip", b"PAR1": "Parquet"}
-_KINDS = "Give a file from 'paceline record', a Unity .demo, RLlib's JSON or Minari's data."
+_KINDS = "Give a file from 'paceline record', Unity, Godot or RLlib, or Minari's data."
 
 
 def read_episodes(
@@ -141,6 +141,8 @@ def _reader(path: Path) -> Callable[..., Any]:
         from paceline.datasets import unity
 
         return unity.read
-    if rllib.looks_like_json(start) or (suffix in (".json", ".jsonl") and start.isascii()):
+    if (opening := json_files.first_characters(start)).startswith("[["):
+        return godot.read
+    if opening[:1] in ("{", "[", "") or (suffix in (".json", ".jsonl") and start.isascii()):
         return rllib.read
     raise InputError(f"{path} is not an episode file, to judge by its first bytes. {_KINDS}")

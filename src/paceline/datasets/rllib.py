@@ -13,15 +13,13 @@ from paceline.core.codecs import ActionCodec
 from paceline.core.rows import Array, Records, Status
 from paceline.core.spaces import Space
 from paceline.core.specs import Spec
-from paceline.datasets import columns, unpickling
+from paceline.datasets import columns, json_files, unpickling
 from paceline.datasets.columns import ColumnError
 from paceline.datasets.options import ReadOptions
 from paceline.errors import InputError
 from paceline.replay import recording
 from paceline.replay.recording import Recording
-from paceline.settings import text
 
-MAX_FILE_BYTES = 256 * 2**20
 """RLlib itself starts a new file at 64 MiB."""
 _SEPARATORS = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches is read as well.
 _REQUIRED = "obs", "new_obs", "actions", "rewards"
@@ -63,11 +61,6 @@ class JsonBatch(NamedTuple):
         if name not in self.columns:
             return np.zeros(count)
         return columns.shaped(name, self.column(name), count, ())
-
-
-def looks_like_json(start: bytes) -> bool:
-    """JSON's punctuation is ASCII, so the file's encoding need not be known."""
-    return start.decode("ascii", "ignore").lstrip("\0 \t\r\n")[:1] in ("{", "[", "")
 
 
 def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | None:
@@ -202,7 +195,7 @@ def _unpacked(value: Any, depth: int) -> Any:
 
 def _batches(path: Path, policy: str | None) -> Iterator[JsonBatch]:
     """The batches of `policy`, or of the file's only policy."""
-    whole = _text(path)
+    whole = json_files.read_text(path)
     found = (_by_policy(x) for _, x in _documents(path, whole)) if "policy_batches" in whole else ()
     names = list(dict.fromkeys(name for group in found for name in group or ()))
     if len(names) > 1 and policy not in names:
@@ -226,12 +219,6 @@ def _batches(path: Path, policy: str | None) -> Iterator[JsonBatch]:
 def _by_policy(batch: Any) -> dict[str, Any] | None:
     group = batch.get("policy_batches") if isinstance(batch, dict) else None
     return group if isinstance(group, dict) else None
-
-
-def _text(path: Path) -> str:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over the limit of 256 MiB. Split it by lines into a folder.")
-    return text.decode(path.read_bytes())
 
 
 def _documents(path: Path, whole: str) -> Iterator[tuple[str, Any]]:

@@ -34,6 +34,11 @@ _HEADER_BYTES = 33
 _SMALLEST_RECORD = 8
 # Sensors that state no layout are from before ML-Agents stored images channels-first.
 _PACKAGE_IF_UNSTATED = "2.0"
+_UNKNOWN_PACKAGE = (
+    "It has uncompressed images, and does not say which version of ML-Agents' package wrote it. "
+    "Versions 3.0.0 and 4.0.0 write them scrambled. Give the game as the env, so that they are "
+    "read as that game writes them."
+)
 _ADVICE = "Copy or record it again."
 _UNKNOWN_LAYOUT = (
     "An episode begins with an action that is not zero, so the file does not show whether a "
@@ -51,12 +56,16 @@ class _Contents(NamedTuple):
     actions: Records
     has_action: Array
     ids: Array
+    depends_on_package: bool
 
 
 def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | None:
-    if (contents := _decode(_Stream(path))) is None:
+    package = spec.engine_package if spec else ""
+    if (contents := _decode(_Stream(path), package)) is None:
         return None
-    spec, rows, actions, has_action, ids = contents
+    spec, rows, actions, has_action, ids, depends_on_package = contents
+    if depends_on_package and not package:
+        options.warn(str(path), _UNKNOWN_PACKAGE)
     is_done = rows["status"] != Status.MIDDLE
     # Conversion moved each action back by one record, which left the last record without one.
     is_converted = has_action[:-1].all() and not has_action[-1]
@@ -131,7 +140,8 @@ class _Stream:
             raise InputError(f"{self.path}, {self._place}: {cause} {_ADVICE}") from None
 
 
-def _decode(stream: _Stream) -> _Contents | None:
+def _decode(stream: _Stream, package: str) -> _Contents | None:
+    """`package` is the game's version of ML-Agents, if that is known."""
     with stream.locating_errors():
         meta = stream.next("DemoMeta", "the header")
         if meta.version not in (0, 1) or stream.at > _HEADER_BYTES or meta.records < 0:
@@ -148,9 +158,10 @@ def _decode(stream: _Stream) -> _Contents | None:
             f"{stream.path} holds no observations: every sensor in it has size 0. Record it "
             "again, with a sensor on the agent."
         )
-    stream.at = start
+    states_layout = any(sensor.dimension_properties for sensor in first.observations)
+    stream.at, package = start, package if states_layout and package else _PACKAGE_IF_UNSTATED
     with stream.locating_errors():
-        return _records(stream, meta.records, Behaviour(brain, first, _PACKAGE_IF_UNSTATED), first)
+        return _records(stream, meta.records, Behaviour(brain, first, package), first)
 
 
 def _records(stream: _Stream, count: int, behaviour: Behaviour, sample: Any) -> _Contents:
@@ -174,7 +185,7 @@ def _records(stream: _Stream, count: int, behaviour: Behaviour, sample: Any) -> 
         if has_action[at]:
             continuous, discrete = behaviour.read_action(record.action)
             actions[at] = continuous, np.clip(np.nan_to_num(discrete, nan=-1), -1, 2**30)
-    return _Contents(spec, rows, actions, has_action, ids)
+    return _Contents(spec, rows, actions, has_action, ids, behaviour.depends_on_package)
 
 
 def _without_empty_sensors(info: Any) -> Any:

@@ -2,12 +2,11 @@
 
 import collections
 import contextlib
-import os
 import shutil
 import sys
 import threading
 import time
-from typing import Literal, TextIO
+from typing import Any, Literal, TextIO
 
 _MAX_QUEUED = 2**20  # Characters.
 _MAX_QUEUED_FROM_ENVS = 2**18  # Lower, so that an env that prints a lot leaves room for warnings.
@@ -83,9 +82,11 @@ def _write(stream: TextIO, text: str) -> None:
         stream.flush()
         return
     # Bypass the stream's buffer, whose lock would block the interpreter's exit if nobody reads.
+    # Not with `os.write`, whose bytes a Windows console would read in its old code page.
+    raw: Any = getattr(stream.buffer, "raw", stream.buffer)
     data = text.encode(stream.encoding or "utf-8", errors="replace")
-    while data:
-        data = data[os.write(stream.fileno(), data) :]
+    while data and (written := raw.write(data)):
+        data = data[written:]
 
 
 out, err = Printer("stdout"), Printer("stderr")

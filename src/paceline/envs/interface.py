@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
@@ -24,6 +25,8 @@ class StartInfo(NamedTuple):
     """The first message for `receive_from_trainer`."""
     keep_alive: Callable[[], None] = lambda: None
     """Restarts the timeout of the current call."""
+    waiting: Callable[[], AbstractContextManager[None]] = nullcontext
+    """Surrounds a wait that may well be long, such as for a person. It is not reported as slow."""
 
 
 class StepWriter(Protocol):

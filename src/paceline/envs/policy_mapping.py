@@ -7,7 +7,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import cached_property
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 from paceline.core.specs import Spec
 from paceline.errors import InputError
@@ -63,16 +64,24 @@ class PolicyMapping:
     """`MappingRules`, applied to one env. Unmatched agents with equal spaces share a policy."""
 
     def __init__(
-        self, rules: MappingRules, known: Mapping[Hashable, Spec], is_complete: bool
+        self,
+        rules: MappingRules,
+        known: Mapping[Any, Spec],
+        is_complete: bool,
+        own_policies: Mapping[Any, str] = MappingProxyType({}),
     ) -> None:
-        """Unless `known` is complete, agents with other names may join later."""
+        """Unless `known` is complete, agents with other names may join later.
+
+        `own_policies` has the env's own choice for an agent, which only `rules` override.
+        """
+        self._own_policies = own_policies
         self._rules, self._spaces, self._shared = rules, dict[str, Spec](), dict[Spec, str]()
         self._is_settled = False
         if is_complete:
             _check_patterns(rules, [str(agent) for agent in known])
         unnamed: dict[Spec, list[str]] = {spec: [] for spec in known.values()}
         for agent, spec in known.items():
-            if not rules.policy_of(agent):
+            if not self._named_policy(agent):
                 unnamed[spec].append(str(agent))
         self._taken = set(rules.policies)
         for spec, alike in unnamed.items():
@@ -96,7 +105,7 @@ class PolicyMapping:
             self.teams[behaviour] = tuple(sorted(sizes))
 
     def assign(self, agent: Hashable, spaces: Spec) -> Assignment:
-        behaviour = self._rules.policy_of(agent) or self._shared.get(spaces)
+        behaviour = self._named_policy(agent) or self._shared.get(spaces)
         if behaviour is None or (self._is_settled and behaviour not in self._spaces):
             raise InputError(
                 f"The agent {agent!r} is of a kind that the env did not start with. List one such "
@@ -111,6 +120,9 @@ class PolicyMapping:
         if not team and self._teams.count:
             raise InputError(f"The agent {agent!r} is in none of the teams. Add it to one.")
         return Assignment(behaviour, team)
+
+    def _named_policy(self, agent: Hashable) -> str | None:
+        return self._rules.policy_of(agent) or self._own_policies.get(agent)
 
     def _take_name(self, agents: list[str]) -> str:
         stems = {_stem(agent) for agent in agents}

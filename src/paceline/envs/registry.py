@@ -13,6 +13,7 @@ SOURCES = {
     "gymnax:": "paceline.jax_envs.gymnax:GymnaxSource",
     "jax:": "paceline.jax_envs.source:JaxSource",
     "unity:": "paceline.envs.unity.source:UnitySource",
+    "godot:": "paceline.envs.godot.source:GodotSource",
 }
 """By name, so that a source and its dependencies are imported only when it is used."""
 

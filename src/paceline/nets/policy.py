@@ -96,6 +96,12 @@ def decide(parts: Parts, obs: Any, mask: Any, state: Any, noise: Any) -> Decisio
     return chosen._replace(memory=joined_state(history, memory))
 
 
+def distribution(parts: Parts, obs: Any, mask: Any, state: Any) -> tuple[Any, ...]:
+    obs, _, memory = stack_frames(parts.trunk.spec, obs, state)
+    x, _ = parts.trunk(parts.features(obs), memory)
+    return parts.head.distribution(x, mask)
+
+
 class CompiledPolicy(AlwaysValidPolicy):
     """For a small network, most of a call's time goes on passing each argument and result.
 
@@ -142,9 +148,7 @@ class CompiledPolicy(AlwaysValidPolicy):
 
 @runtime.jit
 def _distribution(parts: Parts, obs: Any, mask: Any, state: Any) -> jax.Array:
-    obs, _, memory = stack_frames(parts.trunk.spec, obs, state)
-    x, _ = parts.trunk(parts.features(obs), memory)
-    return jnp.concatenate(parts.head.distribution(x, mask), axis=1)
+    return jnp.concatenate(distribution(parts, obs, mask, state), axis=1)
 
 
 @runtime.jit

@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from paceline.core import archive
+from paceline.core import archive, files
 from paceline.core.archive import Archive, DamagedError
 from paceline.core.rows import Segment, columns
 from paceline.replay.buffer import Buffer
@@ -120,7 +120,7 @@ class Checkpoints:
         """Rename the later checkpoints, so that they are not used and displace no new ones."""
         for later in self.steps():
             if later > step:
-                self.path(later).replace(self.path(later).with_suffix(f".{reason}"))
+                files.move(self.path(later), self.path(later).with_suffix(f".{reason}"))
 
     def _save_block(self, policy: str, block: Block) -> str:
         name = self._written.get((policy, block.start, block.stop))
@@ -147,19 +147,19 @@ class Checkpoints:
         return False
 
     def _prune(self, keep: int) -> None:
-        """The newest one from before any divergence stays too."""
+        """The newest one from before any divergence stays too, and any that is in use."""
         steps = self.steps()
         kept = {*steps[-keep:], *itertools.islice(filter(self._is_working, reversed(steps)), 1)}
         for step in {*steps} - kept:
-            self.path(step).unlink(missing_ok=True)
+            files.remove_unless_in_use(self.path(step))
         needed: set[str] = set()
-        for step in kept:
+        for step in self.steps():
             with contextlib.suppress(DamagedError):
                 replays = archive.read_header(self.path(step)).get("replay", {})
                 needed.update(name for replay in replays.values() for name in replay["blocks"])
         unneeded = (path for path in self._replay.glob(f"*{_SUFFIX}") if path.name not in needed)
         for path in (*unneeded, *self._run.checkpoints.rglob(".*.partial")):
-            path.unlink(missing_ok=True)
+            files.remove_unless_in_use(path)
 
 
 def _columns(segment: Segment) -> Iterator[tuple[str, Any]]:

@@ -11,8 +11,8 @@ from typing import Any
 
 from paceline import algos
 from paceline.agents.agent import Algorithm
-from paceline.core.archive import write_atomically
 from paceline.core.events import Event, Notify
+from paceline.core.files import write_atomically
 from paceline.errors import InputError, suggestion
 from paceline.runs import lock
 from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, to_json

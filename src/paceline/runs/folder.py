@@ -1,7 +1,6 @@
 """A run folder: the names in it, and the rules for using one that exists."""
 
 import contextlib
-import errno
 import itertools
 import json
 import math
@@ -13,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from paceline.core.archive import write_atomically
+from paceline.core import files
 from paceline.errors import InputError
 from paceline.runs import lock
 from paceline.settings import text
@@ -79,7 +78,7 @@ class RunFolder:
 
     def write_config(self, values: Mapping[str, Any]) -> None:
         with self.refusing_if_unwritable():
-            write_atomically(self.config, to_yaml({"version": FORMAT_VERSION, **values}).encode())
+            files.rewrite(self.config, to_yaml({"version": FORMAT_VERSION, **values}).encode())
 
     @contextlib.contextmanager
     def refusing_if_unwritable(self) -> Iterator[None]:
@@ -87,9 +86,8 @@ class RunFolder:
         try:
             yield
         except OSError as error:
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-            fix = "Free some space, or choose" if is_full else "Choose"
-            message = f"Cannot write to {self.path}: {error.strerror}. {fix} another --out."
+            fix = f"{files.remedy(error)}, or choose another --out."
+            message = f"Cannot write to {self.path}: {error.strerror}. {fix}"
             raise InputError(message) from None
 
     def is_unstarted(self) -> bool:
@@ -108,7 +106,7 @@ class RunFolder:
             shutil.rmtree(made, ignore_errors=True)
         own = self.config, self.metrics, self.events, self.status, self.log, self.identity
         for path in (*own, *self.root.glob("events.out.tfevents.*"), self.summary):
-            path.unlink(missing_ok=True)
+            files.remove_unless_in_use(path)
 
     def run_id(self) -> str:
         """Made on first use, by the holder of the folder's lock."""
@@ -117,7 +115,7 @@ class RunFolder:
             found = uuid.uuid4().hex
             with self.refusing_if_unwritable():
                 identity = to_json({"version": FORMAT_VERSION, "id": found})
-                write_atomically(self.identity, identity.encode())
+                files.write_atomically(self.identity, identity.encode())
         return found
 
     def read_json(self, path: Path) -> dict[str, Any] | None:
@@ -211,4 +209,5 @@ def _move_aside(path: Path) -> Path:
     if Path.cwd().is_relative_to(path):
         raise InputError(f"--force cannot move {path}, since you are in it. Choose another --out.")
     names = (path.with_name(f"{path.name}.old-{n}") for n in itertools.count(1))
-    return path.rename(next(name for name in names if not name.exists()))
+    files.move(path, aside := next(name for name in names if not name.exists()))
+    return aside

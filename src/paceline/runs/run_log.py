@@ -12,7 +12,9 @@ import numpy as np
 from paceline import algos
 from paceline.agents.agent import Agent
 from paceline.core.archive import Archive
+from paceline.core.clock import per_second
 from paceline.core.events import Event
+from paceline.core.files import remove_unless_in_use
 from paceline.errors import InputError
 from paceline.runs import edits, lock
 from paceline.runs.checkpoints import Checkpoints
@@ -114,7 +116,7 @@ class _Writer:
         self._steps: int = agent.steps if agent else self._latest.get("steps", 0)
         self._began = time.monotonic() - self._latest.get("seconds", 0)
         self._heartbeat_at = -math.inf
-        folder.summary.unlink(missing_ok=True)
+        remove_unless_in_use(folder.summary)
         self._logger.begin(self._steps)
         self._store.set_aside_after(self._steps if agent else math.inf)
         self._logger.event(Event("resume" if is_resumed else "start", "Logging.", "record"))
@@ -174,7 +176,8 @@ class _Writer:
         seconds = time.monotonic() - self._began
         steps = max(self._steps, self._agent.steps if self._agent else 0)
         progress = {key: self._latest.get(key) for key in ("episodes", "return_mean")}
-        return {"steps": steps, **progress, "seconds": seconds, "steps_per_second": steps / seconds}
+        speed = {"seconds": seconds, "steps_per_second": per_second(steps, seconds)}
+        return {"steps": steps, **progress, **speed}
 
 
 def _require_own(folder: RunFolder, agent: Agent | None) -> None:

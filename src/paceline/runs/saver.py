@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from typing import Any
 
-from paceline.core import archive
+from paceline.core import archive, files
 from paceline.core.archive import Archive, DamagedError
 from paceline.core.events import Event, Notify
 from paceline.replay.snapshots import BufferSnapshot
@@ -105,9 +105,12 @@ class Saver:
             try:
                 write()
             except OSError as error:
+                fix = files.remedy(error)
+                if not isinstance(error, files.FileInUseError):
+                    fix += ", or set save_replay=false next time"
                 problem = (
                     f"Cannot save a checkpoint: {error.strerror or error}. The earlier ones are "
-                    "intact. Free some space, or set save_replay=false next time."
+                    f"intact. {fix}."
                 )
                 self._notify(Event("save_failed", problem))
                 return problem

@@ -34,7 +34,7 @@ def exit_process(code: int) -> NoReturn:
     """
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGINT, lambda number, frame: os._exit(code))
-        for number in system.signals_named("SIGTERM", "SIGHUP"):  # Often sent twice.
+        for number in system.signals_named("SIGTERM", "SIGHUP", "SIGBREAK"):  # Often sent twice.
             signal.signal(number, signal.SIG_IGN)
     # multiprocessing ends its children with the same two private functions.
     steps = [

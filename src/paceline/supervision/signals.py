@@ -1,4 +1,4 @@
-"""Ctrl-C, SIGTERM and SIGHUP (a closed terminal): each saves the run first."""
+"""Ctrl-C, SIGTERM, SIGHUP (a closed terminal) and SIGBREAK (Ctrl-Break): each saves the run."""
 
 import contextlib
 import signal
@@ -11,7 +11,7 @@ from paceline.supervision.control import Control
 from paceline.supervision.shutdown import exit_process
 from paceline.workers import system
 
-_REASONS = {number: number.name for number in system.signals_named("SIGTERM", "SIGHUP")}
+_REASONS = {x: x.name for x in system.signals_named("SIGTERM", "SIGHUP", "SIGBREAK")}
 _REASONS[signal.SIGINT] = "Ctrl-C"
 
 

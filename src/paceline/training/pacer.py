@@ -1,10 +1,11 @@
 """The link between collecting and learning.
 
 Step counts alone choose which weights act: segment k is collected by version k - lag. Clocks only
-add delay, to spread over a segment the wait that would otherwise come all at once at its end.
+add delay, to spread over many rounds the wait that would otherwise come at the end of a segment.
 """
 
 import collections
+import statistics
 import time
 from concurrent import futures
 
@@ -27,11 +28,12 @@ class Pacer:
         self._round_seconds, self._rounds = 0.0, 1
         self._round_began: float | None = None
         self._idle_since, self._is_last = 0.0, False
+        self._segment_rounds, self._is_first_round = collections.deque[int](maxlen=16), True
         self.seconds_waited = 0.0
 
     def version(self, is_last: bool) -> PolicyVersion:
         """The weights for the next segment. No wait follows the last one, so none is spread."""
-        self._is_last = is_last
+        self._is_last, self._is_first_round = is_last, True
         if self._lag is None:
             return self._learner.latest
         began = time.monotonic()
@@ -47,17 +49,24 @@ class Pacer:
             self._pending.append((task, future))
 
     def before_rounds(self, rounds_left: int, most: int) -> int:
-        """Delay some rounds by their share of the wait that is foreseen at the segment's end.
+        """Delay some rounds by their share of the wait that is foreseen.
 
         Returns how many they are, up to `most`.
         """
-        if not self._foresees_wait():
+        if self._is_first_round:
+            self._is_first_round = False
+            self._segment_rounds.append(rounds_left)
+        if not (backlog := self._backlog()):
             return most
-        now, (task, future) = time.monotonic(), self._pending[0]
+        now, future = time.monotonic(), self._pending[-1][1]
         if self._round_began is not None:  # Else the envs have just waited, and that counts.
             self._idle_since, seconds = now, (now - self._round_began) / self._rounds
             self._round_seconds += min(1, 0.1 * self._rounds) * (seconds - self._round_seconds)
-        each = even_delay(self._learner.seconds_left(task), rounds_left, self._round_seconds)
+        later_rounds = statistics.fmean(self._segment_rounds)
+        each = max(
+            even_delay(seconds, rounds_left + segments * later_rounds, self._round_seconds)
+            for seconds, segments in backlog
+        )
         self._round_began, self._rounds = now, burst_rounds(each, most)
         if (until := self._idle_since + each * self._rounds) >= now + _SHORTEST_DELAY:
             while (left := until - time.monotonic()) > 0 and not self._control.halt.is_set():
@@ -69,18 +78,26 @@ class Pacer:
 
     def seconds_to_fill(self) -> float:
         """For a collector that delays its own rounds: how long the rest of the segment may take."""
-        if not self._foresees_wait():
-            return 0.0
-        return even_delay(self._learner.seconds_left(self._pending[0][0]), 1, 0.0)
+        delays = (even_delay(seconds, 1 + segments, 0.0) for seconds, segments in self._backlog())
+        return max(delays, default=0.0)
 
-    def _foresees_wait(self) -> bool:
+    def _backlog(self) -> list[tuple[float, int]]:
+        """For each unfinished task: the seconds until it ends, and how many segments may follow
+        the current one before it must.
+
+        The last task is listed again with half as many, which leaves room for a slow gradient step.
+        """
         self._control.raise_if_halted()
-        if not self._lag or len(self._pending) < self._lag or self._is_last:
-            return False
-        return not self._pending[0][1].done()
+        if not self._lag or self._is_last:
+            return []
+        backlog, seconds = [], 0.0
+        for segments, (task, future) in enumerate(self._pending, self._lag - len(self._pending)):
+            if not future.done():
+                backlog.append((seconds := seconds + self._learner.seconds_left(task), segments))
+        return [*backlog, (seconds, (self._lag - 1) // 2)] if backlog else []
 
 
-def even_delay(learner_seconds: float, rounds_left: int, round_seconds: float) -> float:
+def even_delay(learner_seconds: float, rounds_left: float, round_seconds: float) -> float:
     """The delay before each remaining round that makes collecting end just before learning."""
     excess = learner_seconds - rounds_left * round_seconds - _HARMLESS_WAIT
     return max(0.0, excess / rounds_left)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from paceline.core.clock import per_second
 from paceline.core.events import Event
 from paceline.display import console, units
 from paceline.nets import runtime
@@ -70,7 +71,7 @@ class ProgressDisplay:
 
     def status_fields(self) -> dict[str, Any]:
         (then, steps_then), (now, steps) = self._samples[0], self._samples[-1]
-        rate = (steps - steps_then) / (now - then) if steps > steps_then else None
+        rate = per_second(steps - steps_then, now - then) if steps > steps_then else None
         return {
             "steps": steps,
             "total_steps": self._length,

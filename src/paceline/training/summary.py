@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from paceline.core.clock import per_second
 from paceline.display import units
 from paceline.runs.folder import FORMAT_VERSION
 from paceline.training.build import RunContext
@@ -46,7 +47,7 @@ def summarize(
         "updates": policy_map.updates if policy_map else 0,
         "episodes": counters.episodes.count,
         "return_mean": None if math.isnan(mean) else mean,
-        "steps_per_second": counters.steps / totals["seconds"],
+        "steps_per_second": per_second(counters.steps, totals["seconds"]),
         **totals,
         "weights_sha256": policy_map.weights_sha256() if policy_map else None,
         "best": best,

@@ -17,6 +17,7 @@ from paceline.actors.factory import collector_factory
 from paceline.config.run_config import RunConfig
 from paceline.core import allocator
 from paceline.core.events import Event
+from paceline.core.files import remove_unless_in_use
 from paceline.display import console
 from paceline.errors import DivergedError, InputError, RunError
 from paceline.nets import runtime
@@ -167,7 +168,7 @@ class Supervisor:
         parts = build(run, restored, lambda agents: setattr(self, "policy_map", agents))
         if folder is not None:
             folder.write_config(run.config.to_config())
-            folder.summary.unlink(missing_ok=True)
+            remove_unless_in_use(folder.summary)
             self._requests = EditRequests(folder, run.counters.applied_requests, self._logger.event)
             self._take_requests()
         self._call_back(lambda: self._callbacks.start(run, parts.policy_map))

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from paceline.core.clock import per_second
 from paceline.core.noise import as_pairs
 from paceline.core.policy import Decision
 from paceline.core.rows import Array, Records, Segment, Status, completes_step, needs_action
@@ -40,7 +41,7 @@ class RolloutLength:
         return (_HALF - 1) // (envs * each)
 
     def adapt(self, rounds: int, seconds: float) -> None:
-        fitting = int(rounds * _TARGET_SECONDS / seconds)
+        fitting = int(per_second(rounds, seconds) * _TARGET_SECONDS)
         self.rounds = max(1, min(fitting, 2 * self.rounds, self._limit))
 
 

@@ -18,6 +18,8 @@ class Channel:
         self._socket, self._timeout = connection, timeout
         connection.setblocking(timeout is None)
         connection.set_inheritable(False)
+        if connection.family == socket.AF_INET:  # On Windows, a socket pair is a TCP connection.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
 
     def fileno(self) -> int:
         return self._socket.fileno()

@@ -184,7 +184,7 @@ class EnvServer:
         heartbeat.begin(Call.CONSTRUCTOR, index)
         message = pickle.loads(self._messages[index]) if index in self._messages else None
         envs = range(index, min(index + size, self._envs.stop))
-        start = StartInfo(envs, seed, message, heartbeat.restart_timer)
+        start = StartInfo(envs, seed, message, heartbeat.restart_timer, heartbeat.waiting)
         self._random.start(index, seed, "constructor")
         with fixed_state():  # Unpickling it imports the env's module.
             source = self._source()

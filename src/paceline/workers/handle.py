@@ -6,6 +6,7 @@ passes, so a worker that is stuck or restarting holds up no other.
 
 import contextlib
 import selectors
+import signal
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -15,9 +16,9 @@ from typing import Any
 from paceline.core import seeds
 from paceline.core.metrics import MetricAccumulator
 from paceline.core.rows import Records
-from paceline.errors import EnvQuit, InputError, RunError
+from paceline.errors import EnvQuit, InputError, RunError, describe_exit
 from paceline.worker_rollouts.actor import RolloutBuffer, RolloutChunk
-from paceline.workers import stacks, system
+from paceline.workers import stacks
 from paceline.workers.env_server import Reply
 from paceline.workers.faults import ContractError, Fault, Halted, Retries, Supervision
 from paceline.workers.heartbeat import NO_ENV, Call, CurrentCall
@@ -26,7 +27,7 @@ from paceline.workers.runners import Runner
 from paceline.workers.transport import EnvDescription, Message, lost_rows, map_rows
 
 _CLOSING_TIME = 0.5
-_STOPPED = STOPPED_EXIT_CODE, -system.STOP_SIGNAL
+_STOPPED = STOPPED_EXIT_CODE, -signal.SIGTERM
 
 
 @dataclass
@@ -145,7 +146,7 @@ class WorkerHandle:
         if not runner.is_alive():
             last, (code, stack) = runner.heartbeat.read(), runner.exit_status()
             if last.call == Call.CLOSE and code and code not in _STOPPED:
-                detail = f"the process {system.describe_exit(code)}"
+                detail = f"the process {describe_exit(code)}"
                 self._notify(self._fault("crash", last, detail, stack).event())
         elif hang := self._check_timeout(runner, elapsed):
             self._notify(hang.event("It is left unclosed."))
@@ -231,7 +232,7 @@ class WorkerHandle:
             return None
         before, self._waited = self._waited, self._waited + elapsed
         name, limit = limits.timeout(now.call)
-        is_newly_slow = before < limits.warn_after <= self._waited
+        is_newly_slow = before < limits.warn_after <= self._waited and now.call != Call.WAITING
         if self._waited < limit and not is_newly_slow:
             return None
         stack = runner.stack()
@@ -263,7 +264,7 @@ class WorkerHandle:
         last, (code, stack) = runner.heartbeat.read(), runner.exit_status()
         if code in _STOPPED and self._pool.supervision.halt.wait(0.3):
             raise Halted  # The signal went to the whole run, so this is no fault of the env.
-        how = "hung up" if code is None else system.describe_exit(code)
+        how = "hung up" if code is None else describe_exit(code)
         fault = self._fault("crash", last, f"the process {how}", stack)
         self._received = {}
         try:

@@ -1,9 +1,11 @@
 """What a worker is doing, in shared memory, readable even if the worker is stuck or dead."""
 
+import contextlib
 import faulthandler
 import mmap
 import os
 import time
+from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from paceline.workers import stacks
@@ -18,12 +20,23 @@ class Call:
 
     START: Final = 0
     CONSTRUCTOR: Final = 1
-    FIRST_RESET: Final = 2
-    RESET: Final = 3
-    STEP: Final = 4
-    CLOSE: Final = 5
-    IDLE: Final = 6
-    NAMES: Final = ("start-up", "constructor", "reset", "reset", "step", "close", "idle")
+    WAITING: Final = 2
+    """In a constructor, for a game to connect or to show its agents."""
+    FIRST_RESET: Final = 3
+    RESET: Final = 4
+    STEP: Final = 5
+    CLOSE: Final = 6
+    IDLE: Final = 7
+    NAMES: Final = (
+        "start-up",
+        "constructor",
+        "start-up",
+        "reset",
+        "reset",
+        "step",
+        "close",
+        "idle",
+    )
 
 
 class CurrentCall(NamedTuple):
@@ -48,6 +61,15 @@ class Heartbeat:
     def begin(self, call: int, env: int = NO_ENV) -> None:
         slots = self._slots
         slots[0], slots[1], slots[2] = time.monotonic(), call, env
+
+    @contextlib.contextmanager
+    def waiting(self) -> Iterator[None]:
+        _, call, env = self.read()
+        self.begin(Call.WAITING, env)
+        try:
+            yield
+        finally:
+            self.begin(call, env)
 
     def restart_timer(self) -> None:
         self._slots[0] = time.monotonic()

@@ -22,6 +22,7 @@ from paceline.workers.runners import ProcessRunner, Runner, ThreadRunner
 from paceline.workers.transport import EnvDescription, Message, in_env_order, pickle_message
 
 _POLL_SECONDS = 0.05
+_FILES_PER_WORKER, _OTHER_FILES = 8, 1024
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 
 
@@ -80,6 +81,7 @@ class Pool:
         self.supervision.raise_if_halted()  # Else nothing might be left to close the workers.
         if env_params is not None:
             self.broadcast(env_params)
+        system.allow_open_files(_OTHER_FILES + _FILES_PER_WORKER * self._processes)
         self._reaper = process_tree.Reaper() if self._processes else None
         shares = [1] * max(1, self._processes)
         for envs in split_envs(self._share, self.state.instance_size, shares):

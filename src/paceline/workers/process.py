@@ -4,6 +4,7 @@ import faulthandler
 import functools
 import itertools
 import os
+import re
 import signal
 import socket
 import threading
@@ -16,17 +17,16 @@ from paceline.workers.channel import Channel
 from paceline.workers.env_server import EnvServer, Stop
 from paceline.workers.heartbeat import Heartbeat
 
-DEATH_MARK = "Fatal Python error"
+DEATH_MARK = re.compile("Fatal Python error|Windows fatal exception")
 """In a stack dump, what follows this text is the stack at the moment that the process died."""
 STOPPED_EXIT_CODE = 143
 
 _exit = os._exit
 
 
-def main(connection: int, heartbeat_handle: int, rows_handle: int) -> None:
+def main(connection: socket.socket, heartbeat_file: int, rows_file: int) -> None:
     # No timeout is needed: the reaper ends this process if the trainer dies.
-    channel = Channel(socket.socket(fileno=connection), timeout=None)
-    heartbeat_file, rows_file = map(system.inherited_file, (heartbeat_handle, rows_handle))
+    channel = Channel(connection, timeout=None)
     for number in system.signals_named("SIGINT", "SIGHUP"):  # The trainer decides what follows.
         signal.signal(number, lambda number, frame: None)
     try:
@@ -46,7 +46,7 @@ def main(connection: int, heartbeat_handle: int, rows_handle: int) -> None:
             if not server.is_closing:
                 raise Stop
 
-    signal.signal(system.STOP_SIGNAL, stop)
+    signal.signal(signal.SIGTERM, stop)
     if hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=_forget_worker_role)
     has_closed = server.serve(channel)
@@ -61,7 +61,7 @@ def main(connection: int, heartbeat_handle: int, rows_handle: int) -> None:
 
 def _forget_worker_role() -> None:
     """For a process that an env forks, which must answer to `terminate()` as usual."""
-    signal.signal(system.STOP_SIGNAL, signal.SIG_DFL)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     faulthandler.disable()
     os._exit = _exit
 
@@ -78,7 +78,7 @@ def _keep_stack_visible(heartbeat: Heartbeat, file: int, every: float) -> None:
             time.sleep(every)
 
     def exit_with_stack(status: int) -> NoReturn:
-        os.write(file, f"{DEATH_MARK}: os._exit\n".encode())
+        os.write(file, b"Fatal Python error: os._exit\n")
         faulthandler.dump_traceback(file)
         _exit(status)
 

@@ -17,6 +17,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from paceline.workers import system
+from paceline.workers.spawning import Child, is_orphan
 
 MARK_VARIABLE = "PACELINE_WORKER"
 _REAPER_VARIABLE = "PACELINE_REAPER"
@@ -57,28 +58,25 @@ class Reaper:
         environment = {**os.environ, _REAPER_VARIABLE: self.mark}
         environment.pop(MARK_VARIABLE, None)
         with theirs:
-            output = subprocess.DEVNULL
-            self._process = system.spawn(__name__, theirs.fileno(), (), environment, output)
+            self._process = Child(__name__, theirs, (), environment, subprocess.DEVNULL)
 
     def close(self) -> None:
-        self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+        self._process.end()
         self._socket.close()
 
 
-def main(connection: int) -> None:
+def main(connection: socket.socket) -> None:
     for number in system.signals_named("SIGINT", "SIGTERM", "SIGHUP"):
         signal.signal(number, signal.SIG_IGN)
     mark, parent = os.environ[_REAPER_VARIABLE], os.getppid()
     selector = selectors.DefaultSelector()
-    selector.register(socket.socket(fileno=connection), selectors.EVENT_READ)
+    selector.register(connection, selectors.EVENT_READ)
     # A child that the trainer forked may hold the socket open, so the parent is watched too.
-    while not selector.select(0.25) and os.getppid() == parent:
+    while not selector.select(0.25) and not is_orphan(parent):
         pass
     members = _members(mark)
     for process in members:
-        system.interrupt(process.pid)
+        system.terminate(process.pid)
     time.sleep(0.5)  # For envs to close, and give back their licences.
     kill(mark, members)
 

@@ -18,6 +18,7 @@ from paceline.workers.channel import Channel
 from paceline.workers.env_factory import PickledEnvFactory
 from paceline.workers.env_server import EnvServer
 from paceline.workers.heartbeat import Call, Heartbeat
+from paceline.workers.spawning import Child
 
 _SOCKET_TIMEOUT = 60
 
@@ -76,9 +77,7 @@ class ProcessRunner(Runner):
         self._mark = environment[process_tree.MARK_VARIABLE]
         with self._their_socket as theirs:
             files = self._heartbeat_file, self.rows_file
-            self._process = system.spawn(
-                process.__name__, theirs.fileno(), files, environment, subprocess.PIPE
-            )
+            self._process = Child(process.__name__, theirs, files, environment, subprocess.PIPE)
         self.pid = self._process.pid
         self._children: set[Any] = set()
         forward = functools.partial(self._forward_output, show)
@@ -94,14 +93,13 @@ class ProcessRunner(Runner):
         return self.heartbeat.stack()
 
     def interrupt(self) -> None:
-        if self.is_alive():
-            system.interrupt(self.pid)
+        self._process.terminate()
 
     def exit_status(self) -> tuple[int | None, stacks.Stack]:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(1.5)
-        _, mark, final_dump = self.heartbeat.dump().rpartition(process.DEATH_MARK)
-        return self._process.returncode, stacks.from_dump(final_dump) if mark else []
+        _, *final_dumps = process.DEATH_MARK.split(self.heartbeat.dump())
+        return self._process.returncode, stacks.from_dump(final_dumps[-1]) if final_dumps else []
 
     def track_children(self) -> bool:
         self._children = {c for c in self._children if c.is_running()}
@@ -110,9 +108,7 @@ class ProcessRunner(Runner):
 
     def release(self) -> None:
         process_tree.kill(self._mark, self._children, self.pid)
-        self._process.kill()
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+        self._process.end()
         self._drain.join(0.05)
         super().release()
 

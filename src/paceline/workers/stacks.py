@@ -16,6 +16,7 @@ from typing import NamedTuple
 _OWN = str(Path(__file__).parents[1]) + os.sep
 _STANDARD = (sysconfig.get_path("stdlib"), "<frozen")
 _DUMPED_FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
+_ESCAPE = re.compile(r"\\x[a-f][0-9a-f]|\\u[0-9a-f]{4}|\\U000[0-9a-f]{5}")
 _reading = threading.RLock()
 
 
@@ -77,4 +78,7 @@ def _plain(walk: Iterable[tuple[FrameType, int]]) -> Stack:
 
 
 def _unescape(path: str) -> str:
-    return re.sub(r"\\x([0-9a-f]{2})|\\u([0-9a-f]{4})", lambda m: chr(int(m[1] or m[2], 16)), path)
+    """`faulthandler` escapes what is not ASCII, but not the backslashes of a Windows path."""
+    if os.path.exists(path):  # noqa: PTH110  Unlike Path's, it takes any text.
+        return path
+    return _ESCAPE.sub(lambda escape: chr(int(escape[0][2:], 16)), path)

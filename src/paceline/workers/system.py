@@ -1,25 +1,17 @@
-"""Everything about processes that differs between Linux, macOS and Windows."""
+"""The machine's cores, memory and limits, and other calls that differ between systems."""
 
 import contextlib
-import json
 import math
 import os
 import selectors
 import signal
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-STOP_SIGNAL: int = getattr(signal, "SIGBREAK", signal.SIGTERM)
-
-_BOOT = (
-    "import importlib, json, sys; module, handles, sys.path[:], sys.argv[:] = "
-    "json.loads(sys.argv[1]); importlib.import_module(module).main(*handles)"
-)
+_MOST_OPEN_FILES = 10_240  # macOS refuses more, even where its hard limit is infinite.
 
 
 def usable_cores() -> int:
@@ -57,43 +49,15 @@ def shared_file() -> int:
         return os.dup(file.fileno())
 
 
-def spawn(
-    module: str, socket: int, files: Sequence[int], environment: Mapping[str, str], output: int
-) -> "subprocess.Popen[bytes]":
-    """Run `module.main(socket, *files)` in a new interpreter, which does not receive Ctrl-C."""
-    options: dict[str, Any]
-    if sys.platform == "win32":
-        import msvcrt
+def allow_open_files(count: int) -> None:
+    """Raise this process's limit to `count`, if the system lets it. On macOS it starts at 256."""
+    if sys.platform != "win32":
+        import resource
 
-        handles = [socket, *map(msvcrt.get_osfhandle, files)]
-        for handle in handles:
-            os.set_handle_inheritable(handle, True)
-        options = {
-            "startupinfo": subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles}),
-            "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP,
-        }
-    else:
-        handles = [socket, *files]
-        options = {"pass_fds": handles, "start_new_session": True}
-    arguments = json.dumps([module, handles, list(map(str, sys.path)), sys.argv])
-    return subprocess.Popen(
-        [sys.executable, "-P", "-u", "-c", _BOOT, arguments],
-        stdin=subprocess.DEVNULL,
-        stdout=output,
-        stderr=subprocess.STDOUT,
-        env=environment,
-        **options,
-    )
-
-
-def inherited_file(handle: int) -> int:
-    """In a process from `spawn`: the descriptor for one of its `files`."""
-    if sys.platform == "win32":
-        import msvcrt
-
-        handle = msvcrt.open_osfhandle(handle, os.O_RDWR)
-    os.set_inheritable(handle, False)
-    return handle
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        wanted = min(count, _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else hard)
+        if 0 <= soft < wanted:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def signals_named(*names: str) -> list[signal.Signals]:
@@ -101,10 +65,11 @@ def signals_named(*names: str) -> list[signal.Signals]:
     return [number for number in signal.Signals if number.name in names]
 
 
-def interrupt(pid: int) -> None:
-    """Ask a process from `spawn` to stop. It receives STOP_SIGNAL."""
-    with contextlib.suppress(OSError):
-        os.kill(pid, getattr(signal, "CTRL_BREAK_EVENT", signal.SIGTERM))
+def terminate(pid: int) -> None:
+    """Send SIGTERM, where the system can. On Windows it would kill at once."""
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGTERM)
 
 
 def kill_group(pid: int) -> None:
@@ -119,14 +84,6 @@ def select(selector: selectors.BaseSelector, seconds: float) -> list[Any]:
         time.sleep(seconds)
         return []
     return selector.select(seconds)
-
-
-def describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with code {code}"
-    name = next((s.name for s in signal.Signals if s == -code), f"signal {-code}")
-    hint = " (the system may have run out of memory)" if name == "SIGKILL" else ""
-    return f"was killed by {name}{hint}"
 
 
 def _control_groups(controller: str) -> list[Path]:

@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -85,11 +86,12 @@ class Cluster:
                     _with_timeout(self.ray.shutdown)
 
     def _free(self) -> dict[str, int]:
-        if self._address.startswith("ray://"):  # A client sees only the totals.
+        # Ray has no public call for this. Without it, or as a client, only the totals are known.
+        state = sys.modules.get("ray._private.state")
+        by_node = getattr(state, "available_resources_per_node", None)
+        if by_node is None or self._address.startswith("ray://"):
             return self.nodes()
-        from ray._private.state import available_resources_per_node
-
-        found = _with_timeout(available_resources_per_node)
+        found = _with_timeout(by_node)
         free = {node: int(found.get(node, {}).get("CPU", 0)) for node in self.nodes()}
         return {node: count for node, count in free.items() if count}
 

@@ -57,7 +57,7 @@ def translate(reader: Reader, values: Any, path: str) -> BehaviorConfig:
         raise reader.error_at(f"{subpath}.batch_size", "batch_size is over buffer_size. Lower it.")
     algorithm |= rewards | {
         "algo": block.trainer_type,
-        "hidden": [network.hidden_units] * network.num_layers,
+        "hidden": [network.hidden_units] * max(1, network.num_layers),  # As ML-Agents builds it.
         "activation": "silu",
         "normalize": network.normalize,
         "cnn": _CNNS.get(network.vis_encode_type, network.vis_encode_type),

@@ -99,6 +99,8 @@ def _resumed(settings: dict[str, Any], folder: RunFolder) -> tuple[dict[str, Any
     changes: dict[str, Any] = {}
     for name, agent in saved.items():
         entry = settings["policies"].get(name, settings)
+        if not agent["settings"]["hidden"] and len(entry.get("hidden", ())) == 1:
+            entry["hidden"] = []  # The first release built no layer for num_layers: 0.
         for key in algos.find(agent["algo"]).live_keys():
             if entry.get("algo") == agent["algo"] and key in entry:
                 wanted = _from_the_start(entry[key])

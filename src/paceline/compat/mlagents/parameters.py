@@ -75,4 +75,5 @@ def _criteria(reader: Reader, values: Any, path: str) -> dict[str, Any]:
     if criteria.measure == "progress" and not 0 <= criteria.threshold <= 1:
         raise reader.error_at(f"{path}.threshold", "a threshold of progress lies between 0 and 1.")
     episodes = criteria.min_lesson_length or (1 if criteria.measure == "reward" else None)
-    return {criteria.measure: criteria.threshold, "policy": criteria.behavior, "episodes": episodes}
+    measure = "own_reward_above" if criteria.measure == "reward" else criteria.measure
+    return {measure: criteria.threshold, "policy": criteria.behavior, "episodes": episodes}

@@ -54,6 +54,7 @@ def read(file: str | None, flags: Flags) -> LearnRequest:
     engine = section(schema.Engine, "engine_settings")
     saving = section(schema.CheckpointBlock, "checkpoint_settings")
     others = {"debug": top.debug, "train_model": saving.train_model, **flags.get("flags", {})}
+    others["has_port_flag"] = "base_port" in flags.get("env_settings", {})
     _note_ignored(reader, env, section(schema.Torch, "torch_settings"), others)
     if env.num_envs > 1 and env.env_path is None:
         raise InputError("num_envs above 1 needs a built game. Give --env.")
@@ -87,7 +88,9 @@ def read(file: str | None, flags: Flags) -> LearnRequest:
     launch = {"args": env.env_args or (), "num_areas": env.num_areas, "host": others.get("host")}
     if env.env_path:
         launch |= {"port": env.base_port, "log_folder": RunFolder(out).game_logs}
-    game = UnityEnv(env.env_path, **launch, **dict(engine))
+    elif others["has_port_flag"]:  # A file's base_port is for builds, and often just the default.
+        launch["port"] = env.base_port
+    game = UnityEnv(path=env.env_path, **launch, **dict(engine))
     force = saving.force and not resume
     modes = resume, force, saving.inference, bool(deterministic)
     return LearnRequest(game, settings, listed, default, out, *modes, reader.notes)
@@ -116,9 +119,11 @@ def _note_ignored(
         reader.note("timeout_wait", "the Editor gets ten minutes to start, and may be paused")
     reason = "JAX uses a GPU if it has one, unless given --set device=cpu"
     reader.note_ignored(torch, reason, "device")
-    if env.env_path is None and (env.env_args or env.base_port != schema.EnvBlock().base_port):
-        reason = "the Editor is not started from here, and connects to port 5004"
-        reader.note_ignored(env, reason, "env_args", "base_port")
+    if env.env_path is None and env.env_args:
+        reader.note("env_args", "the Editor is not started from here")
+    has_own_port = env.base_port != schema.EnvBlock().base_port and not others["has_port_flag"]
+    if env.env_path is None and has_own_port:
+        reader.note("base_port", "the Editor's port is 5004. If you changed it, give --base-port")
     reasons = {"debug": "events.jsonl has every fault", "train_model": "training is the default"}
     for key in ("debug", "train_model", "torch", "tensorflow"):
         if others.get(key):

@@ -19,6 +19,7 @@ from paceline.compat.rllib.results import Totals
 from paceline.compat.rllib.translating import custom_models
 from paceline.compat.rllib.translating.policies import PolicySpec, read_policies
 from paceline.core import archive
+from paceline.core.files import write_atomically
 from paceline.core.specs import Spec
 from paceline.display import console
 from paceline.errors import InputError
@@ -110,7 +111,7 @@ def write(
         "scripted": {policy: spec.to_json() for policy, spec in layout.scripted.items()},
     }
     write_agents(folder / AGENTS, agents, is_multi_agent=bool(layout.shares))
-    archive.write_atomically(folder / STATE, json.dumps(state, indent=1).encode())
+    write_atomically(folder / STATE, json.dumps(state, indent=1).encode())
     return Checkpoint(folder)
 
 

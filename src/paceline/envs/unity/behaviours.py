@@ -18,6 +18,9 @@ class Behaviour:
         name, _, team = brain.name.partition("?team=")
         self.name, self.team = name.replace("/", "_").replace("\\", "_"), int(team or 0)
         self._sensors = [Sensor(one, package_version) for one in sample.observations]
+        self.goals = [one.name for one in sample.observations if one.is_goal]
+        self.depends_on_package = any(sensor.depends_on_package for sensor in self._sensors)
+        """Whether the order of its values differs between versions of Unity's package."""
         self._continuous, self._branches = brain.actions.continuous, list(brain.actions.branches)
         self._is_old = not (self._continuous or self._branches)  # From before hybrid actions.
         if self._is_old and brain.old_is_continuous:

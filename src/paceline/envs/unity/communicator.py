@@ -1,21 +1,17 @@
 """Starts one game and speaks its protocol: a handshake, then commands and answers in turn."""
 
 import contextlib
-import os
-import subprocess
 import time
 from pathlib import Path
 from typing import Any
 
 from paceline.core import seeds
+from paceline.envs.games.process import POLL_SECONDS, GameProcess, find_executable
 from paceline.envs.interface import StartInfo
 from paceline.envs.unity import messages, side_channels
 from paceline.envs.unity.connection import GameConnection
 from paceline.envs.unity.settings import EDITOR_PORT, UnityEnv
-from paceline.errors import EnvQuit, InputError, refusing_os_errors
-
-_POLL_SECONDS, _PAUSE_SECONDS, _QUIT_SECONDS = 0.2, 5.0, 5.0
-_SUFFIXES = ".x86_64", ".x86", ".exe", ".app"
+from paceline.errors import InputError
 
 
 class EditorRestarted(Exception):
@@ -24,22 +20,19 @@ class EditorRestarted(Exception):
 
 class Communicator:
     def __init__(self, game: UnityEnv, start: StartInfo) -> None:
-        self._game, self._start = game, start
-        executable = None if game.path is None else _find_executable(game.path)
-        port = game.port and game.port + start.envs.start
-        self._connection = GameConnection(game.host, port if executable else port or EDITOR_PORT)
-        self._process: subprocess.Popen[bytes] | None = None
-        self._has_connected, self._unsent = False, b""
-        try:
-            port = self._connection.port
-            if executable is None:
+        self._game, self._start, self._unsent = game, start, b""
+        self._connection = GameConnection(game.host, game.port_for(start.envs.start, EDITOR_PORT))
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(self._connection.close)
+            command = _command(game, port := self._connection.port, start.envs.start)
+            self._process = GameProcess(command, start, "Try no_graphics, or see its log.")
+            on_failure.callback(self.close)
+            if self._process.is_editor:
                 print(f"Listening on port {port}. Press Play in the Editor.", flush=True)
-            else:
-                self._process = _launch(game, executable, port, start.envs.start)
-            self._handshake(self._receive())
-        except BaseException:
-            self.close()
-            raise
+            with start.waiting() if self._process.is_editor else contextlib.nullcontext():
+                hello = self._receive()
+            self._handshake(hello)
+            on_failure.pop_all()
 
     def exchange(self, command: int, message: Any, side_channel: bytes) -> Any:
         """Returns the game's output. After EditorRestarted, only a reset may follow."""
@@ -56,11 +49,7 @@ class Communicator:
     def close(self) -> None:
         try:
             self._connection.tell_game_to_stop()
-            if self._process is not None:
-                with contextlib.suppress(subprocess.TimeoutExpired):
-                    self._process.wait(_QUIT_SECONDS if self._has_connected else 0)
-                self._process.kill()
-                self._process.wait(_QUIT_SECONDS)
+            self._process.end()
         finally:
             self._connection.close()
 
@@ -80,53 +69,27 @@ class Communicator:
         for capability in welcome.capabilities.DESCRIPTOR.fields:
             setattr(welcome.capabilities, capability.name, True)
         self._connection.reply(reply)
-        self._has_connected, self._unsent = True, side_channels.engine_frames(self._game)
+        self._process.has_connected, self._unsent = True, side_channels.engine_frames(self._game)
         self._receive()  # It only asks for the first command.
 
     def _receive(self) -> Any:
-        """The pool enforces the timeout. An Editor that has connected may pause for any time."""
-        began, has_warned = time.monotonic(), False
-        while (message := self._connection.receive(_POLL_SECONDS)) is None:
-            if self._process is not None and (code := self._process.poll()) is not None:
-                hint = " before it connected. Try no_graphics, or see its log"
-                hint = "" if self._has_connected else hint
-                raise ChildProcessError(f"The game exited with code {code}{hint}.")
-            if self._process is None and self._has_connected:
-                self._start.keep_alive()
-                if not has_warned and time.monotonic() - began > _PAUSE_SECONDS:
-                    has_warned = True
-                    print("The Editor seems to be paused. Waiting for it to go on.", flush=True)
-        if message.header.status == messages.OK:
-            return message
-        if self._process is None:
-            raise EnvQuit("the Editor left play mode")
-        raise ChildProcessError("The game quit by itself.")
+        began = time.monotonic()
+        while (message := self._connection.receive(POLL_SECONDS)) is None:
+            self._process.check(began)
+        if message.header.status != messages.OK:
+            raise self._process.ending()
+        return message
 
 
-def _find_executable(path: str) -> Path:
-    """A build is named with or without its system's suffix."""
-    stem = next((path.removesuffix(x) for x in _SUFFIXES if path.endswith(x)), path)
-    for candidate in map(Path, (path, *(stem + suffix for suffix in _SUFFIXES), stem)):
-        for found in sorted(candidate.glob("Contents/MacOS/*")) or [candidate]:
-            if found.is_file():
-                if not os.access(found, os.X_OK):
-                    raise InputError(f"{found} is not executable. Run chmod +x on it.")
-                return found
-    raise InputError(
-        f"There is no Unity build at {path}, with or without {', '.join(_SUFFIXES)}. "
-        "Check the path."
-    )
-
-
-def _launch(game: UnityEnv, executable: Path, port: int, index: int) -> "subprocess.Popen[bytes]":
-    command = [str(executable)]
+def _command(game: UnityEnv, port: int, index: int) -> list[str] | None:
+    """None for the Editor."""
+    if game.path is None:
+        return None
+    command = [str(find_executable(game.path, "Unity"))]
     if game.no_graphics or (game.no_graphics_monitor and index > 0):
         command += ["-nographics", "-batchmode"]
     command += ["--mlagents-port", str(port)]
     if game.log_folder and "-logfile" not in map(str.lower, game.args):
         Path(game.log_folder).mkdir(parents=True, exist_ok=True)
         command += ["-logFile", str(Path(game.log_folder, f"Player-{index}.log"))]
-    command += game.args
-    with refusing_os_errors(f"start {executable}", "Use a build for this system."):
-        # In a session of its own, so that Ctrl-C reaches the trainer, which then closes the game.
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+    return [*command, *game.args]

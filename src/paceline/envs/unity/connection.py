@@ -1,16 +1,13 @@
 """The gRPC server for one game. The game is the client, and each call waits for our reply."""
 
 import contextlib
-import errno
-import os
 import queue
-import socket
 from concurrent import futures
 from typing import Any
 
 import grpc
-import psutil
 
+from paceline.envs.games import ports
 from paceline.envs.unity import messages
 from paceline.errors import InputError
 
@@ -18,8 +15,8 @@ Replies = queue.SimpleQueue[bytes]  # Quicker to wake than a future.
 
 
 class GameConnection:
-    def __init__(self, host: str | None, port: int | None) -> None:
-        """Without a `host` it listens on loopback, and without a `port` on any free one."""
+    def __init__(self, host: str | None, port: int) -> None:
+        """Without a `host` it listens on loopback, and with port 0 on any free one."""
         self._calls: queue.SimpleQueue[tuple[bytes, Replies]] = queue.SimpleQueue()
         self._unanswered: Replies | None = None
         self._is_closed = False
@@ -29,7 +26,7 @@ class GameConnection:
             [grpc.method_handlers_generic_handler(messages.SERVICE, handlers)],
             options=[("grpc.so_reuseport", 0), ("grpc.max_receive_message_length", 2**30)],
         )
-        self.port = self._listen(host or "127.0.0.1", port or 0)
+        self.port = self._listen(host or "127.0.0.1", port)
         if host is None:  # "localhost" may mean either.
             with contextlib.suppress(InputError):
                 self._listen("::1", self.port)
@@ -69,29 +66,9 @@ class GameConnection:
                 return bytes(messages.new_message(messages.CLOSING).SerializeToString())
 
     def _listen(self, host: str, port: int) -> int:
+        ports.listen(host, port).close()  # Tried first: gRPC would only log why it has failed.
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         try:
-            # Tried first, since gRPC would only log its reason for failing.
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
-            socket.create_server((host, port), family=family).close()
             return int(self._server.add_insecure_port(address))
-        except (OSError, RuntimeError) as error:
-            if getattr(error, "errno", None) != errno.EADDRINUSE:
-                raise InputError(f"Cannot listen on {address}: {error}.") from None
-            raise InputError(
-                f"Port {port} is in use by {_holder(port)}. Stop that, or choose another port "
-                "(--base-port; the Editor always dials 5004)."
-            ) from None
-
-
-def _holder(port: int) -> str:
-    with contextlib.suppress(psutil.Error, OSError):
-        for connection in psutil.net_connections("tcp"):
-            is_there = connection.laddr and connection.laddr.port == port
-            if is_there and connection.status == psutil.CONN_LISTEN and connection.pid:
-                process = psutil.Process(connection.pid)
-                if any("paceline" in word for word in process.cmdline()):
-                    which = " (this one)" if process.pid == os.getpid() else ""
-                    return f"Paceline's process {process.pid}{which}"
-                return f"process {process.pid} ({process.name()})"
-    return "a process that this user cannot see"
+        except RuntimeError as error:
+            raise InputError(f"Cannot listen on {address}: {error}.") from None

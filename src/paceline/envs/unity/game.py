@@ -4,6 +4,7 @@ import collections
 import itertools
 import time
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from paceline.core.rows import Status
@@ -35,7 +36,11 @@ class Game(Simulator):
         self.receive_from_trainer(start.message or {})
         self._communicator = Communicator(settings, start)
         try:
-            self._describe(self._search())
+            with start.waiting():
+                output = self._search()
+            self._describe(output)
+            if start.envs.start == 0:
+                self._warn_of_limits()
         except BaseException:
             self.close()
             raise
@@ -88,10 +93,23 @@ class Game(Simulator):
         for key, behaviour in sorted(self._behaviours.items()):
             spaces = behaviour.observations, behaviour.actions
             spec = Spec(*spaces, slots, 1, group, has_sparse_slots=True, export_form="unity")
+            spec = replace(spec, engine_package=self._communicator.package_version)
             if self.specs.setdefault(name := self._policy(key), spec) != spec:
                 raise InputError(f"{key} differs from the rest of {name}. Give it its own name.")
             teams[name] = tuple(sorted({*teams.get(name, ()), behaviour.team}))
         self.teams = teams
+
+    def _warn_of_limits(self) -> None:
+        for behaviour in self._behaviours.values():
+            for goal in behaviour.goals:
+                text = f"The goal sensor {goal} is read like any other, with no hypernetwork."
+                self._warn_once(goal, text)
+        if (package := self._communicator.package_version).startswith(("1.", "2.")):
+            self._warn_once(
+                package,
+                f"ML-Agents' package {package} runs models with Barracuda, which can misread "
+                "Paceline's. Training works, but use package 3.0 or later to run the model.",
+            )
 
     def _restart(self) -> Any:
         self._unsent = side_channels.parameter_frames(self._param_samplers, self._seed)

@@ -29,7 +29,8 @@ _MESSAGES = {
     "Info": "7 reward float, 8 done bool, 9 max_step_reached bool, 10 id int32, "
     "11 forbidden bool[], 13 observations Observation[], 14 group_id int32, 15 group_reward float",
     "Observation": "1 shape int32[], 2 compression int32, 3 png bytes, 4 floats Floats, "
-    "5 channel_mapping int32[], 6 dimension_properties int32[], 8 name string",
+    "5 channel_mapping int32[], 6 dimension_properties int32[], 7 is_goal bool, "
+    "8 name string",
     "Floats": "1 data float[]",
     "StepInput": "1 actions ActionsEntry[], 4 command int32, 5 side_channel bytes",
     "ActionsEntry": "1 key string, 2 value Actions",

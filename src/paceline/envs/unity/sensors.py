@@ -17,6 +17,9 @@ from paceline.errors import InputError
 _NONE, _TRANSLATIONAL, _VARIABLE = 1, 2, 4
 _PNG_SIGNATURE_BYTES = 8
 _MAX_IMAGES = 256
+# These packages declare an uncompressed image as [channels, height, width], and models get it so in
+# the game. But they send it to a trainer as [height, width, channels].
+_MISLABELLING_PACKAGES = "3.0.0", "4.0.0"
 
 
 class Sensor:
@@ -28,12 +31,16 @@ class Sensor:
         is_marked_first = properties[:2] == (_NONE, _TRANSLATIONAL)
         is_old = package_version[:2] in ("0.", "1.", "2.")  # Unmarked images have channels last.
         is_last = is_marked_last or (is_old and not is_marked_first)
-        self._channels_are_last = len(self._shape) == 3 and is_last
-        shape = self._shape[2:] + self._shape[:2] if self._channels_are_last else self._shape
+        is_image = len(self._shape) == 3
+        shape = self._shape[2:] + self._shape[:2] if is_image and is_last else self._shape
+        self.depends_on_package = is_image and not (is_last or self._is_png)
+        is_mislabelled = package_version.partition("-")[0] in _MISLABELLING_PACKAGES
+        self._channels_are_last = is_image and (is_last or is_mislabelled)
         if self._is_set:
             self.space = Space("Sequence", (shape[0], shape[1] + 1), "float32")
         else:
-            self.space = Space("Box", shape, "uint8" if self._is_png else "float32")
+            dtype = "uint8" if self._is_png else "float32"
+            self.space = Space("Box", shape, dtype, has_channels_first=is_image)
 
     def read(self, observation: Any) -> Array:
         if self._is_png:
@@ -41,10 +48,13 @@ class Sensor:
         values = np.frombuffer(_packed(observation.floats), np.float32)
         if values.size != math.prod(self._shape):
             raise self._mismatch(observation, f"{values.size} values")
+        if self._channels_are_last:
+            channels, *sides = self.space.shape
+            return np.moveaxis(values.reshape(*sides, channels), 2, 0)
         values = values.reshape(self._shape)
         if self._is_set:
             return values.compress(~(np.square(values).sum(axis=1) < PADDING), axis=0)
-        return np.moveaxis(values, 2, 0) if self._channels_are_last else values
+        return values
 
     def _image(self, observation: Any) -> Array:
         channels, *size = self.space.shape

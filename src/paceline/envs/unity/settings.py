@@ -1,12 +1,8 @@
 """How to start a Unity game, or wait for the Editor."""
 
-import os
-import shlex
-from typing import Annotated, Any, ClassVar
+from typing import ClassVar
 
-from pydantic import BeforeValidator, Field
-
-from paceline.settings.base import Settings
+from paceline.envs.games.settings import AbsolutePath, GameSettings
 from paceline.settings.values import Count, Positive, Whole
 
 EDITOR_PORT = 5004
@@ -14,30 +10,11 @@ PADDING = 0.01
 """A row of a variable-length observation is empty if its squares sum to less."""
 
 
-def _words(value: Any) -> Any:
-    words = shlex.split(value) if isinstance(value, str) else value
-    return [str(word) for word in words] if isinstance(words, list | tuple) else words
-
-
-def _path(value: Any) -> Any:
-    is_editor = value is None or str(value).lower() in ("", "editor")
-    return None if is_editor else os.path.abspath(os.path.expanduser(value))  # noqa: PTH100, PTH111
-
-
-Port = Annotated[Count, Field(le=65_535)]
-
-
-class UnityEnv(Settings):
+class UnityEnv(GameSettings):
     """A built game, or without a path the Editor. Pass it wherever an env is wanted."""
 
     env_prefix: ClassVar[str] = "unity:"
 
-    path: Annotated[str | None, BeforeValidator(_path)] = None
-    """The path of the built game."""
-    args: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
-    """Arguments for a build's command line."""
-    port: Port | None = None
-    """The first copy's port; the others count up. By default any, or 5004 for the Editor."""
     host: str | None = None
     """The address to listen on, in place of loopback."""
     no_graphics: bool = False
@@ -46,7 +23,7 @@ class UnityEnv(Settings):
     """Only the first copy of a build renders."""
     num_areas: Count = 1
     """Training areas, for a game that replicates them."""
-    log_folder: Annotated[str | None, BeforeValidator(_path)] = None
+    log_folder: AbsolutePath = None
     """Where a build writes Player-N.log."""
     width: Count = 84
     """The window's width."""
@@ -60,6 +37,3 @@ class UnityEnv(Settings):
     """-1 is as fast as it can."""
     capture_frame_rate: int = 60
     """Frames in a second of game time."""
-
-    def __init__(self, path: Any = None, **settings: Any) -> None:
-        super().__init__(path=path, **settings)

@@ -3,8 +3,10 @@
 from pathlib import Path
 from typing import Any, Literal
 
+import jax
+
 from paceline.agents.agent import Agent
-from paceline.core.archive import write_atomically
+from paceline.core.files import write_atomically
 from paceline.errors import InputError, refusing_os_errors, require_extra
 from paceline.runs import loading
 from paceline.runs.folder import StrPath
@@ -14,7 +16,7 @@ def export(
     run: StrPath | Agent,
     out: StrPath,
     *,
-    form: Literal["plain", "unity"] | None = None,
+    form: Literal["plain", "unity", "godot"] | None = None,
     sample: bool = False,
     checkpoint: str | int = "last",
     policy: str | None = None,
@@ -24,12 +26,12 @@ def export(
 
     Args:
         run: A run folder, an agent or its file, or what `train` returned.
-        form: "unity" follows ML-Agents' tensor names. It is the default for a game's agent.
+        form: "unity" and "godot" are what those engines run. A game's agent gets its engine's.
         sample: Sample actions, rather than taking the likeliest. The Unity form outputs both.
         checkpoint, policy, algo: As for `load`. Without `algo`, config.yaml's parts are imported.
     """
     require_extra("onnx", "onnx", "onnxruntime")
-    from paceline.tools.export import forms, verify
+    from paceline.tools.export import forms, godot, unity, verify
 
     path, agent = Path(out).expanduser(), _agent(run, checkpoint, policy, algo)
     if path.is_dir():
@@ -37,13 +39,17 @@ def export(
     if path.exists() and path.suffix.lower() != ".onnx":
         raise InputError(f"{path} exists, and is no .onnx file. Choose another --out.")
     chosen = form or agent.spec.export_form
-    if chosen not in ("plain", "unity"):
-        raise InputError(f"There is no form {chosen!r}. Choose plain or unity.")
-    if sample and chosen == "unity":
-        raise InputError("The Unity form has both kinds of action. Leave out sample.")
-    layout = forms.Unity(agent) if chosen == "unity" else forms.Plain(agent, sample)
-    data = layout.model().SerializeToString()
-    verify.check(data, forms.Plain(agent, False) if sample else layout, agent, is_sampled=sample)
+    engines = {"unity": unity.Unity, "godot": godot.Godot}
+    if chosen not in ("plain", *engines):
+        raise InputError(f"There is no form {chosen!r}. Choose plain, unity or godot.")
+    if sample and chosen in engines:
+        raise InputError(f"With the form {chosen}, the game says whether to sample. Leave it out.")
+    layout = engines[chosen](agent) if chosen in engines else forms.Plain(agent, sample)
+    # A GPU multiplies in TF32 by default, which is too coarse to check the model against.
+    with jax.default_matmul_precision("float32"):
+        data = layout.model().SerializeToString()
+        compared = forms.Plain(agent, False) if sample else layout
+        verify.check(data, compared, agent, is_sampled=sample)
     with refusing_os_errors(f"write {path}", "Choose another --out."):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, data)

@@ -9,7 +9,7 @@ it must depend on the batch size, so the graph computes that size from its input
 # a fixed batch too) had an invalid ReduceMean. It also adds 29 packages, of 175 MB.
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -57,6 +57,8 @@ class Graph:
         self._constants: list[Any] = []
         self._inputs: list[Any] = []
         self._outputs: list[Any] = []
+        # Equal constants and nodes are written once, since Unity's runtime does not merge them.
+        self._written: dict[Hashable, str] = {}
 
     def input(self, name: str, shape: tuple[int, ...], dtype: Any) -> Tensor:
         """`shape` is one row's."""
@@ -106,28 +108,33 @@ class Graph:
     # The methods below are for the rules.
 
     def node(self, operator: str, *inputs: Any, **attributes: Any) -> str:
-        name = f"{operator}_{next(self._numbers)}"
-        names = map(self.name, inputs)
-        self._nodes.append(helper.make_node(operator, names, [name], name, **attributes))
-        return name
+        names = [self.name(x) for x in inputs]
+        if (key := (operator, *names, repr(attributes))) not in self._written:
+            name = self._written[key] = f"{operator}_{next(self._numbers)}"
+            self._nodes.append(helper.make_node(operator, names, [name], name, **attributes))
+        return self._written[key]
 
     def inline(self, model: Any, inputs: Mapping[str, Value]) -> str:
         """Add the nodes of another model of the same opset. Returns its one output."""
-        prefix = f"module_{next(self._numbers)}/"
-        other = onnx.compose.add_prefix_graph(model.graph, prefix)
-        for name, value in inputs.items():
-            self._nodes.append(helper.make_node("Identity", [self.name(value)], [prefix + name]))
-        self._nodes += other.node
-        self._constants += other.initializer
-        return str(other.output[0].name)
+        names = {name: self.name(value) for name, value in inputs.items()}
+        if (key := (model.SerializeToString(), *names.values())) not in self._written:
+            prefix = f"module_{next(self._numbers)}/"
+            other = onnx.compose.add_prefix_graph(model.graph, prefix)
+            self._nodes += (helper.make_node("Identity", [names[x]], [prefix + x]) for x in names)
+            self._nodes += other.node
+            self._constants += other.initializer
+            self._written[key] = other.output[0].name
+        return self._written[key]
 
     def name(self, value: Any) -> str:
         """The ONNX name of a tensor. Any other value is first added as a constant."""
         if isinstance(value, str | Tensor):
             return value if isinstance(value, str) else value.name
-        array, name = np.asarray(value), f"constant_{next(self._numbers)}"
-        self._constants.append(numpy_helper.from_array(array.astype(onnx_dtype(array.dtype)), name))
-        return name
+        array = np.asarray(value, onnx_dtype(np.asarray(value).dtype))
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._written:
+            name = self._written[key] = f"constant_{next(self._numbers)}"
+            self._constants.append(numpy_helper.from_array(array, name))
+        return self._written[key]
 
     def cast(self, value: Any, dtype: Any) -> str:
         if getattr(value, "dtype", None) == dtype:

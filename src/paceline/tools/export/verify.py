@@ -19,13 +19,12 @@ def check(model: bytes, form: Form, agent: Agent, is_sampled: bool) -> None:
     rng, spec = np.random.default_rng(0), agent.spec
     obs, mask = _observations(agent, rng), rng.random((_ROWS, sum(spec.branches))) < 0.7
     mask[:, np.cumsum(spec.branches, dtype=int) - 1] = True
-    memory = rng.uniform(-1, 1, (_ROWS, agent.state_size.total)).astype(np.float32)
-    inputs = form.inputs(obs, mask, memory[:, : form.memory])
+    memory = rng.uniform(-1, 1, (_ROWS, form.memory)).astype(np.float32)
+    inputs = form.inputs(obs, mask, memory)
     outputs = _run(model, inputs)
     if is_sampled:
         outputs = _run(form.model().SerializeToString(), inputs)
-    decision = agent.policy()(obs, mask, memory, np.zeros((_ROWS, 2), np.uint32), True)
-    for name, wanted in form.expected(decision).items():
+    for name, wanted in form.expected(obs, mask, memory).items():
         scale = max(1.0, float(np.abs(wanted).max()))
         is_wrong = ~(np.abs(outputs[name] - np.asarray(wanted)) <= _TOLERANCE * scale)
         # One row of discrete actions may differ, since rounding can flip a near tie.

@@ -58,7 +58,7 @@ def page(found: ReportInput, groups: Sequence[Group]) -> str:
     # Faults can be many, so they are the first to be dropped from a list that is too long.
     listed = sorted(events, key=lambda event: event.kind == "fault")[:_MAX_EVENTS]
     differing = grouping.differing(groups)
-    script = (Path(__file__).parent / "templates" / "page.js").read_text()
+    script = (Path(__file__).parent / "templates" / "page.js").read_text("utf-8")
     return chart.render(
         "tools.reports",
         "page.html",

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.core.archive import write_atomically
+from paceline.core.files import write_atomically
 from paceline.display import console
 from paceline.errors import InputError, refusing_os_errors
 from paceline.runs.folder import StrPath

@@ -11,7 +11,7 @@ from typing import Any
 from paceline.agents.agent import Algorithm
 from paceline.config import stop_conditions
 from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
-from paceline.core.archive import write_atomically
+from paceline.core.files import rewrite
 from paceline.errors import InputError
 from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_version, entry, to_json
 from paceline.runs.lines import read_lines
@@ -159,8 +159,8 @@ class SweepFolder(RunFolder):
         return self._finished[name]
 
     def _save(self) -> None:
-        write_atomically(self.index, to_json(self._state, 1).encode())
-        write_atomically(self.table, self.results().to_csv().encode(), durable=False)
+        rewrite(self.index, to_json(self._state, 1).encode())
+        rewrite(self.table, self.results().to_csv().encode(), durable=False)
 
 
 def _require_same_schedule(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 import tempfile
 import threading
 import time
@@ -16,13 +15,14 @@ from typing import IO, Any, NamedTuple
 
 from paceline.core.clock import AwakeClock
 from paceline.envs.source import EnvSource
-from paceline.errors import InputError, RunError
+from paceline.errors import InputError, RunError, describe_exit
 from paceline.nets import cache
 from paceline.runs import lock
 from paceline.supervision.shutdown import exit_code, exit_process
 from paceline.workers import system
 from paceline.workers.channel import Channel
 from paceline.workers.env_factory import PickledEnvFactory
+from paceline.workers.spawning import Child, is_orphan
 
 SAVING_SECONDS = 20.0
 """How long a job gets to save and exit, once it has been told to stop."""
@@ -64,7 +64,7 @@ class JobProcess:
         self._heartbeat = system.shared_file()
         with theirs:
             files, output = [self._heartbeat], self._output.fileno()
-            self._process = system.spawn(__name__, theirs.fileno(), files, os.environ, output)
+            self._process = Child(__name__, theirs, files, os.environ, output)
         with contextlib.suppress(OSError):  # If it has already died, `poll` reports that.
             self._channel.send(job)
         self._beats, self._silence, self._age, self._clock = 0, 0.0, 0.0, AwakeClock()
@@ -92,7 +92,7 @@ class JobProcess:
         """Ask it to save and exit. Keep calling `poll`, which kills it after `SAVING_SECONDS`."""
         if self._kill_at is None:
             self._kill_at, self._reason = time.monotonic() + SAVING_SECONDS, reason
-            system.interrupt(self._process.pid)
+            self._process.terminate()
 
     def _receive_outcome(self) -> None:
         if self._outcome is None and self._channel.has_message():
@@ -106,9 +106,7 @@ class JobProcess:
                 shutil.copyfileobj(output, log)
 
     def _end(self) -> JobOutcome:
-        self._process.kill()  # Its reaper then ends its workers.
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._process.wait(5)
+        self._process.end()  # Its reaper then ends its workers.
         with self._output as output:
             self._save_output(output)
             output.seek(max(0, os.fstat(output.fileno()).st_size - _OUTPUT_TAIL_BYTES))
@@ -118,14 +116,14 @@ class JobProcess:
         os.close(self._heartbeat)
         if self._outcome is None and self._kill_at is not None:
             return JobOutcome(error=self._reason)
-        how = system.describe_exit(self._process.returncode or 0)
+        how = describe_exit(self._process.returncode or 0)
         return self._outcome or JobOutcome(error=f"Its process {how}.\n{printed}".strip())
 
 
-def main(connection: int, heartbeat: int) -> None:
+def main(connection: socket.socket, heartbeat: int) -> None:
     """The entry point of the job's process."""
-    channel = Channel(socket.socket(fileno=connection), timeout=None)
-    arguments = system.inherited_file(heartbeat), os.getppid()
+    channel = Channel(connection, timeout=None)
+    arguments = heartbeat, os.getppid()
     threading.Thread(target=_beat, args=arguments, name="paceline-heartbeat", daemon=True).start()
     cache.want()
     try:
@@ -142,15 +140,16 @@ def main(connection: int, heartbeat: int) -> None:
         outcome = JobOutcome(error=traceback.format_exc().rstrip())
     with contextlib.suppress(OSError):
         channel.send(tuple(outcome))
+    channel.close()  # At an exit, Windows resets the connection, and drops what is unread.
     exit_process(0)
 
 
 def _beat(heartbeat: int, parent: int) -> None:
     """Each heartbeat appends a byte to a file. If the parent dies, the run saves and exits."""
-    while os.getppid() == parent:
+    while not is_orphan(parent):
         os.write(heartbeat, b".")
         time.sleep(_HEARTBEAT_SECONDS)
-    system.interrupt(os.getpid())
+    signal.raise_signal(signal.SIGTERM)
     time.sleep(SAVING_SECONDS)
     os._exit(1)
 

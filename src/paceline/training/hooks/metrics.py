@@ -2,6 +2,7 @@
 
 from paceline.actors.episodes import RECENT
 from paceline.config import stop_conditions
+from paceline.core.clock import per_second
 from paceline.core.events import Event
 from paceline.core.metrics import MAX_KEYS, MetricAccumulator
 from paceline.runs.saver import Saver
@@ -42,7 +43,7 @@ class MetricsHook(Hook):
             "seconds": counters.seconds,
             "return_mean": episodes.return_mean,
             "length_mean": episodes.length_mean,
-            "steps_per_second": since["steps"] / since["seconds"],
+            "steps_per_second": per_second(since["steps"], since["seconds"]),
             "updates_per_step": since["updates"] / since["steps"],
             **self._scheduler.metrics(),
             **{key: value for key, value in since.items() if key.startswith("time/")},

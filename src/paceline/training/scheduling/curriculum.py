@@ -50,8 +50,9 @@ class Curriculum:
             self._since = min(self._since, span.start)
         for episode in (episode for episode in episodes if episode.first_step > self._since):
             for name, returns in self._returns.items():
-                if self._lesson(name).policy in (None, episode.policy):
-                    returns.append(episode.total_reward)
+                if (lesson := self._lesson(name)).policy in (None, episode.policy):
+                    shared = 0.0 if lesson.own_reward_above is None else episode.group_reward
+                    returns.append(episode.total_reward - shared)
         passed = [name for name in self._parameters if self._is_passed(name, progress)]
         for name in passed:
             self._numbers[name] += 1
@@ -91,5 +92,8 @@ class Curriculum:
         lesson, returns = self._lesson(name), self._returns[name]
         if lesson is self._parameters[name][-1] or len(returns) < lesson.window:
             return False
-        is_rewarded = lesson.reward is None or statistics.fmean(returns) >= lesson.reward
+        if lesson.own_reward_above is not None:
+            is_rewarded = statistics.fmean(returns) > lesson.own_reward_above
+        else:
+            is_rewarded = lesson.reward is None or statistics.fmean(returns) >= lesson.reward
         return is_rewarded and progress(lesson.policy) >= (lesson.progress or 0)

@@ -1,0 +1,1 @@
+"""Games made with the Godot RL Agents plugin."""
