@@ -21,7 +21,7 @@ QUADRANTS = common.env("Quadrants")
 IMAGES = {"env": QUADRANTS, "steps": 4096, "rollout_steps": 512}
 LEARNING = {  # The settings, and the least return.
     "learn PPO": ({"env": "CartPole-v1", "steps": 50_000}, 475),
-    "learn DQN": ({"env": "CartPole-v1", "algo": "dqn", "steps": 30_000}, 400),
+    "learn DQN": ({"env": "CartPole-v1", "algo": "dqn", "steps": 50_000}, 475),
     "learn SAC": ({"env": "Pendulum-v1", "algo": "sac", "steps": 8000}, -200),
     "learn PPO, GRU": ({"env": common.env("Junction"), "steps": 30_000, "memory": 32}, 0.8),
     "learn PPO, Nature CNN": (IMAGES, 9),

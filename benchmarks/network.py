@@ -35,7 +35,19 @@ FAULTS = {  # The host that is cut off, and for how long. After None, it is powe
     "the trainer is cut off for good": (TRAINER, LONGEST_SECONDS),
     "the head is lost": (HEAD, None),
 }
-# Ray is told each host's address, since the quiet settings stop it from looking that up.
+# Ray is told each host's address, since the quiet settings stop it from looking that up. They also
+# rule out `ray start`, so nodes are started as Ray's own tests start them.
+NODE = """
+import pathlib, sys, threading
+from ray._private import node, parameter
+own, head, ready = sys.argv[1:]
+options = parameter.RayParams(
+    node_ip_address=own, gcs_address=head or None, num_cpus=1, num_gpus=0, node_manager_port=0,
+    object_store_memory=80_000_000, include_dashboard=False,
+)
+pathlib.Path(ready).write_text(node.Node(options, head=not head).gcs_address)
+threading.Event().wait()
+"""
 JOIN_AND_TRAIN = """
 import sys, ray
 from paceline.cli.main import main
@@ -53,18 +65,13 @@ def wait_until(condition: Callable[[], object], seconds: float) -> bool:
 
 def start_ray(hosts: list[namespaces.Host], folder: Path, environment: dict) -> str:
     """Returns the head's address."""
-    head = f"{hosts[HEAD].address}:6379"
+    head = ""
     for host in hosts:
-        role = (
-            ["--head", "--include-dashboard=false"] if host is hosts[HEAD] else ["--address", head]
-        )
-        size = ["--num-cpus=1", "--object-store-memory=80000000", "--block"]
-        command = [Path(sys.executable).with_name("ray"), "start", *role, *size]
-        with (log := folder / f"{host.address}.log").open("w") as file:
-            options = {"stdout": file, "stderr": file, "env": environment}
-            host.start([*command, "--node-ip-address", host.address], **options)
-        if not wait_until(lambda log=log: "runtime started" in log.read_text(), 120):
-            sys.exit(log.read_text())
+        ready = folder / host.address
+        command = [sys.executable, "-c", NODE, host.address, head, ready]
+        node = host.start(command, env=environment)
+        wait_until(lambda ready=ready, node=node: ready.exists() or node.poll() is not None, 120)
+        head = ready.read_text()
     return head
 
 

@@ -22,7 +22,8 @@ if "XLA_FLAGS" not in os.environ:
     is_known = not subprocess.run(probe, env=flags, capture_output=True, timeout=120).returncode
     os.environ["XLA_FLAGS"] = QUICK_COMPILING * is_known
 # Shared by all the tests and their processes, since many of them compile the same code.
-os.environ["JAX_COMPILATION_CACHE_DIR"] = str(Path(__file__).parents[1] / ".pytest_cache" / "jax")
+CACHE = Path(__file__).parents[1] / ".pytest_cache" / f"jax-{sys.platform}"
+os.environ["JAX_COMPILATION_CACHE_DIR"] = str(CACHE)
 os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 
 
@@ -47,7 +48,5 @@ def build(tmp_path):
 
 
 def pytest_collection_modifyitems(items):
-    """Only this system's tests. The longest first, so that no process has one left at the end."""
     other_system = "posix" if sys.platform == "win32" else "windows"
     items[:] = [item for item in items if not item.get_closest_marker(other_system)]
-    items.sort(key=lambda item: item.get_closest_marker("timeout") is None)

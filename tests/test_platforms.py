@@ -19,6 +19,8 @@ from paceline.core import files
 from paceline.envs.games.process import find_executable
 from paceline.workers import stacks
 
+pytestmark = pytest.mark.platform
+
 
 class Arrows(toys.Match):
     def step(self, action):
@@ -108,8 +110,8 @@ def test_a_file_that_stays_open_is_named_and_kept(tmp_path):
 @pytest.mark.windows
 def test_ctrl_break_saves_the_run(out):
     with pytest.raises(SystemExit), helpers.trainer(toys.Match, out=out, steps=10**6) as trainer:  # noqa: PT012
-        next(iter(trainer))
-        signal.raise_signal(signal.SIGBREAK)
+        for _ in trainer:
+            signal.raise_signal(signal.SIGBREAK)
     assert (trainer.summary["reason"], pl.load(out).updates > 0) == ("SIGBREAK", True)
 
 

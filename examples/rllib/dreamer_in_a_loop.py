@@ -1,6 +1,6 @@
 """Ten DreamerV3 runs, one after another, with no call to stop.
 
-python dreamer_in_a_loop.py [ITERATIONS]
+python dreamer_in_a_loop.py [ITERATIONS [RUNS]]
 """
 
 import sys
@@ -29,7 +29,7 @@ register_env("test_env_v0", lambda env_config: Walk())
 # RLlib ignores these keys too. Paceline says so, and gives the spelling that works.
 model = {"batch_size_B": 1, "batch_length_T": 1, "horizon_H": 1, "gamma": 0.997, "model_size": "XS"}
 
-for run in range(10):
+for run in range(int(sys.argv[2]) if sys.argv[2:] else 10):
     config = DreamerV3Config().environment("test_env_v0")
     algo = config.training(model_size="XS", training_ratio=1, model=model).build()
     for _ in range(int(sys.argv[1]) if sys.argv[1:] else 100):

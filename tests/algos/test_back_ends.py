@@ -76,7 +76,7 @@ def test_the_cpu_makes_every_wide_product_of_a_gradient_in_bfloat16():
     """XLA silently widens the operands of a product that its bfloat16 kernels do not take."""
     layers, x = [Dense(RNG, 256, 256, 1.0) for _ in range(2)], np.ones((512, 256), np.float32)
     gradient = runtime.jit(jax.grad(lambda layers, x: jnp.sum(layers[1](layers[0](x)) ** 2)))
-    with precision("bfloat16"):
+    with precision("bfloat16"), jax.default_device("cpu"):
         text = gradient.lower(layers, x).compile().as_text()
     operands = [x for x in text.split("\n\n") if "ROOT" in x and " dot(" in x]
     assert len(operands) == 5

@@ -223,6 +223,7 @@ class TestATrainedAgent:
             log.write(agent.steps, agent.pictures(buffer))
         assert len(list((tmp_path / "log" / "pictures").iterdir())) == 4
 
+    @pytest.mark.slow
     def test_it_repeats_resumes_and_compiles_only_once(self, trained, out):
         def run(**options):
             return pl.train(Lamps, "dreamerv3", envs=2, progress=False, **SMALL, **options).summary

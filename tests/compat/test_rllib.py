@@ -359,10 +359,10 @@ def test_the_script_that_builds_trains_and_then_searches(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(620)
-def test_the_script_with_ten_dreamer_runs(tmp_path):
-    lines = output_of("dreamer_in_a_loop.py", 2, folder=tmp_path)
-    assert lines == [f"Run {run} 2048 2048 102" for run in range(10)]
+def test_the_script_with_dreamer_runs_in_a_loop(tmp_path):
+    """benchmarks/rllib_scripts.py makes all ten runs."""
+    lines = output_of("dreamer_in_a_loop.py", 1, 2, folder=tmp_path)
+    assert lines == [f"Run {run} 1024 1024 51" for run in range(2)]
 
 
 @pytest.mark.slow

@@ -72,6 +72,7 @@ class Remembering(toys.Constant):
 
 
 @given(st.dictionaries(TEXTS, VALUES, max_size=3))
+@pytest.mark.slow
 def test_env_arguments_come_back_from_config_yaml(tmp_path_factory, kwargs):
     folder = RunFolder(tmp_path_factory.getbasetemp())
     folder.write_config(resolve("X", None, {"env_kwargs": kwargs, "preset": False}).to_config())

@@ -40,6 +40,7 @@ def test_no_instance_is_divided_among_workers_or_nodes():
     assert split_envs(range(8), 1, [3, 1]) == [range(6), range(6, 8)]
 
 
+@pytest.mark.slow
 def test_it_learns_the_same_weights_on_any_number_of_workers():
     runs = [helpers.train("batched:", envs=8, steps=2048, lr=0.01, workers=n) for n in (0, 1, 2)]
     assert len({run.summary["weights_sha256"] for run in runs}) == 1

@@ -99,6 +99,7 @@ def test_rare_faults_among_many_envs_do_not_end_the_run():
     assert run.summary["status"] == "finished"
 
 
+@pytest.mark.slow
 def test_no_python_runs_for_each_row():
     def lines_run(envs):
         count, root = 0, pl.__path__[0]

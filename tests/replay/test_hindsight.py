@@ -124,6 +124,7 @@ def test_a_fault_in_compute_reward_is_named_and_changes_nothing(how, fault, out,
     assert run.summary["weights_sha256"] == clean.summary["weights_sha256"]
 
 
+@pytest.mark.slow
 def test_a_reward_that_compute_reward_does_not_give_gets_a_warning():
     options = {"her": True, "workers": 0, "steps": 64}
     with pytest.warns(UserWarning, match="mixes two tasks"):

@@ -15,6 +15,7 @@ def values_of(out, key):
 
 
 @pytest.mark.slow
+@pytest.mark.platform
 def test_an_edit_applies_is_logged_and_outlives_a_kill_before_any_checkpoint(out):
     flags = [*helpers.SMALL_FLAGS, "--set", "report_every=64", "--set", "checkpoint_every=1e9"]
     env = ["toys:Timed", "--env-arg", "sleep=0.002", "--out", out]

@@ -188,7 +188,8 @@ def test_check_and_plan_take_many_agents():
     assert pl.plan(games.Signs, SMALL_MIX).steps_per_second > 0
 
 
-@pytest.mark.parametrize(("credit", "leaves"), [(True, True), helpers.slow(False, False)])
+@pytest.mark.parametrize(("credit", "leaves"), [(True, True), (False, False)])
+@pytest.mark.slow
 def test_poca_credits_an_agent_with_what_its_group_earns_after_it_has_left(credit, leaves):
     settings = quick("ppo") | {"gamma": 0.95, "posthumous_credit": credit}
     agent = train(games.Sacrifice, "poca", steps=8000, **settings).agent

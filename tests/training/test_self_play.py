@@ -54,6 +54,7 @@ def test_asymmetric_teams_take_turns_to_learn():
     assert trainer.agents["red"].act([0, 0], deterministic=True) == 4
 
 
+@pytest.mark.slow
 def test_opponents_play_with_the_weights_that_were_saved():
     moves = []
 

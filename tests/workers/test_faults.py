@@ -65,6 +65,7 @@ def test_a_fault_is_named_and_the_env_replaced(tmp_path, call, how, kind, words)
 
 
 @pytest.mark.slow
+@pytest.mark.platform
 def test_training_survives_a_hang_and_records_it(tmp_path, out, capfd):
     kwargs = faulty(tmp_path, "step", "sleep", at=20)
     result = train(toys.Faulty, env_kwargs=kwargs, envs=4, workers=2, out=out, **HASTY)

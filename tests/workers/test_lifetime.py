@@ -107,6 +107,7 @@ def test_a_signal_saves_and_exits(tmp_path, out, number, code, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("call", ["constructor", "step"])
+@pytest.mark.platform
 def test_ctrl_c_works_while_an_env_is_stuck(tmp_path, out, call):
     at = 1 if call == "constructor" else 100
     with long_run(tmp_path, out, call=call, how="hold_gil", at=at) as (process, processes):
@@ -143,6 +144,7 @@ def test_a_second_ctrl_c_does_not_wait_for_the_envs_to_close(tmp_path, out):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("how", ["nothing", "hold_gil"])
+@pytest.mark.platform
 def test_nothing_outlives_a_killed_trainer(tmp_path, out, how):
     with long_run(tmp_path, out, how=how, at=100) as (process, processes):
         wait_until(lambda: steps_of(out))
