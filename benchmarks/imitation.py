@@ -114,7 +114,7 @@ def driver(reference: Path, folder: Path) -> tuple[bool, str]:
     plain = re.sub(r"( +)(behavioral_cloning|gail):\n(\1 .*\n)+", "", text)
     ours, theirs = (in_game(reference, folder, x, "--behavior Driver") for x in (text, plain))
     rates = [report["agent_steps"] / report["seconds"] for report in (ours, theirs)]
-    return ours["wait_max_s"] <= 0.35 and rates[0] >= rates[1] / 2, (
+    return ours["wait_max_s"] <= 0.1 and rates[0] >= rates[1] / 2, (
         f"longest wait {ours['wait_max_s']:.2f} s, {rates[0]:.0f} steps/s against {rates[1]:.0f} "
         f"without cloning and GAIL, with {shown:,} demonstrated steps"
     )

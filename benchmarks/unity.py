@@ -14,13 +14,18 @@ from pathlib import Path
 
 import common
 
-LONGEST_WAIT, TIME_RATIO, REACHED = 0.35, 0.5, 0.95
+LONGEST_WAIT, TIME_RATIO, REACHED = 0.1, 0.5, 0.95
 TIMED = {  # Trainer file, trainer type, steps, and the game's arguments.
     "time car_ppo": ("car_ppo", "ppo", 45_000, "--agents 6"),
     "time car_sac": ("car_sac", "sac", 5000, "--agents 6"),
     "time crowd_sac": ("crowd_sac", "sac", 5000, "--agents 25 --behavior xyz"),
     "time car_poca": ("car_ppo", "poca", 45_000, "--agents 6 --group-size 3"),
     "time small_ppo": ("small_ppo", "ppo", 50_000, "--agents 24"),
+}
+WAITS = {  # With the gradient steps that the file asks for, for each env step.
+    "wait car_ppo": (("car_ppo", "ppo", 61_440, "--agents 7"), 3 / 2048),
+    "wait car_sac": (("car_sac", "sac", 5000, "--agents 7"), 1 / 20),
+    "wait crowd_sac": (("crowd_sac", "sac", 10_000, "--agents 31 --behavior xyz"), 1),
 }
 LEARNED = {
     "learn continuous": ("small_ppo", "ppo", 50_000, "--agents 24"),
@@ -50,6 +55,11 @@ def play(program: list, reference: Path, case: tuple, *flags: str) -> tuple[dict
 
 def main(reference: Path, peer: str) -> None:
     verdicts, program = common.Verdicts(), [*common.PACELINE, "mlagents"]
+    for name, (case, ratio) in common.selected(WAITS).items():
+        report, summary = play(program, reference, case)
+        wait, updates, due = report["wait_max_s"], summary["updates"], ratio * summary["steps"]
+        text = f"{name}: longest wait {wait:.3f} s, {updates:,} of {due:,.0f} updates"
+        verdicts.add(wait <= LONGEST_WAIT and abs(updates - due) <= 1, text)
     for name, case in common.selected(TIMED | LEARNED).items():
         ours, summary = play(program, reference, case, *["--timeout-wait=5"] * ("hang" in name))
         is_met = summary["status"] == "finished" and not ours["illegal_actions"]

@@ -23,6 +23,7 @@ parser.add_argument("--brains", nargs="+", default=["My Agent?team=0"], help="NA
 parser.add_argument("--rich", action="store_true", help="a camera and a buffer sensor as well")
 parser.add_argument("--old", action="store_true", help="as Unity's package 2 sends things")
 parser.add_argument("--goal", action="store_true", help="the sign is marked as a goal signal")
+parser.add_argument("--grid", action="store_true", help="an uncompressed image as well")
 parser.add_argument("--fault", nargs=2, default=[None, -1], metavar=("HOW", "FRAME"))
 parser.add_argument("--log", default=os.devnull)
 AGENTS, LENGTH = 3, 4
@@ -109,6 +110,9 @@ class Game:
             shape=[2], dimension_properties=[1], is_goal=self.options.goal
         )
         vector.floats.data.extend([sign, 0])
+        if self.options.grid:
+            grid = info.observations.add(shape=[2, 5, 5], dimension_properties=[1, 2, 2])
+            grid.floats.data.extend(range(50))
         if self.options.rich:
             shape, kinds = ([6, 8, 2], [2, 2, 1]) if self.options.old else ([2, 6, 8], [1, 2, 2])
             plane = np.arange(48).reshape(6, 8)

@@ -21,6 +21,7 @@ parser.add_argument("--fault", nargs=2, default=[None, -1], metavar=("HOW", "STE
 parser.add_argument("--log", default=os.devnull)
 LENGTH, HEIGHT, WIDTH = 4, 6, 8
 
+SCRIPT_ERROR = "SCRIPT ERROR: No such key.\n          at: set_action (res://a.gd:7)\n"
 REPLACEMENTS = {  # In the text of a step message.
     "null": ('"sign": [', '"sign": [null], "unread": ['),
     "nan": ('"sign": [', '"sign": [-nan], "unread": ['),
@@ -38,6 +39,9 @@ REPLACEMENTS = {  # In the text of a step message.
 class Game:
     def __init__(self, options):
         self.options, self.steps, self.count = options, 0, len(options.policies)
+        if options.fault[0] == "parse":
+            print(SCRIPT_ERROR, end="", file=sys.stderr, flush=True)
+            time.sleep(1000)
         self.stream = socket.create_connection(("127.0.0.1", options.port), 60).makefile("rwb")
         random.seed(options.env_seed)
         self.log(arguments=sys.argv[1:], pid=os.getpid())
@@ -91,6 +95,8 @@ class Game:
         if self.steps == int(at) and "reward" in text:
             if how in REPLACEMENTS:
                 text = text.replace(*REPLACEMENTS[how], 1)
+            elif how == "script":
+                print(SCRIPT_ERROR * 50, end="", file=sys.stderr, flush=True)
             elif how == "huge":
                 size = 2**31
             elif how in ("crash", "quit"):

@@ -66,11 +66,10 @@ def test_no_layers_means_one_and_only_the_flag_moves_the_editors_port(tmp_path):
     assert (asked.game.port, read(tmp_path, text, "--base-port=5010").game.port) == (None, 5010)
 
 
-def test_an_off_policy_game_has_a_longer_lag_which_does_not_block_another_pace(tmp_path):
+def test_an_off_policy_game_has_a_longer_lag(tmp_path):
     asked = read(tmp_path, "behaviors: {A: {trainer_type: sac}}", "--seed=0")
     stored = resolve(asked.game, None, asked.settings).to_config()
-    resumed = resolve(asked.game, None, {"pace": "realtime"}, stored=stored)
-    assert (stored["policy_lag"], resumed.settings.pace) == (8, "realtime")
+    assert stored["policy_lag"] == 8
     assert resolve(asked.game, "ppo", {}).settings.policy_lag == 1
 
 

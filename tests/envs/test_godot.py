@@ -15,6 +15,7 @@ from learning import quick
 from onnx_models import run, signature
 
 import paceline as pl
+from paceline.config.resolving import resolve
 from paceline.core.rows import Status
 
 FAKE = helpers.TESTS / "fake_godot.py"
@@ -155,6 +156,35 @@ def test_the_editor_is_waited_for_and_may_pause_and_ends_the_run_by_stopping(out
     assert not [event for event in helpers.events(out, "slow") if event["env"] == 0]
 
 
+@pytest.mark.slow
+def test_a_script_error_is_shown_once_and_fails_the_check(game, out, monkeypatch):
+    error = "The game has a script error in set_action (res://a.gd:7): No such key."
+    assert pl.check(game("--fault", "script", 1), steps=500).problems == [f"{error} Mend it."]
+    helpers.train(game("--fault", "script", 1), steps=1024, out=out)
+    log = (out / "output.log").read_text()
+    assert (log.count("SCRIPT ERROR"), log.count(f"Warning: {error}")) == (1, 1)
+
+    monkeypatch.setattr("paceline.envs.godot.connection._HINT_SECONDS", 3)
+    with pytest.raises(pl.InputError, match=r"a\.gd:7.*It has not connected"):
+        helpers.train(game("--fault", "parse", 0), workers=0)
+
+
+def test_a_resume_keeps_the_arguments_that_still_apply(game):
+    stored = resolve(game(action_repeat=2, port=7000), "sac", {}).to_config()
+
+    def resumed(env=None, **given):
+        return resolve(env, None, given, stored=stored)
+
+    kept = {"args": [], "action_repeat": 2, "port": 7000}
+    assert resumed(env_kwargs={"speedup": 3}).source.kwargs == kept | {"speedup": 3}
+    assert resumed(game(action_repeat=4)).source.kwargs == kept | {"action_repeat": 4}
+    assert resumed("godot:editor").source.kwargs == {}
+    assert resumed(pace="realtime").settings.policy_lag == stored["policy_lag"] == 8
+    assert resumed(policy_lag=3).settings.policy_lag == 3
+    with pytest.raises(pl.InputError, match="policy_lag has no effect"):
+        resumed(policy_lag=3, pace="serial")
+
+
 def test_mistakes_get_their_fix(game, tmp_path, monkeypatch):
     (tmp_path / "project.godot").touch()
     monkeypatch.setenv("GODOT", "no-such-engine")
@@ -162,6 +192,7 @@ def test_mistakes_get_their_fix(game, tmp_path, monkeypatch):
         for env, options, message in [
             ("godot:nowhere", {}, "no Godot build at .*nowhere"),
             (f"godot:{tmp_path}", {}, "the engine 'no-such-engine' was not found"),
+            (f"godot:{tmp_path}/main.tscn", {}, "is a scene"),
             ("godot:editor", {"envs": 2}, "single env"),
             ("godot:editor", {"env_kwargs": {"speedup": 2}}, "speedup has no effect"),
             (game(), {"env_kwargs": {"speed_up": 2}}, "Did you mean 'speedup'"),
@@ -198,7 +229,8 @@ def test_a_demonstration_file_is_read_in_the_games_spaces(tmp_path, encoding):
         [[[5], [6]], [[1, 0, 0]]],
     ]
     (tmp_path / "demo.json").write_text(json.dumps(episodes, indent=2), encoding)
-    read = pl.read_episodes(tmp_path, SIGN, TURN_AND_PUSH)
+    with pytest.warns(UserWarning, match="are clipped"):
+        read = pl.read_episodes(tmp_path, SIGN, TURN_AND_PUSH)
     assert read.rows["obs.sign"].ravel().tolist() == [1, 2, 3, 5, 6]
     assert read.rows["status"].tolist()[2:4] == [Status.TERMINATED, Status.FIRST]
     assert read.actions["discrete"].ravel().tolist() == [0, 2, 0, 0, 1]
@@ -214,6 +246,7 @@ def test_a_demonstration_file_is_read_in_the_games_spaces(tmp_path, encoding):
         ("[[[[1], [2]], [[1, 0]]]]", "an action is not a list of 3 numbers"),
         ("[[[[1], [2]], [[0.5, 0, 1]]]]", "not a whole number"),
         ("[[[[1], [2]], [[3, 0, 1]]]]", "step 1 of episode 1: the action is outside"),
+        ("[[[[1], [2]], [[1, 0, 1e99999]]]]", "the action is not finite"),
         ("[[[[1], [null]], [[1, 0, 0]]]]", "obs.sign is not finite"),
     ],
 )
@@ -223,6 +256,13 @@ def test_a_bad_demonstration_file_gets_its_cause(tmp_path, text, words):
         pl.read_episodes(path, SIGN, TURN_AND_PUSH)
     with pytest.raises(pl.InputError, match="Give the game as the env"):
         pl.read_episodes(path)
+
+
+@pytest.mark.slow
+def test_offline_learning_from_a_file_without_rewards_gets_a_warning(game, tmp_path, out):
+    (path := tmp_path / "demo.json").write_text("[[[[1], [2]], [[1, 0, 0]]]]")
+    pl.train(game(), pl.IQL(hidden=[8]), demos=path, steps=8, out=out, progress=False)
+    assert "Every reward in demos is zero" in (out / "output.log").read_text()
 
 
 @pytest.mark.slow

@@ -13,9 +13,11 @@ from helpers import free_port
 from learning import quick
 
 import paceline as pl
+from paceline.config.resolving import resolve
 from paceline.core.spaces import Space, image_axes
 from paceline.envs.unity import messages, side_channels
 from paceline.envs.unity.sensors import Sensor
+from paceline.tools.evaluate import _source
 
 FAKE_EDITOR = [sys.executable, helpers.TESTS / "fake_game.py"]
 
@@ -71,6 +73,18 @@ def test_an_uncompressed_image_is_read_in_the_order_that_its_package_sends(packa
     sent = messages.CLASSES["Observation"](shape=shape, dimension_properties=kinds)
     sent.floats.data.extend((image.transpose(1, 2, 0) if order == "HWC" else image).ravel())
     assert np.array_equal(Sensor(sent, package).read(sent), image)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("is_old", "first_row"), [(False, [0, 2, 4]), (True, [0, 1, 2])])
+def test_a_run_from_the_first_release_keeps_its_order_of_pixels(build, is_old, first_row):
+    game = pl.UnityEnv(build, args=["--grid"])
+    stored = resolve(game, "ppo", {}).to_config()
+    if is_old:
+        del stored["env_kwargs"]["reorder_images"]
+    for source in resolve(game, None, {}, stored=stored).source, _source(None, {}, stored):
+        with helpers.pool_of(source.name, env_kwargs=source.kwargs) as pool:
+            assert pool.receive()["My Agent"]["obs.1"][0, 0, 0, :3].tolist() == first_row
 
 
 @pytest.mark.parametrize("shape", [(8, 8, 8), (6, 6, 7), (12, 10, 20)])

@@ -54,7 +54,7 @@ def test_each_policy_has_its_own_algorithm_metrics_and_checkpoints(out):
     assert evaluated["eval/second/return_mean"] == 5
     assert pl.load(out, policy="dog").weights_sha256() == figures["dog"]["weights_sha256"]
     assert pl.load(out, "best", policy="cat_0").act([1, 0], deterministic=True) == 1
-    with pytest.raises(pl.InputError, match="policy=NAME: cat_0, second, dog"):
+    with pytest.raises(pl.InputError, match="Choose its policy: cat_0, second, dog"):
         pl.load(out)
 
 

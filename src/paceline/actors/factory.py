@@ -93,6 +93,12 @@ class CollectorFactory(ABC):
             )
         if replay_use and agent.spec.state:
             raise InputError("Recordings hold no env.state(). Give critic_state keys in its place.")
+        has_rewards = episodes.rows["reward"].any()
+        if replay_use and not (keys or has_rewards) and hasattr(agent.algorithm, "gamma"):
+            text = (
+                "Every reward in demos is zero, so they teach no values. Use bc, cloning or gail."
+            )
+            self._supervision.notify(Event("demos", text))
         if keys:
             agent.add_demos(episodes)
         if replay_use and not len(buffer):

@@ -25,8 +25,6 @@ from paceline.settings.stored import storable
 from paceline.workers import system
 
 _OFFLINE_EVALUATIONS = 5
-# A game's many agents can fill an off-policy update in one round. A lag of several updates lets the
-# pacer spread a long gradient step over more rounds than that.
 _GAME_POLICY_LAG = 8
 
 
@@ -58,6 +56,10 @@ def resolve(
     try:
         asked = _with_dotted_keys(values | overrides)
         resolved = _fresh(asked) if stored is None else resumed(asked, stored)
+        usual = _usual_policy_lag(resolved.source, resolved.policies, resolved.algorithm)
+        is_changed = "policy_lag" in asked and resolved.settings.policy_lag not in (1, usual)
+        if is_changed and resolved.settings.pace != "exact":
+            raise SettingError("policy_lag has no effect unless pace is exact.", "policy_lag")
     except SettingError as error:
         if error.key in places and error.key not in overrides:
             raise SettingError(f"{places[error.key]}: {error}", error.key) from None
@@ -73,6 +75,16 @@ def resolve(
     _require_room_for_goal_env(resolved)
     warnings = *resolved.warnings, *_outgrown_schedules(resolved, stored or values)
     return replace(resolved, source=source, warnings=warnings)
+
+
+def _usual_policy_lag(
+    source: EnvSource, own: Mapping[str, policies.PolicyConfig], default: Algorithm
+) -> int:
+    """A game's many agents can fill an off-policy update in one round. With a longer lag, the pacer
+    can spread a slow gradient step over more rounds than that."""
+    algorithms = [x.algorithm for x in own.values()] or [default]
+    are_off_policy = all("update_every" in type(x).model_fields for x in algorithms)
+    return _GAME_POLICY_LAG if source.capabilities.is_external and are_off_policy else 1
 
 
 def _require_room_for_goal_env(config: RunConfig) -> None:
@@ -170,10 +182,8 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
         size = _instance_size(source, run["envs"], settings.envs_per_instance)
         instances = math.ceil(run["envs"] / size)
         run["workers"] = instances if is_external else system.default_workers(instances)
-    algorithms = [x.algorithm for x in own.values()] or [algorithm]
-    updates_often = all("update_every" in type(x).model_fields for x in algorithms)
-    if is_external and updates_often and settings.pace == "exact" and "policy_lag" not in chosen:
-        run["policy_lag"] = _GAME_POLICY_LAG
+    if "policy_lag" not in chosen:
+        run["policy_lag"] = _usual_policy_lag(source, own, algorithm)
     length = run["steps"] or max(own_steps, default=10**6)
     run["report_every"] = run["report_every"] or min(max(length // 50, 100), 10_000)
     run["checkpoint_every"] = run["checkpoint_every"] or max(length // 10, 1000)

@@ -26,10 +26,10 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
         asked["self_play"] = (stored["self_play"] or {}) | asked["self_play"]
     source_kind = EnvSource.kind_of(stored["env"])
     env_may_change = source_kind.capabilities.can_change_on_resume
-    if env_may_change and asked.get("pace") not in (None, "exact"):  # Which has no policy_lag.
-        stored = {key: value for key, value in stored.items() if key != "policy_lag"}
-    if isinstance(asked.get("env_kwargs"), Mapping) and not env_may_change:
-        asked["env_kwargs"] = stored["env_kwargs"] | dict(asked["env_kwargs"])
+    given = asked.get("env_kwargs")
+    if isinstance(given, Mapping) or (env_may_change and given is None):
+        kept = source_kind.kept_on_resume(stored, asked.get("env", stored["env"]))
+        asked["env_kwargs"] = kept | dict(given or {})
     wanted, wanted_algorithm = split_settings({**stored, "workers": None, **asked}, kind)
     source = EnvSource.of(asked.get("env", stored["env"]) or "", wanted.env_kwargs)
     env_may_change = env_may_change and isinstance(source, source_kind)
@@ -45,7 +45,7 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
     if env_may_change:
         envs = 1 if source.single_env_refusal else wanted.envs or stored["envs"]
         changes = {"workers": envs, **changes, "env_kwargs": dict(source.kwargs), "envs": envs}
-        changes |= {key: asked[key] for key in ("env_params", "pace") if key in asked}
+        changes |= {key: asked[key] for key in ("env_params", "pace", "policy_lag") if key in asked}
         wanted, _ = split_settings({**stored, **asked, **changes}, kind)
     else:  # The first release stored some values inexactly, so the given ones replace them.
         changes["env_kwargs"] = dict(stored["env_kwargs"])

@@ -157,8 +157,6 @@ class RunSettings(Settings):
 
     @model_validator(mode="after")
     def _settings_agree(self) -> Self:
-        if self.pace != "exact":
-            self._refuse_changes("unless pace is exact", "policy_lag")
         if self.offline:
             self._refuse_changes("unless offline is false", "prefill")
             self._refuse_changes("offline", "cluster", "pace", "self_play", "policy_steps")

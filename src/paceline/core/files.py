@@ -35,12 +35,15 @@ def write_atomically(
         remove_unless_in_use(partial)
 
 
-def rewrite(path: Path, data: bytes, durable: bool = True) -> None:
-    """For a file that people keep open to watch. Then it is written in place, not atomically."""
+def write_even_if_open(path: Path, data: bytes, durable: bool = True) -> None:
+    """For text that people keep open. If it cannot be replaced atomically, it is overwritten."""
     try:
-        write_atomically(path, data, durable=durable, patience=0)
-    except FileInUseError:
-        path.write_bytes(data)
+        write_atomically(path, data, durable=durable, patience=_PATIENCE_SECONDS if durable else 0)
+    except FileInUseError as in_use:
+        try:
+            path.write_bytes(data)
+        except PermissionError:  # As Excel holds a file.
+            raise in_use from None
 
 
 def move(source: Path, target: Path, patience: float = _PATIENCE_SECONDS) -> None:

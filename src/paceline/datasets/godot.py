@@ -17,6 +17,11 @@ from paceline.errors import InputError
 from paceline.replay import recording
 from paceline.replay.recording import Recording
 
+_CLIPPED = (
+    "Some continuous actions lie outside -1 to 1, and are clipped. Have get_action return them on "
+    "the scale that set_action takes."
+)
+
 
 def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | None:
     if spec is None:
@@ -45,8 +50,12 @@ def read(path: Path, spec: Spec | None, options: ReadOptions) -> Recording | Non
                 f"{where}: a discrete action is not a whole number. Have get_action return the "
                 f"values in the order of {spec.actions}."
             )
-        actions["continuous"][start + 1 : stop] = np.clip(values[:, is_continuous], -1, 1)
+        actions["continuous"][start + 1 : stop] = values[:, is_continuous]
         actions["discrete"][start + 1 : stop] = np.clip(choices, -1, 2**30)
+    continuous = actions["continuous"]
+    if (np.abs(continuous) > 1.001).any():
+        options.warn(str(path), _CLIPPED)
+    np.clip(continuous, -1, 1, out=continuous, where=np.isfinite(continuous))
     return Recording.of(spec, rows, actions, str(path))
 
 

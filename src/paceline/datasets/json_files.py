@@ -5,7 +5,7 @@ from pathlib import Path
 from paceline.errors import InputError
 from paceline.settings import text
 
-MAX_FILE_BYTES = 256 * 2**20
+MAX_FILE_BYTES = 256 * 2**20  # RLlib itself starts a new file at 64 MiB.
 
 
 def first_characters(start: bytes) -> str:

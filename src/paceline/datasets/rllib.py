@@ -20,7 +20,6 @@ from paceline.errors import InputError
 from paceline.replay import recording
 from paceline.replay.recording import Recording
 
-"""RLlib itself starts a new file at 64 MiB."""
 _SEPARATORS = re.compile(r"[\s,\[\]\ufeff\x1a]*")  # So that a list of batches is read as well.
 _REQUIRED = "obs", "new_obs", "actions", "rewards"
 _POLICY_OUTPUTS = {"action_dist_inputs", "action_logp", "action_prob"}

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
@@ -96,6 +96,9 @@ class Simulator(ABC):
     """The user's own env object, if there is one."""
     hint: str = ""
     """A line to show the user, about a faster form of this env."""
+
+    errors: Sequence[str] = ()
+    """Those that the simulator has survived so far. `check` reports them."""
 
     _param_samplers: Mapping[str, Any] = MappingProxyType({})
     _param_rng: Any = None

@@ -28,7 +28,7 @@ class Capabilities(NamedTuple):
     allows_unused_policies: bool = False
     """A policy that plays no agent gets a warning, not an error."""
     can_change_on_resume: bool = False
-    """A resume may change its path and arguments, `envs`, `env_params` and `pace`."""
+    """A resume may change its path and arguments, `envs`, `env_params`, `pace` and `policy_lag`."""
     is_batched: bool = False
     """One instance steps many envs, and resets each by itself, so `env_params` cannot reach it."""
     is_compiled: bool = False

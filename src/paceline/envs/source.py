@@ -51,6 +51,8 @@ class EnvSource:
     """Whether each row also holds the env's `state()`."""
 
     capabilities: ClassVar = registry.Capabilities()
+    earlier_kwargs: ClassVar[Mapping[str, Any]] = {}
+    """How an earlier release behaved. They apply to a run that was stored without them."""
 
     @staticmethod
     def kind_of(env: Any) -> "type[EnvSource]":
@@ -86,6 +88,16 @@ class EnvSource:
         if kwargs:
             raise InputError("env_kwargs cannot apply to an env that exists. Pass its class.")
         return cls(instances.copier(env))
+
+    @classmethod
+    def stored_kwargs(cls, config: Mapping[str, Any]) -> dict[str, Any]:
+        """From the contents of config.yaml."""
+        return {**cls.kind_of(config.get("env")).earlier_kwargs, **(config.get("env_kwargs") or {})}
+
+    @classmethod
+    def kept_on_resume(cls, config: Mapping[str, Any], env: Any) -> dict[str, Any]:
+        """Those of the `stored_kwargs` that still apply, if the run goes on with `env`."""
+        return cls.stored_kwargs(config)
 
     @property
     def name(self) -> str:

@@ -78,7 +78,9 @@ class RunFolder:
 
     def write_config(self, values: Mapping[str, Any]) -> None:
         with self.refusing_if_unwritable():
-            files.rewrite(self.config, to_yaml({"version": FORMAT_VERSION, **values}).encode())
+            files.write_even_if_open(
+                self.config, to_yaml({"version": FORMAT_VERSION, **values}).encode()
+            )
 
     @contextlib.contextmanager
     def refusing_if_unwritable(self) -> Iterator[None]:

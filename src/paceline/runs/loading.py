@@ -60,7 +60,7 @@ def choose(
     if len(policies) == 1 and (name is None or or_only):
         return next(iter(policies.values()))
     problem = "several policies" if name is None else f"no policy {name!r}"
-    raise InputError(f"This run has {problem}. Choose one, as {key}=NAME: {', '.join(policies)}.")
+    raise InputError(f"This run has {problem}. Choose its {key}: {', '.join(policies)}.")
 
 
 def load_named(

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from paceline.core.files import rewrite
+from paceline.core.files import write_even_if_open
 from paceline.core.rows import Array
 from paceline.runs import tensorboard
 from paceline.runs.folder import RunFolder, to_json
@@ -50,7 +50,7 @@ class TextFiles(Sink):
 
     def begin(self, step: int) -> None:
         kept = (x for x in read_lines(self._folder.metrics) if x.get("steps", 0) <= step)
-        rewrite(self._folder.metrics, "".join(map(to_json, kept)).encode())
+        write_even_if_open(self._folder.metrics, "".join(map(to_json, kept)).encode())
 
     def text(self, text: str) -> None:
         append(self._folder.log, text.encode(errors="replace"))
@@ -62,10 +62,10 @@ class TextFiles(Sink):
         append_record(self._folder.metrics, {"steps": step, **values})
 
     def status(self, record: Record) -> None:
-        rewrite(self._folder.status, to_json(record, 1).encode(), durable=False)
+        write_even_if_open(self._folder.status, to_json(record, 1).encode(), durable=False)
 
     def summary(self, record: Record) -> None:
-        rewrite(self._folder.summary, to_json(record, 1).encode())
+        write_even_if_open(self._folder.summary, to_json(record, 1).encode())
 
 
 class TensorBoard(Sink):
@@ -89,7 +89,7 @@ class TensorBoard(Sink):
         for name, pixels in images.items():
             Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
             path = self._folder.pictures / (re.sub(r"[^\w.-]", "_", name) + ".png")
-            rewrite(path, png.getvalue(), durable=False)
+            write_even_if_open(path, png.getvalue(), durable=False)
             event = self._events.image(step, name, png.getvalue(), pixels.shape)
             append(self._folder.root / self._events.name, event)
 

@@ -163,10 +163,12 @@ def _own_code(algorithm: Algorithm) -> Algorithm:
 
 def _source(env: Any, kwargs: dict[str, Any], config: Mapping[str, Any]) -> EnvSource:
     """The run's env arguments still apply when its env is only being named again."""
-    stored = config.get("env_kwargs") or {}
+    stored = EnvSource.stored_kwargs(config)
     if env is None or (stored and names.are_same(EnvSource.of(env, {}).name, config["env"])):
         return EnvSource.of(config["env"] if env is None else env, stored | kwargs)
+    kind = EnvSource.kind_of(env)
+    carried = {key: stored.pop(key) for key in kind.earlier_kwargs if key in stored}
     if stored and not kwargs:
         warning = f"This is another env, so the run's own {stored} is not passed to it."
         console.warn(f"Warning: {warning}")
-    return EnvSource.of(env, kwargs)
+    return EnvSource.of(env, carried | kwargs)

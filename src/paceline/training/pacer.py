@@ -8,6 +8,7 @@ import collections
 import statistics
 import time
 from concurrent import futures
+from typing import NamedTuple
 
 from paceline.actors.collector import burst_rounds
 from paceline.config.run_settings import Pace
@@ -17,6 +18,13 @@ from paceline.training.task import LearnerTask, PolicyVersion
 
 _HARMLESS_WAIT = 0.02  # Left unspread, so that the learner is never the one who waits.
 _SHORTEST_DELAY = 0.001
+
+
+class _Due(NamedTuple):
+    seconds: float
+    """Of learning, until a task is done."""
+    segments: int
+    """How many may be collected after the current one, before that task must be done."""
 
 
 class Pacer:
@@ -81,20 +89,18 @@ class Pacer:
         delays = (even_delay(seconds, 1 + segments, 0.0) for seconds, segments in self._backlog())
         return max(delays, default=0.0)
 
-    def _backlog(self) -> list[tuple[float, int]]:
-        """For each unfinished task: the seconds until it ends, and how many segments may follow
-        the current one before it must.
-
-        The last task is listed again with half as many, which leaves room for a slow gradient step.
-        """
+    def _backlog(self) -> list[_Due]:
+        """Each unfinished task, and then all of them with half the lag as their deadline. The other
+        half is left to absorb a slow gradient step."""
         self._control.raise_if_halted()
         if not self._lag or self._is_last:
             return []
         backlog, seconds = [], 0.0
         for segments, (task, future) in enumerate(self._pending, self._lag - len(self._pending)):
             if not future.done():
-                backlog.append((seconds := seconds + self._learner.seconds_left(task), segments))
-        return [*backlog, (seconds, (self._lag - 1) // 2)] if backlog else []
+                seconds += self._learner.seconds_left(task)
+                backlog.append(_Due(seconds, segments))
+        return [*backlog, _Due(seconds, (self._lag - 1) // 2)] if backlog else []
 
 
 def even_delay(learner_seconds: float, rounds_left: float, round_seconds: float) -> float:

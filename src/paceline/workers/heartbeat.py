@@ -30,7 +30,7 @@ class Call:
     NAMES: Final = (
         "start-up",
         "constructor",
-        "start-up",
+        "the wait for the game",
         "reset",
         "reset",
         "step",

@@ -78,7 +78,7 @@ class Child(subprocess.Popen[bytes]):
     def end(self) -> None:
         """Kill it, unless it has exited."""
         self.kill()
-        self.terminate()
+        self.terminate()  # On Windows, this closes the second socket.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.wait(5)
 

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from paceline.envs.interface import StartInfo
 from paceline.errors import EnvQuit, InputError, RunError, describe_exit, refusing_os_errors
@@ -40,15 +41,22 @@ def find_executable(path: str, engine: str) -> Path:
 class GameProcess:
     """A game that Paceline starts, or with no `command` the Editor, which the user starts."""
 
-    def __init__(self, command: Sequence[str] | None, start: StartInfo, advice: str) -> None:
-        """`advice` is for a game that exits before it connects."""
+    def __init__(
+        self,
+        command: Sequence[str] | None,
+        start: StartInfo,
+        advice: str,
+        stderr: int | None = None,
+    ) -> None:
+        """`advice` is for a game that exits before it connects. `stderr` is as for `Popen`."""
         self._start, self._advice = start, advice
         self._process: subprocess.Popen[bytes] | None = None
         self._pause_reported_at = 0.0
         self.has_connected = False
         if command is not None:
             with refusing_os_errors(f"start {command[0]}", "Use a build for this system."):
-                self._process = _launch(command)
+                self._process = _launch(command, stderr)
+        self.stderr = self._process.stderr if self._process else None
 
     @property
     def is_editor(self) -> bool:
@@ -88,9 +96,9 @@ class GameProcess:
             self._process.wait(_QUIT_SECONDS)
 
 
-def _launch(command: Sequence[str]) -> subprocess.Popen[bytes]:
+def _launch(command: Sequence[str], stderr: int | None) -> subprocess.Popen[bytes]:
     """In a group of its own, so that Ctrl-C reaches the trainer, which then closes the game."""
+    options: dict[str, Any] = {"start_new_session": True}
     if sys.platform == "win32":
-        group = subprocess.CREATE_NEW_PROCESS_GROUP
-        return subprocess.Popen(command, stdin=subprocess.DEVNULL, creationflags=group)
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True)
+        options = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, stderr=stderr, **options)

@@ -18,7 +18,10 @@ def _words(value: Any) -> Any:
         words.whitespace_split, words.commenters = True, ""
         if sys.platform == "win32" or not re.search(r"\\[ \"']", value):
             words.escape = ""  # The backslashes are those of a Windows path.
-        value = list(words)
+        try:
+            value = list(words)
+        except ValueError:
+            raise ValueError("should close each of its quotes, or be a list") from None
     return [str(word) for word in value] if isinstance(value, list | tuple) else value
 
 

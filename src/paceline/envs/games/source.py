@@ -11,8 +11,9 @@ from paceline.envs.source import EnvSource
 
 class GameSource(EnvSource):
     settings_class: ClassVar[type[GameSettings]]
-    own_to_training: ClassVar[tuple[str, ...]] = ("port",)
-    """The settings that an evaluation's copy of the game must not share."""
+    not_shared_with_evaluation: ClassVar[tuple[str, ...]] = ("port",)
+    not_shared_with_editor: ClassVar[tuple[str, ...]]
+    """The settings that a resume drops if it goes from the Editor to a build, or back."""
 
     @classmethod
     def parse(cls, env: Any, kwargs: Mapping[str, Any]) -> Self:
@@ -21,6 +22,16 @@ class GameSource(EnvSource):
             env, kwargs = prefix, ({} if inspect.isclass(env) else env.chosen()) | dict(kwargs)
         chosen = cls(env, kwargs).settings.model_dump(mode="json", exclude_unset=True)
         return cls(prefix + (chosen.pop("path") or "editor"), chosen)
+
+    @classmethod
+    def kept_on_resume(cls, config: Mapping[str, Any], env: Any) -> dict[str, Any]:
+        kept = super().kept_on_resume(config, env)
+        if cls.kind_of(env) is not cls or inspect.isclass(env):
+            return kept
+        new, old = cls(env).settings if isinstance(env, str) else env, cls(config["env"]).settings
+        dropped = set(new.chosen())
+        dropped.update(cls.not_shared_with_editor if bool(new.path) != bool(old.path) else ())
+        return {key: value for key, value in kept.items() if key not in dropped}
 
     @property
     def settings(self) -> Any:
@@ -36,4 +47,5 @@ class GameSource(EnvSource):
     def for_evaluation(self) -> EnvSource:
         if self.settings.path is None:
             return self
-        return replace(self, kwargs={**self.kwargs, **dict.fromkeys(self.own_to_training)})
+        unset = dict.fromkeys(self.not_shared_with_evaluation)
+        return replace(self, kwargs={**self.kwargs, **unset})

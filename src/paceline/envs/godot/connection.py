@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import socket
+import subprocess
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from paceline.core import seeds
 from paceline.envs.games import ports
 from paceline.envs.games.process import POLL_SECONDS, GameProcess
 from paceline.envs.godot import launching
+from paceline.envs.godot.script_errors import ScriptErrors
 from paceline.envs.godot.settings import EDITOR_PORT, GodotEnv
 from paceline.envs.interface import StartInfo
 from paceline.errors import InputError
@@ -22,6 +24,7 @@ MAX_MESSAGE_BYTES = 2**28
 _COUNT_BYTES = 4
 _HINT_SECONDS = 10
 _SYNC_NODE = "Check that its main scene has a Sync node, and agents in training mode."
+_MEND_SCRIPT = "Mend that. If a class is not found, open the project once in the Editor."
 _NOT_FINITE = re.compile(r"(?<=[\[,:])-?(?:nan|inf)(?=[\]},])")  # Older engines write these.
 
 
@@ -30,14 +33,19 @@ class Connection:
         # The plugin dials only this address, and only once, so listening must come first.
         with ports.listen("127.0.0.1", game.port_for(start.envs.start, EDITOR_PORT)) as server:
             port, seed = server.getsockname()[1], seeds.derive(start.seed, "game") % 2**31
-            self._process = GameProcess(launching.command(game, port, seed), start, _SYNC_NODE)
+            advice = "See what it printed." + (
+                " A window needs a display." if game.show_window else ""
+            )
+            command = launching.command(game, port, seed)
+            self._process = GameProcess(command, start, advice, subprocess.PIPE)
+            self.script_errors = ScriptErrors(self._process.stderr)
             if self._process.is_editor:
                 print(f"Listening on port {port}. Press Play in the Editor.", flush=True)
             try:
                 with start.waiting():
                     self._socket = self._accept(server)
             except BaseException:
-                self._process.end()
+                self._end_process()
                 raise
         self._process.has_connected = True
         self._socket.settimeout(POLL_SECONDS)
@@ -67,7 +75,11 @@ class Connection:
         with self._socket:
             with contextlib.suppress(OSError):
                 self._socket.sendall(_framed({"type": "close"}))
-            self._process.end()
+            self._end_process()
+
+    def _end_process(self) -> None:
+        self._process.end()
+        self.script_errors.finish()
 
     def _accept(self, server: socket.socket) -> socket.socket:
         server.settimeout(POLL_SECONDS)
@@ -77,6 +89,8 @@ class Connection:
                 return server.accept()[0]
             self._process.check(began)
             if needs_hint and time.monotonic() - began > _HINT_SECONDS:
+                for error in self.script_errors.found[:1]:
+                    raise InputError(f"{error} It has not connected. {_MEND_SCRIPT}")
                 needs_hint = False
                 print(f"The game has not connected yet. {_SYNC_NODE}", flush=True)
 

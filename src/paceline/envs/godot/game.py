@@ -31,9 +31,11 @@ class _Agent(NamedTuple):
 class Game(Simulator):
     resets_itself = True
     can_reseed = False  # It is seeded only as it starts.
+    _errors_reported = 0
 
     def __init__(self, settings: GodotEnv, mapping_rules: MappingRules, start: StartInfo) -> None:
         self._connection = Connection(settings, start)
+        self.errors = self._connection.script_errors.found
         try:
             self._connection.send("handshake", **_VERSION)
             self._connection.send("env_info")
@@ -65,6 +67,9 @@ class Game(Simulator):
         for info in self._column(message, "info") if "info" in message else ():
             if info and isinstance(info, dict):
                 out.record(info)
+        for error in self.errors[self._errors_reported :]:
+            self._errors_reported += 1
+            print(f"Warning: {error} It goes on, and repeats are not shown.", flush=True)
         return False
 
     def close(self) -> None:

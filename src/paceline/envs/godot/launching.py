@@ -10,6 +10,7 @@ from paceline.envs.godot.settings import GodotEnv
 from paceline.errors import InputError, describe_exit, refusing_os_errors
 
 _PROJECT_FILE = "project.godot"
+_LIST_OF_CLASSES = ".godot/global_script_class_cache.cfg"
 _IMPORT_SECONDS = 600
 
 
@@ -19,6 +20,8 @@ def command(game: GodotEnv, port: int, seed: int) -> list[str] | None:
         return None
     if (project := _project(game)) is not None:
         words = [_engine(game), "--path", str(project)]
+    elif Path(game.path).suffix in (".tscn", ".scn"):
+        raise InputError(f"{game.path} is a scene. Give its project's folder, and it in args.")
     elif game.engine is not None:
         raise InputError(f"engine runs a project, and {game.path} has no {_PROJECT_FILE}.")
     else:
@@ -34,7 +37,7 @@ def command(game: GodotEnv, port: int, seed: int) -> list[str] | None:
 
 def import_new_project(game: GodotEnv) -> None:
     """Godot cannot run a project until it has imported its files, and listed its classes."""
-    if (project := _project(game)) is None or (project / ".godot").exists():
+    if (project := _project(game)) is None or (project / _LIST_OF_CLASSES).exists():
         return
     words = [_engine(game), "--headless", "--path", str(project), "--import"]
     fix = "Open it once in the Editor."
@@ -59,7 +62,7 @@ def _project(game: GodotEnv) -> Path | None:
 
 def _engine(game: GodotEnv) -> str:
     chosen = game.engine or os.environ.get("GODOT")
-    names = [os.path.expanduser(chosen)] if chosen else ["godot", "godot4"]  # noqa: PTH111
+    names = [chosen] if chosen else ["godot", "godot4"]
     if found := next(filter(None, map(shutil.which, names)), None):
         return found
     raise InputError(

@@ -6,7 +6,7 @@ from typing import Any, Self
 from paceline.envs.games.source import GameSource
 from paceline.envs.godot import launching
 from paceline.envs.godot.game import Game
-from paceline.envs.godot.settings import GodotEnv
+from paceline.envs.godot.settings import LAUNCH_KEYS, GodotEnv
 from paceline.envs.interface import Simulator, StartInfo
 from paceline.envs.registry import Capabilities
 from paceline.errors import InputError
@@ -14,6 +14,7 @@ from paceline.errors import InputError
 
 class GodotSource(GameSource):
     settings_class = GodotEnv
+    not_shared_with_editor = "port", *LAUNCH_KEYS
     capabilities = Capabilities(
         is_external=True,
         can_change_on_resume=True,  # From the Editor to many copies of an exported game.

@@ -14,6 +14,7 @@ from paceline.envs.policy_mapping import MappingRules, SlotAllocator
 from paceline.envs.unity import messages, side_channels
 from paceline.envs.unity.behaviours import Behaviour
 from paceline.envs.unity.communicator import Communicator, EditorRestarted
+from paceline.envs.unity.sensors import mislabels_images
 from paceline.envs.unity.settings import UnityEnv
 from paceline.errors import InputError
 from paceline.settings.samplers import Sampler
@@ -36,6 +37,9 @@ class Game(Simulator):
         self.receive_from_trainer(start.message or {})
         self._communicator = Communicator(settings, start)
         try:
+            self._package = self._communicator.package_version
+            if mislabels_images(self._package) and not settings.reorder_images:
+                self._package = "any other"
             with start.waiting():
                 output = self._search()
             self._describe(output)
@@ -93,7 +97,7 @@ class Game(Simulator):
         for key, behaviour in sorted(self._behaviours.items()):
             spaces = behaviour.observations, behaviour.actions
             spec = Spec(*spaces, slots, 1, group, has_sparse_slots=True, export_form="unity")
-            spec = replace(spec, engine_package=self._communicator.package_version)
+            spec = replace(spec, engine_package=self._package)
             if self.specs.setdefault(name := self._policy(key), spec) != spec:
                 raise InputError(f"{key} differs from the rest of {name}. Give it its own name.")
             teams[name] = tuple(sorted({*teams.get(name, ()), behaviour.team}))
@@ -104,7 +108,7 @@ class Game(Simulator):
             for goal in behaviour.goals:
                 text = f"The goal sensor {goal} is read like any other, with no hypernetwork."
                 self._warn_once(goal, text)
-        if (package := self._communicator.package_version).startswith(("1.", "2.")):
+        if (package := self._package).startswith(("1.", "2.")):
             self._warn_once(
                 package,
                 f"ML-Agents' package {package} runs models with Barracuda, which can misread "
@@ -139,7 +143,7 @@ class Game(Simulator):
                 if entry.key not in self._brains:
                     raise InputError(f"The game sent agents of {entry.key}, but not their actions.")
                 parts = self._brains[entry.key], entry.value.agents[0]
-                self._behaviours[entry.key] = Behaviour(*parts, self._communicator.package_version)
+                self._behaviours[entry.key] = Behaviour(*parts, self._package)
         return output
 
     def _read(self, output: Any, out: StepWriter) -> None:

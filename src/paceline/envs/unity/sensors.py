@@ -17,9 +17,12 @@ from paceline.errors import InputError
 _NONE, _TRANSLATIONAL, _VARIABLE = 1, 2, 4
 _PNG_SIGNATURE_BYTES = 8
 _MAX_IMAGES = 256
-# These packages declare an uncompressed image as [channels, height, width], and models get it so in
-# the game. But they send it to a trainer as [height, width, channels].
-_MISLABELLING_PACKAGES = "3.0.0", "4.0.0"
+
+
+def mislabels_images(package_version: str) -> bool:
+    """Whether it declares an uncompressed image as [channels, height, width], which is what a model
+    gets in the game, and yet sends it to a trainer as [height, width, channels]."""
+    return package_version.partition("-")[0] in ("3.0.0", "4.0.0")
 
 
 class Sensor:
@@ -34,8 +37,7 @@ class Sensor:
         is_image = len(self._shape) == 3
         shape = self._shape[2:] + self._shape[:2] if is_image and is_last else self._shape
         self.depends_on_package = is_image and not (is_last or self._is_png)
-        is_mislabelled = package_version.partition("-")[0] in _MISLABELLING_PACKAGES
-        self._channels_are_last = is_image and (is_last or is_mislabelled)
+        self._channels_are_last = is_image and (is_last or mislabels_images(package_version))
         if self._is_set:
             self.space = Space("Sequence", (shape[0], shape[1] + 1), "float32")
         else:

@@ -25,6 +25,8 @@ class UnityEnv(GameSettings):
     """Training areas, for a game that replicates them."""
     log_folder: AbsolutePath = None
     """Where a build writes Player-N.log."""
+    reorder_images: bool = True
+    """Put in order the uncompressed images that packages 3.0.0 and 4.0.0 send scrambled."""
     width: Count = 84
     """The window's width."""
     height: Count = 84

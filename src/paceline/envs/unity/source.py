@@ -1,7 +1,8 @@
 """`unity:PATH`, `unity:editor` and `UnityEnv`, as an env source."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 from paceline.envs.games.source import GameSource
 from paceline.envs.interface import Simulator, StartInfo
@@ -12,7 +13,8 @@ from paceline.errors import require_extra
 
 class UnitySource(GameSource):
     settings_class = UnityEnv
-    own_to_training = "port", "log_folder"
+    not_shared_with_evaluation = not_shared_with_editor = "port", "log_folder"
+    earlier_kwargs: ClassVar = {"reorder_images": False}
     capabilities = Capabilities(
         is_external=True,
         has_own_teams=True,
@@ -25,7 +27,8 @@ class UnitySource(GameSource):
     @classmethod
     def parse(cls, env: Any, kwargs: Mapping[str, Any]) -> Self:
         require_extra("unity", "grpc")
-        return super().parse(env, kwargs)
+        source = super().parse(env, kwargs)  # A new run must store that it has the new default.
+        return replace(source, kwargs={"reorder_images": True, **source.kwargs})
 
     def open(self, start: StartInfo = StartInfo()) -> Simulator:  # noqa: B008
         from paceline.envs.unity.game import Game  # Only workers need gRPC.

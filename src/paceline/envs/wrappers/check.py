@@ -29,6 +29,8 @@ class CheckWrapper(SimulatorWrapper):
         self._overhead, began = 0.0, time.perf_counter()
         has_ended = self.inner.step(actions, self)
         out.record({STEP_SECONDS: time.perf_counter() - began - self._overhead})
+        for error in self.inner.errors:
+            self._report(PROBLEM, error, "Mend it.")
         return has_ended
 
     def add(

@@ -1,6 +1,7 @@
 """A sweep's folder: `sweep.json`, `results.csv`, and a run folder for each trial and seed."""
 
 import collections
+import contextlib
 import dataclasses
 import enum
 import json
@@ -11,7 +12,7 @@ from typing import Any
 from paceline.agents.agent import Algorithm
 from paceline.config import stop_conditions
 from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
-from paceline.core.files import rewrite
+from paceline.core.files import FileInUseError, write_even_if_open
 from paceline.errors import InputError
 from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_version, entry, to_json
 from paceline.runs.lines import read_lines
@@ -159,8 +160,9 @@ class SweepFolder(RunFolder):
         return self._finished[name]
 
     def _save(self) -> None:
-        rewrite(self.index, to_json(self._state, 1).encode())
-        rewrite(self.table, self.results().to_csv().encode(), durable=False)
+        write_even_if_open(self.index, to_json(self._state, 1).encode())
+        with contextlib.suppress(FileInUseError):  # It is written again after the next run.
+            write_even_if_open(self.table, self.results().to_csv().encode(), durable=False)
 
 
 def _require_same_schedule(before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

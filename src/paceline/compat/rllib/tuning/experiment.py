@@ -8,7 +8,7 @@ from typing import Any, Self
 from paceline.compat.rllib import checkpoints, encoding
 from paceline.compat.rllib.tuning import schedulers
 from paceline.compat.rllib.tuning.air import CheckpointConfig, RunConfig, TuneConfig
-from paceline.core.files import rewrite
+from paceline.core.files import write_even_if_open
 from paceline.errors import InputError
 from paceline.runs.folder import FORMAT_VERSION, check_version
 from paceline.tools.sweeps.schedulers import TrialState
@@ -58,7 +58,7 @@ class Experiment:
             "first_weights": self.first_weights,
             "errors": self.errors,
         }
-        rewrite(folder / FILE, json.dumps(encoding.encoded(state), indent=1).encode())
+        write_even_if_open(folder / FILE, json.dumps(encoding.encoded(state), indent=1).encode())
 
     @classmethod
     def read(cls, folder: Path) -> Self:

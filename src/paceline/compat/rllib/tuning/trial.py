@@ -13,7 +13,7 @@ from paceline.compat.rllib.algorithm import Algorithm, TrialStart
 from paceline.compat.rllib.config import AlgorithmConfig
 from paceline.compat.rllib.tuning.air import CheckpointConfig
 from paceline.compat.rllib.tuning.result_grid import RESULT_FILE, ranked_checkpoints
-from paceline.core.files import rewrite
+from paceline.core.files import write_even_if_open
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder, to_json
 from paceline.runs.lines import append_record, read_lines
@@ -89,7 +89,7 @@ def _rewind(algorithm: Algorithm, folder: Path, lines: list[dict[str, Any]]) -> 
     """Forget what came after the state that the algorithm started from. Returns the last result."""
     kept = algorithm._continue_after(lines)
     if len(kept) < len(lines):
-        rewrite(folder / RESULT_FILE, "".join(map(to_json, kept)).encode())
+        write_even_if_open(folder / RESULT_FILE, "".join(map(to_json, kept)).encode())
     return kept[-1] if kept else {}
 
 
