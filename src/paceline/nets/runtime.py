@@ -53,9 +53,6 @@ def start(threads: int = DEFAULT_THREADS, device: str | None = None) -> bool:
         _started_with = threads
     if device is not None:
         _choose(device)
-    if not is_on_cpu() and jax.config.jax_default_matmul_precision is None:  # type: ignore[attr-defined]
-        # A GPU would round to TF32, and so disagree with acting in workers and with the export.
-        _configure(jax_default_matmul_precision="float32")
     return _started_with == threads or os.environ.get("PJRT_NPROC") == str(threads)
 
 

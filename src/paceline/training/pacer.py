@@ -70,7 +70,7 @@ class Pacer:
         if self._round_began is not None:  # Else the envs have just waited, and that counts.
             self._idle_since, seconds = now, (now - self._round_began) / self._rounds
             self._round_seconds += min(1, 0.1 * self._rounds) * (seconds - self._round_seconds)
-        later_rounds = statistics.fmean(self._segment_rounds)
+        later_rounds = statistics.median(self._segment_rounds)  # The first is only a guess.
         each = max(
             even_delay(seconds, rounds_left + segments * later_rounds, self._round_seconds)
             for seconds, segments in backlog

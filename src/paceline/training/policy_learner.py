@@ -16,6 +16,8 @@ from paceline.core.rows import Segment, rows_for
 from paceline.replay.buffer import Buffer
 from paceline.replay.snapshots import BufferSnapshot
 
+_AVERAGE_SECONDS = 4.0
+
 
 class PolicyLearner:
     def __init__(self, agent: Agent, buffer: Buffer, seconds_per_update: float) -> None:
@@ -28,6 +30,7 @@ class PolicyLearner:
         self._update: Generator[Progress, None, None] | None = None
         # Of that update: the share asked for, gradient steps done and left, and seconds spent.
         self._share, self._done, self._remaining, self._seconds = 0.0, 0, 0, 0.0
+        self._seconds_averaged = 0.0
         self._adding = threading.Lock()  # Held only while rows are copied into the buffer.
 
     def add(self, segment: Segment, offline_steps: int) -> None:
@@ -88,5 +91,10 @@ class PolicyLearner:
 
     def _finish(self) -> None:
         if self._done:
-            self.seconds_per_update = self._seconds / self._done
+            # A moving average, or one slow update would stretch the estimate of all that wait.
+            self._seconds_averaged = min(self._seconds_averaged + self._seconds, _AVERAGE_SECONDS)
+            weight = self._seconds / max(self._seconds_averaged, self._seconds, 1e-9)
+            self.seconds_per_update += weight * (
+                self._seconds / self._done - self.seconds_per_update
+            )
         self._update, self.policy, self.version = None, self.agent.policy(), self.version + 1

@@ -45,7 +45,7 @@ def export(
     if sample and chosen in engines:
         raise InputError(f"With the form {chosen}, the game says whether to sample. Leave it out.")
     layout = engines[chosen](agent) if chosen in engines else forms.Plain(agent, sample)
-    # The user may have chosen TF32 for a GPU, which is too coarse to check the model against.
+    # A GPU multiplies in TF32 by default, which is too coarse to check the model against.
     with jax.default_matmul_precision("float32"):
         data = layout.model().SerializeToString()
         compared = forms.Plain(agent, False) if sample else layout
