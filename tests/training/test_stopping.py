@@ -19,6 +19,7 @@ from helpers import SMALL_FLAGS, events, train, trainer, wait_until
 
 import paceline as pl
 from paceline.core import archive
+from paceline.runs import lines
 
 
 def largest_weight(agent):
@@ -258,16 +259,36 @@ def test_an_update_that_raises_leaves_no_torn_checkpoint(out, monkeypatch):
     assert counters(out) == [2, 2]
 
 
+def is_paused_since_a_moment_ago(out):
+    state = pl.status(out)
+    doing = {x["name"]: x["doing"] for x in state["processes"]}
+    is_idle = doing.get("saver thread") == doing.get("learner thread") == "idle"
+    return is_idle and "loop body" in doing["acting thread"] and state["heartbeat_age_s"] < 0.2
+
+
+def test_a_record_follows_a_folder_that_is_renamed_while_it_is_being_written(out):
+    renamed = out.with_name("renamed")
+    for folder in out, renamed:
+        folder.mkdir()
+    (renamed / "log.jsonl").write_text('{"n": 1}\n')
+    places = iter([out / "log.jsonl", renamed / "log.jsonl"])
+    lines.append_record(lambda: next(places), {"n": 2})
+    assert (helpers.records(renamed / "log.jsonl"), [*out.iterdir()]) == ([{"n": 1}, {"n": 2}], [])
+
+
 @pytest.mark.posix  # Windows cannot rename a folder that has an open file.
 @pytest.mark.slow
 def test_a_run_goes_on_in_its_renamed_folder(out):
     renamed = out.with_name("renamed")
     with trainer(toys.Match, "dqn", out=out, steps=512, checkpoint_every=64) as running:
-        next(iter(running))
+        reports = iter(running)
+        next(reports)
+        # A checkpoint or a heartbeat that is under way would be finished at the old path.
+        wait_until(lambda: is_paused_since_a_moment_ago(out))
         out.rename(renamed)
         out.mkdir()
         wait_until(lambda: events(renamed, "moved"))
-        list(running)
+        list(reports)
     assert (running.out, list(out.iterdir())) == (renamed, [])
     assert (pl.status(renamed)["status"], pl.load(renamed).steps) == ("finished", 512)
 

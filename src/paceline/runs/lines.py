@@ -1,5 +1,6 @@
 """Appending to log files, and reading .jsonl files, where a kill may have cut a line short."""
 
+import io
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -7,25 +8,39 @@ from typing import Any
 
 from paceline.runs.folder import to_json
 
+Locate = Callable[[], Path]
+"""Gives a file's path, which changes if its run folder is renamed."""
 
-def append_record(path: Path, record: Mapping[str, Any]) -> None:
+
+def append_record(locate: Locate, record: Mapping[str, Any]) -> None:
     """To a .jsonl file, on a line of its own even if a kill has cut the last one short."""
-    with path.open("a+b") as file:
-        file.seek(max(0, file.tell() - 1))
+    with _opened(locate) as file:
+        file.seek(max(0, file.seek(0, io.SEEK_END) - 1))
         is_cut = file.read(1) not in (b"", b"\n")
-    append(path, (b"\n" if is_cut else b"") + to_json(record).encode())
+        _write(file, (b"\n" if is_cut else b"") + to_json(record).encode())
 
 
-def append(path: Path, data: bytes) -> None:
+def append(locate: Locate, data: bytes) -> None:
+    with _opened(locate) as file:
+        _write(file, data)
+
+
+def _opened(locate: Locate) -> io.FileIO:
+    try:
+        return locate().open("r+b", buffering=0)
+    except FileNotFoundError:  # It is new, or else its folder was renamed at this very moment.
+        return locate().open("a+b", buffering=0)
+
+
+def _write(file: io.FileIO, data: bytes) -> None:
     """All of `data` or none, so that a full disk leaves no half record."""
-    with path.open("ab", buffering=0) as file:
-        size = file.tell()
-        try:
-            while data:
-                data = data[file.write(data) :]
-        except OSError:
-            file.truncate(size)
-            raise
+    size = file.seek(0, io.SEEK_END)
+    try:
+        while data:
+            data = data[file.write(data) :]
+    except OSError:
+        file.truncate(size)
+        raise
 
 
 def read_lines(

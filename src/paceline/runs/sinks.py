@@ -3,6 +3,7 @@
 import io
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from paceline.core.files import write_even_if_open
@@ -53,13 +54,13 @@ class TextFiles(Sink):
         write_even_if_open(self._folder.metrics, "".join(map(to_json, kept)).encode())
 
     def text(self, text: str) -> None:
-        append(self._folder.log, text.encode(errors="replace"))
+        append(lambda: self._folder.log, text.encode(errors="replace"))
 
     def event(self, record: Record) -> None:
-        append_record(self._folder.events, record)
+        append_record(lambda: self._folder.events, record)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        append_record(self._folder.metrics, {"steps": step, **values})
+        append_record(lambda: self._folder.metrics, {"steps": step, **values})
 
     def status(self, record: Record) -> None:
         write_even_if_open(self._folder.status, to_json(record, 1).encode(), durable=False)
@@ -80,7 +81,7 @@ class TensorBoard(Sink):
         self._events = tensorboard.EventFile(step)
 
     def metrics(self, step: int, values: Mapping[str, float]) -> None:
-        append(self._folder.root / self._events.name, self._events.scalars(step, values))
+        append(self._path, self._events.scalars(step, values))
 
     def images(self, step: int, images: Mapping[str, Array]) -> None:
         from PIL import Image
@@ -91,7 +92,10 @@ class TensorBoard(Sink):
             path = self._folder.pictures / (re.sub(r"[^\w.-]", "_", name) + ".png")
             write_even_if_open(path, png.getvalue(), durable=False)
             event = self._events.image(step, name, png.getvalue(), pixels.shape)
-            append(self._folder.root / self._events.name, event)
+            append(self._path, event)
+
+    def _path(self) -> Path:
+        return self._folder.root / self._events.name
 
 
 def folder_sinks(folder: RunFolder | None) -> list[Sink]:

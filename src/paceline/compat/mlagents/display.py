@@ -122,7 +122,7 @@ class SummaryCallback:
         path = self._folder / behaviour / file.name
         try:
             path.parent.mkdir(exist_ok=True)
-            append(path, file.scalars(step, tags))
+            append(lambda: path, file.scalars(step, tags))
         except OSError as error:
             console.warn(f"Warning: Cannot write {path}: {error.strerror}. Going on.")
 

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from paceline.core import seeds
 from paceline.envs.games import ports
@@ -17,8 +17,6 @@ from paceline.envs.godot.script_errors import ScriptErrors
 from paceline.envs.godot.settings import EDITOR_PORT, GodotEnv
 from paceline.envs.interface import StartInfo
 from paceline.errors import InputError
-
-T = TypeVar("T")
 
 MAX_MESSAGE_BYTES = 2**28
 _COUNT_BYTES = 4
@@ -89,8 +87,8 @@ class Connection:
                 return server.accept()[0]
             self._process.check(began)
             if needs_hint and time.monotonic() - began > _HINT_SECONDS:
-                for error in self.script_errors.found[:1]:
-                    raise InputError(f"{error} It has not connected. {_MEND_SCRIPT}")
+                if errors := self.script_errors.found:
+                    raise InputError(f"{errors[0]} It has not connected. {_MEND_SCRIPT}")
                 needs_hint = False
                 print(f"The game has not connected yet. {_SYNC_NODE}", flush=True)
 
@@ -102,7 +100,7 @@ class Connection:
             rest = rest[count:]
         return data
 
-    def _when_ready(self, transfer: Callable[[memoryview], T], buffer: memoryview) -> T:
+    def _when_ready(self, transfer: Callable[[memoryview], int], buffer: memoryview) -> int:
         began = time.monotonic()
         while True:
             try:

@@ -7,7 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from paceline.agents.agent import Agent
-from paceline.core.codecs import ActionCodec
 from paceline.core.policy import Decision
 from paceline.core.rows import Array, Observations
 from paceline.errors import InputError
@@ -59,7 +58,7 @@ class Godot(Form):
         Beside discrete keys, the plugin skips as many columns again after a continuous one.
         """
         parts, start = [], 0
-        chosen = ActionCodec.of(self.spec).leaves(decision.continuous, decision.discrete, jnp)
+        chosen = self._leaves(decision)
         for (_, leaf), values in zip(self.spec.actions.leaves(), chosen, strict=True):
             if leaf.kind == "Box":
                 values = values.reshape(len(values), -1)

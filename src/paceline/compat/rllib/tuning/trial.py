@@ -51,7 +51,7 @@ class Stage(NamedTuple):
                 is_over = time.time() >= self.ends_at or self._should_stop(folder.name, result)
                 result["done"] = bool(result.get("done")) or is_over
                 result.pop("config", None)  # The parent has it, and it may not be picklable.
-                append_record(folder / RESULT_FILE, results.brief(result))
+                append_record(lambda: folder / RESULT_FILE, results.brief(result))
                 if not algorithm.iteration % (self.saving.checkpoint_frequency or math.inf):
                     self._save(algorithm, folder)
         return result
