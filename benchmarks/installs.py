@@ -13,6 +13,7 @@ import sys
 import tempfile
 import tomllib
 from pathlib import Path
+from urllib.request import urlopen
 
 import common
 
@@ -28,19 +29,30 @@ def environment(python: str, *requirements: object) -> Path:
     return programs
 
 
+def serves_its_page(paceline: Path) -> bool:
+    command = [paceline, "dashboard", "run", "--port", "0", "--no-browser"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+        try:
+            with urlopen(server.stdout.readline().split()[-1], timeout=60) as response:
+                return b"Training return" in response.read()
+        finally:
+            server.kill()
+
+
 def works(python: str, source: str) -> tuple[bool, str]:
     """The extra is installed by the very command that the refusal gives."""
     paceline = environment(python, source) / "paceline"
     for steps in 1500, 3000:
         common.output_of([paceline, *TRAIN.split(), steps])
     common.output_of([paceline, "report", "run"])
+    has_dashboard = serves_its_page(paceline)
     export = [paceline, "export", "run", "--out", "agent.onnx"]
     refusal = subprocess.run(export, capture_output=True, text=True, timeout=120).stderr
     common.output_of(["sh", "-c", refusal.partition("Run: ")[2]])
     common.output_of(export)
     summary = json.loads(Path("run/summary.json").read_text())
     is_whole = Path("agent.onnx").exists() and "Run: " in refusal and summary["steps"] == 3000
-    return is_whole, common.output_of([python, "--version"]).strip()
+    return is_whole and has_dashboard, common.output_of([python, "--version"]).strip()
 
 
 def lowest(python: str, *arguments: str) -> None:

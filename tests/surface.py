@@ -15,15 +15,16 @@ import paceline as pl
 import paceline.rllib
 from paceline.actors import episodes, evaluator
 from paceline.algos.shared.exploration import Choice
-from paceline.algos.shared.value_agent import ValueAgent
+from paceline.algos.shared.td import TDAgent
 from paceline.cli import mlagents_flags
 from paceline.cli.commands import app
 from paceline.compat.rllib.names import table as table_of_rllib
 from paceline.config import policies, run_settings
+from paceline.core import events
 from paceline.replay.recording import Recording
 from paceline.tools import check, plan
 from paceline.tools.sweeps import table
-from paceline.tools.sweeps.sweep import SweepSettings
+from paceline.tools.sweeps.plan import SweepSettings
 from paceline.training import reports, trainer
 from paceline.training.hooks import callbacks
 
@@ -33,6 +34,7 @@ RETURNED = [  # Users meet these, or give their fields, though they import none.
     reports.Report,
     evaluator.Evaluation,
     episodes.Episode,
+    events.Event,
     callbacks.RunHandle,
     check.Findings,
     table.Results,
@@ -46,6 +48,7 @@ RETURNED = [  # Users meet these, or give their fields, though they import none.
     SweepSettings,
     run_settings.RunSettings,
 ]
+BUILT_IN_METHODS = "value encoder_module encoder_input probabilities q_values q_value"
 RLLIB_BASES = paceline.rllib.Algorithm, paceline.rllib.AlgorithmConfig
 DOCUMENTED = {  # These have other methods too, which are for Paceline's own use.
     pl.Algorithm: "build create default_envs",
@@ -109,8 +112,8 @@ def described(name, value):
 def python_names():
     for name in set(dir(pl)) - {"__version__"}:
         yield from described(f"paceline.{name}", getattr(pl, name))
-    for name in "value", "encoder_module", "encoder_input":  # Only the built-in agents have these.
-        yield from described(f"paceline.Agent.{name}", getattr(ValueAgent, name))
+    for name in BUILT_IN_METHODS.split():
+        yield from described(f"paceline.Agent.{name}", getattr(TDAgent, name))
     for kind in RETURNED:
         yield from members(kind.__name__, kind)
     for place in "paceline.rllib", "paceline.rllib.tune", "paceline.rllib.air":

@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from paceline.errors import RunError as RunError
     from paceline.jax_envs.interface import JaxEnv as JaxEnv
     from paceline.replay.buffer import Buffer as Buffer
+    from paceline.runs.commands import stop as stop
     from paceline.runs.edits import set as set
     from paceline.runs.loading import load as load
     from paceline.runs.run_log import RunLog as RunLog
@@ -71,6 +72,7 @@ _NAMES = {
     "errors": "InputError RunError",
     "jax_envs.interface": "JaxEnv",
     "replay.buffer": "Buffer",
+    "runs.commands": "stop",
     "runs.edits": "set",
     "runs.loading": "load",
     "runs.run_log": "RunLog",

@@ -94,6 +94,14 @@ def nearest(word: str, options: Iterable[str]) -> str | None:
     return by_lower_case[matches[0]] if matches else None
 
 
+def similar(word: str, options: Iterable[str], most: int = 5) -> list[str]:
+    """The options that are somewhat like `word`, or share a word with it. The nearest is first."""
+    word, options = word.lower().replace("-", "_"), sorted(options)
+    sharing = [x for x in options if {*x.lower().split("_")} & {*word.split("_")}]
+    close = difflib.get_close_matches(word, options, most, cutoff=0.5)
+    return list(dict.fromkeys([*close[:2], *sharing, *close]))[:most]
+
+
 def suggestion(word: str, options: Iterable[str]) -> str:
     """A sentence that offers the nearest option, or else all of them."""
     options = sorted(options)

@@ -225,3 +225,9 @@ def test_a_device_is_taken_or_refused_with_the_way_to_get_one(out):
 def test_a_setting_that_nothing_would_read_is_refused(env, settings, message):
     with pytest.raises(pl.InputError, match=message):
         resolve(env, None, settings)
+
+
+def test_an_unknown_setting_lists_only_the_near_ones():
+    with pytest.raises(pl.InputError, match=r"nearest are .*gae_lambda") as raised:
+        pl.train("CartPole-v1", use_gae_for_advantages=True)
+    assert len(str(raised.value)) < 200

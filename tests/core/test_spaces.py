@@ -89,7 +89,7 @@ def test_a_mask_must_allow_something_unless_the_episode_is_over():
         (pl.DQN, ANY, ANY, "Use sac or ppo"),
         (pl.DQN, ANY, spaces.MultiDiscrete([2, 2]), "Use sac or ppo"),
         (pl.SAC, ANY, spaces.Box(0, np.inf, (1,)), "finite bounds"),
-        (pl.PPO, spaces.Text(5), ANY, "Use Box, Discrete"),
+        (pl.PPO, spaces.Text(5), ANY, "Turn the text into numbers"),
     ],
 )
 def test_unusable_spaces_are_refused_with_the_fix(algo, observations, actions, fix):
@@ -121,3 +121,33 @@ def test_images_are_standardised_whatever_their_range(brightest):
     normalizer = Normalizer(spec, observations=True, rewards=False)
     normalizer.observe(frames)
     assert np.unique(normalizer.features(frames)["obs"]) == pytest.approx([-1, 1])
+
+
+@pytest.mark.parametrize(
+    ("observations", "actions", "message"),
+    [
+        (
+            {"a": spaces.Discrete(2)},
+            {"arm": {"say": spaces.Text(4)}},
+            r"action_space\['arm'\]\['say'\].*numbers",
+        ),
+        (
+            {"map": spaces.Graph(spaces.Discrete(2), None)},
+            {"a": spaces.Discrete(2)},
+            r"\['map'\].*Pad it",
+        ),
+        (
+            {"a": spaces.Box(0, 1, (0,))},
+            {"a": spaces.Discrete(2)},
+            r"observation_space\['a'\].*is empty",
+        ),
+    ],
+)
+def test_a_refused_space_names_its_key_and_the_fix(observations, actions, message):
+    def as_space(tree):
+        return (
+            spaces.Dict({k: as_space(x) for k, x in tree.items()}) if type(tree) is dict else tree
+        )
+
+    with pytest.raises(pl.InputError, match=message):
+        pl.PPO().build(as_space(observations), as_space(actions))

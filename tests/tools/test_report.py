@@ -2,7 +2,6 @@
 
 import csv
 import json
-import shutil
 
 import helpers
 import numpy as np
@@ -10,46 +9,16 @@ import pytest
 import toys
 from hypothesis import given
 from hypothesis import strategies as st
-from playwright.sync_api import sync_playwright
+from pages import NASTY, cells, made_up
 
 import paceline as pl
 from paceline.display import chart
-from paceline.runs.folder import RunFolder
-from paceline.tools.reports import groups
-from paceline.tools.reports.runs import find
-
-NASTY = "</script><img src=x onerror=alert(1)>\"'&{{7*7}}"
-
-
-def made_up(path, returns, events=(), updates=0.5, **config):
-    path.mkdir(parents=True)
-    folder = RunFolder(path)
-    folder.run_id()
-    folder.write_config({"env": "Maze", "algo": "ppo", "seed": 0, "lr": 0.001, **config})
-    records = (
-        {"steps": 100 * n, "updates": 100 * n * updates, "seconds": n, "return_mean": x}
-        | {"loss": 1 / n, "time/env_s": 0.6, "time/acting_s": 0.2, "time/learning_s": 0.5}
-        for n, x in enumerate(returns, 1)
-    )
-    for file, lines in (folder.metrics, records), (folder.events, events):
-        file.write_text("".join(json.dumps(line) + "\n" for line in lines))
-    folder.summary.write_text('{"status": "finished"}')
-    return path
+from paceline.tools.reports import groups, logs
+from paceline.tools.reports.finding import find
 
 
 def grouped(*paths):
     return groups.by_seed(find(paths).runs)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = next(
-        filter(None, map(shutil.which, ["chromium", "chromium-browser", "chrome"])), None
-    )
-    if program is None:
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 @pytest.fixture
@@ -68,11 +37,6 @@ def opened(browser):
     yield open_page
     context.close()
     assert trouble == []
-
-
-def cells(page, table):
-    rows = page.locator(f"{table} tr").all()
-    return [[x.strip() for x in row.locator("th, td").all_inner_texts()] for row in rows]
 
 
 def test_only_runs_that_differ_by_seed_alone_are_grouped(tmp_path):
@@ -111,15 +75,17 @@ def test_groups_have_their_own_names_and_uneven_seeds_are_pointed_out(tmp_path):
 
 def test_a_line_is_the_mean_of_the_seeds_that_got_that_far():
     def run(*points):
-        return [{"steps": x, "y": y} for x, y in points]
+        return chart.points_of([{"steps": x, "y": y} for x, y in points], "y")
 
-    line = chart.line_of([run((0, 0), (10, 10), (20, 4)), run((0, 2), (5, None), (10, 20))], "y")
+    line = chart.line_of([run((0, 0), (10, 10), (20, 4)), run((0, 2), (5, None), (10, 20))])
     np.testing.assert_equal(np.array(line), [[0, 10, 20], [1, 15, 4], [0, 10, 4], [2, 20, 4]])
 
 
 @given(st.lists(st.floats() | st.integers(), min_size=1, max_size=5))
 def test_any_numbers_are_drawn_inside_the_chart(values):
-    line = chart.line_of([[{"steps": n, "y": y} for n, y in enumerate(values)]], "y")
+    line = chart.line_of(
+        [chart.points_of([{"steps": n, "y": y} for n, y in enumerate(values)], "y")]
+    )
     if line is not None:
         points = (
             chart.draw("y", [chart.Series("a", line)], may_be_log=True)
@@ -137,7 +103,7 @@ def test_the_page_compares_groups(tmp_path, opened):
     made_up(tmp_path / "slow", [5, None, 7], lr=0.1, updates=0.125)
     page = opened(pl.report(tmp_path, out=tmp_path / "report.html"))
     assert cells(page, "#runs")[1:] == [
-        ["ppo-*", "30\n-97.06 to 157.1", "0, 1", "finished", "300", "0.5", "100", "0"],
+        ["ppo-*", "30\n20, 40", "0, 1", "finished", "300", "0.5", "100", "0"],
         ["slow", "7", "0", "finished", "300", "0.125", "100", "0"],
     ]
     assert cells(page, "#differing") == [["Runs", "lr"], ["ppo-*", "0.001"], ["slow", "0.1"]]
@@ -209,7 +175,7 @@ def test_a_damaged_line_is_named_but_one_still_being_written_is_not(tmp_path):
     metrics.write_text(f'{first}\n\n{{"steps": 150,}}\n[]\n{second}\n{{"steps": 3')
     found = find([tmp_path])
     assert found.problems == [f"{metrics}:3 is no JSON record, and is left out, with 1 more."]
-    assert [record["return_mean"] for record in found.runs[0].records] == [1, 2]
+    assert found.runs[0].metrics.curves["return_mean"].points[:, 1].tolist() == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -227,3 +193,41 @@ def test_bad_input(tmp_path, monkeypatch, runs, options, message):
     monkeypatch.chdir(made_up(tmp_path / "run", [1]).parent)
     with pytest.raises(pl.InputError, match=message):
         pl.report(*runs, **options)
+
+
+def write_rows(path, steps, mode="w"):
+    with path.open(mode) as file:
+        file.writelines(
+            json.dumps({"steps": n, "y": n % 7, "pad": "x" * (n % 90)}) + "\n" for n in steps
+        )
+
+
+def test_a_long_log_gives_its_end_and_outline_first_and_stays_small(tmp_path):
+    write_rows(path := tmp_path / "metrics.jsonl", range(1, 20_001))
+    log = logs.MetricsLog(path)
+    assert log.read(12)
+    early = log.curves["y"]
+    assert (early.last_steps, early.last) == (20_000, 20_000 % 7)
+    assert early.points[0, 0] < 5000
+    assert 0.1 < log.share_read < 0.15
+    while log.read(7):
+        pass
+    assert log.curves["y"].total == sum(n % 7 for n in range(1, 20_001))  # Each line, once.
+    assert 100 < len(log.curves["y"].points) <= logs.MAX_POINTS + 1
+    np.testing.assert_allclose(log.curves["y"].points[:, 1], 3, atol=0.2)
+
+
+def test_a_log_is_followed_as_it_grows_and_when_a_resume_rewrites_it(tmp_path):
+    write_rows(path := tmp_path / "metrics.jsonl", [1, 2])
+    log = logs.MetricsLog(path)
+
+    def steps_after(text):
+        with path.open("a") as file:
+            file.write(text)
+        log.read(10)
+        return log.curves["y"].points[:, 0].tolist()
+
+    assert steps_after('{"steps": 3, ') == [1, 2]
+    assert steps_after('"y": 0}\n{"steps": 4, "y": 0}') == steps_after("\n") == [1, 2, 3, 4]
+    write_rows(path, [1, 5, 6, 7, 8])
+    assert (steps_after(""), log.problem) == ([1, 5, 6, 7, 8], "")

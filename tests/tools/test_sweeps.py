@@ -19,6 +19,7 @@ import paceline as pl
 from paceline.runs.folder import RunFolder
 from paceline.tools.sweeps import space, table
 from paceline.tools.sweeps.folder import SweepFolder
+from paceline.tools.sweeps.scheduling import train_until
 
 QUICK = {"steps": 128, "progress": False, **helpers.SMALL["ppo"]}
 
@@ -207,7 +208,7 @@ def test_an_interrupted_sweep_resumes_and_can_be_widened(out, tmp_path):
     ("text", "message"),
     [
         ("stop: {reward: 100}", r"yaml:2: stop names the metric 'reward'.*'return_mean'"),
-        ("stop: {eval/return_mean: 100}", "evaluations come too late"),
+        ("stop: {eval/return_mean: 100}", "this run does not evaluate"),
         ("metric: eval/return_mean", "Set eval_every"),
         ("search:\n  learning_rate: [1, 2]", r"yaml:3: .*Did you mean 'lr'"),
         ("search:\n  lr: {loguniform: [0, 1]}", r"yaml:3: search: lr needs 0 < low < high"),
@@ -245,3 +246,26 @@ def test_a_sweep_follows_its_renamed_folder_with_a_trial_that_was_starting(out):
     mover.join()
     assert [run.score is not None for run in results.trials[0].runs] == [True, True]
     assert (out.exists(), len(list(renamed.glob("trial-1/*/summary.json")))) == (False, 2)
+
+
+@pytest.mark.slow
+def test_max_time_cannot_shrink_on_resume_and_covers_all_of_a_runs_starts(out):
+    settings = QUICK | {"env": "toys:Match", "out": out, "resume": True, "workers": 0}
+    pl.sweep(max_time=600, **settings)
+    with pytest.raises(pl.InputError, match="max_time of 10 min 00 s or more"):
+        pl.sweep(max_time=599, **settings)
+    run = out / "trial-1" / "seed-0"
+    arguments = {"max_time": helpers.summary(run)["seconds"] / 2, "steps": 10**6, "stop": {}}
+    train_until(arguments, run)  # Its time is used up.
+    assert helpers.summary(run)["steps"] == 128
+
+
+@pytest.mark.slow
+def test_games_are_swept_side_by_side(out, build, tmp_path):
+    godot = helpers.executable(tmp_path / "Godot Game", helpers.TESTS / "fake_godot.py")
+    games = [pl.UnityEnv(build), f"godot:{godot}"]
+    results = pl.sweep(search={"env": games}, out=out, parallel=2, envs=2, **QUICK)
+    assert [trial.runs[0].status for trial in results.trials] == ["finished"] * 2
+    assert RunFolder(results.best).read_config()["workers"] == 2
+    with pytest.raises(pl.InputError, match="cannot share a port"):
+        pl.sweep(pl.UnityEnv(build, port=5999), out=tmp_path / "other", **QUICK)

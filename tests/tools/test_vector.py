@@ -90,3 +90,19 @@ def test_an_env_that_always_fails_stops_it_and_a_dropped_one_leaves_nothing():
 def test_it_needs_no_jax():
     script = "import paceline, sys; paceline.VectorEnv('CartPole-v1'); print('jax' in sys.modules)"
     assert helpers.run_python("-c", script).strip() == "False"
+
+
+def test_it_takes_an_env_with_the_api_and_the_spaces_of_old_gym():
+    def old(name, **attributes):
+        return type(name, (), attributes)()
+
+    class Old(toys.OldApi):
+        bounds = {"low": np.float32([-9, -9]), "high": np.float32([999, 9])}  # noqa: RUF012
+        observation_space = old("Box", shape=(2,), dtype=np.float32, **bounds)
+        action_space = old("Discrete", n=2, shape=(), dtype=np.int64)
+
+    with pl.VectorEnv(Old, 2, workers=0) as envs:
+        assert envs.reset(seed=3)[0].tolist() == [[3, 0], [4, 0]]
+        steps = [envs.step(envs.action_space.sample()) for _ in range(5)]
+        assert envs.single_action_space == gym.spaces.Discrete(2)
+    assert [x.tolist() for x in steps[-1][2:4]] == [[False, False], [True, True]]

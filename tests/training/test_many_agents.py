@@ -17,6 +17,7 @@ from paceline.algos.poca import _group_rewards
 from paceline.algos.shared.groups import group_members, group_reward_sums
 from paceline.core.rows import Segment, Status
 from paceline.core.specs import Spec
+from paceline.display import units
 from paceline.replay.storage import StepOrigins
 
 SMALL_MIX = {"cat": pl.PPO(**helpers.SMALL["ppo"]), "dog": pl.SAC(**helpers.SMALL["sac"])}
@@ -306,3 +307,11 @@ def test_each_policy_may_have_its_own_length():
     steps = [figures["steps"] for figures in result.summary["policies"].values()]
     assert 320 <= steps[0] < 400
     assert steps[1] == 640
+
+
+def test_the_console_gives_each_policys_own_return():
+    scores = units.scores(0.5, {"predator": 11, "prey": -10}, None)
+    assert (scores, units.scores(3, {"agent": 3}, 0.25)) == (
+        "return predator 11 / prey -10",
+        "return 3, success 25%",
+    )

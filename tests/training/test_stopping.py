@@ -161,7 +161,9 @@ class Gated(toys.Match):
 
 def gated(out, gate, **options):
     options = {"envs": 1, "eval_every": 64, "report_every": 64, "eval_episodes": 2, **options}
-    return trainer(Gated, env_kwargs={"gate": gate}, out=out, **options)
+    running = trainer(Gated, env_kwargs={"gate": gate}, out=out, **options)
+    running._run.reports.has_reader = False  # As under `train`, where no report waits for a score.
+    return running
 
 
 @pytest.mark.slow

@@ -12,10 +12,12 @@ from paceline.actors.policy_snapshot import Match, Matchmaker, PolicySnapshot
 from paceline.agents.agent import Agent
 from paceline.core import seeds
 from paceline.core.batching import select
+from paceline.core.infos import Ending, Info
 from paceline.core.policy import StateSize
 from paceline.core.rows import (
     Records,
     Segment,
+    Status,
     are_all_middle,
     blank_segment,
     completes_step,
@@ -40,6 +42,17 @@ class RolloutBatch(NamedTuple):
     offline_steps: int = 0
     """Offline: each policy's steps, for which there are no rows."""
     messages: Sequence[Message] = ()
+    final_infos: Mapping[Ending, Info] = {}
+
+    def infos_by_row(self, behaviour: str) -> dict[int, Info]:
+        """The last `info` of each episode that has one, by the index of its last row."""
+        if not self.final_infos:
+            return {}
+        rows, decisions = self.segments[behaviour]
+        ends = np.flatnonzero(rows["status"] > Status.MIDDLE)
+        columns = ends, decisions["round"][ends], rows["env"][ends], rows["agent"][ends]
+        each = zip(*(column.tolist() for column in columns), strict=True)
+        return {row: self.final_infos.get(Ending(behaviour, *who), {}) for row, *who in each}
 
 
 class Pacing(Protocol):
@@ -108,6 +121,7 @@ class LocalCollector:
         self._parts: dict[str, list[Segment]] = {name: [] for name in specs}
         self._counts = dict.fromkeys(specs, 0)
         self._latest: dict[str, Segment] = {}
+        self._final_infos: dict[Ending, Info] = {}
         self._receive(snapshot, from_all=True)
 
     def advance(self, snapshot: PolicySnapshot, steps: float, pacer: Pacing) -> None:
@@ -157,7 +171,8 @@ class LocalCollector:
         segments = {name: Segment.merge(own) for name, own in parts.items()}
         matches = [match for x in self._matchmakers.values() for match in x.take_matches()]
         info, messages = self._pool.state.info.take(), self._pool.take_messages()
-        return RolloutBatch(segments, counts, info, matches, messages=messages)
+        infos, self._final_infos = self._final_infos, {}
+        return RolloutBatch(segments, counts, info, matches, messages=messages, final_infos=infos)
 
     def _roll_out(
         self, snapshot: PolicySnapshot, actions: Mapping[str, Records], rounds: int
@@ -180,6 +195,7 @@ class LocalCollector:
 
     def _receive(self, snapshot: PolicySnapshot, from_all: bool) -> None:
         all_rows = self._pool.receive(from_all)
+        self._final_infos |= self._pool.take_final_infos(self._round)
         for name, slots in self._slots.items():
             kept = self._latest[name] = slots.with_decisions(all_rows[name], self._round)
             if matchmaker := self._matchmakers.get(name):

@@ -14,6 +14,7 @@ from paceline.actors.policy_snapshot import PolicySnapshot
 from paceline.agents.agent import Agent
 from paceline.core import seeds
 from paceline.core.codecs import ActionCodec
+from paceline.core.infos import Ending, Info
 from paceline.core.metrics import MetricAccumulator
 from paceline.core.noise import hold_keys, uniform_noise
 from paceline.core.policy import Decision, require_finite
@@ -101,6 +102,7 @@ class CompiledCollector:
         self._decision_dtype = env.spec.decision_dtype(agent.memory)
         self.steps, self.seconds = 0, {"env": 0.0, "acting": 0.0}
         self._steps_taken, self._info = 0, MetricAccumulator()
+        self._final_infos: dict[Ending, Info] = {}
         self._lost_in_a_row = 0  # Rounds in which every env gave NaN or infinity.
 
         round_bytes = env.count * (2 * env.spec.row_dtype.itemsize + self._decision_dtype.itemsize)
@@ -141,10 +143,11 @@ class CompiledCollector:
         is_lost = played.outcome.status == Status.LOST
         self._report_non_finite(played.outcome, is_lost)
         self._parts.append(self._segment(played))
-        for key, means in played.outcome.info.items():
-            if len(known := means[np.isfinite(means)]):
-                weight = len(known) * self._env.count
-                self._info.add(key, float(known.mean(dtype=np.float64)), weight)
+        self._info.merge(played.outcome.info_sums())
+        endings = np.argwhere(played.outcome.status != Status.MIDDLE).tolist()
+        for at, env in endings if played.outcome.info else ():
+            ending = Ending(BEHAVIOUR, self._round + 1 + at, env, 0)
+            self._final_infos[ending] = played.outcome.info_at(at, env)
         self.steps += is_lost.size - int(is_lost.sum())
         self._round += rounds
         self.seconds["env"] += (seconds := time.perf_counter() - began)
@@ -154,7 +157,8 @@ class CompiledCollector:
         parts, self._parts = self._parts, [Segment(*(x[:0] for x in self._parts[0]))]
         steps, self._steps_taken = self.steps - self._steps_taken, self.steps
         segments = {BEHAVIOUR: Segment.join(parts)}
-        return RolloutBatch(segments, {BEHAVIOUR: steps}, self._info.take(), [])
+        infos, self._final_infos = self._final_infos, {}
+        return RolloutBatch(segments, {BEHAVIOUR: steps}, self._info.take(), [], final_infos=infos)
 
     def _segment(self, played: Round) -> Segment:
         """In order of round and then of env. An episode's last row is followed by a FIRST one."""

@@ -1,10 +1,12 @@
-"""Episode returns and lengths, added up from rows."""
+"""Episode returns, lengths and successes, added up from rows."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline.core.infos import SUCCESS, Info, is_success
 from paceline.core.rows import Records, Status, completes_step
 from paceline.core.slots import SlotTable
 
@@ -32,6 +34,8 @@ class Episode(NamedTuple):
     env: int = 0
     agent: int = 0
     policy: str = ""
+    info: Info = {}  # noqa: RUF012
+    """What the env returned with the last step."""
 
 
 class EpisodeTracker:
@@ -39,6 +43,7 @@ class EpisodeTracker:
         self.count = 0
         self._so_far = SlotTable(np.zeros((), _SUMS))
         self._recent: list[Episode] = []  # Replaced whole, so that any thread may read it.
+        self._env_tells_success = False
 
     @property
     def running(self) -> dict[tuple[int, int], tuple[float, int, float, int]]:
@@ -55,8 +60,26 @@ class EpisodeTracker:
     def length_mean(self) -> float:
         return _mean([episode.length for episode in self._recent])
 
-    def add(self, rows: Records, steps: int = 0, policy: str = "") -> list[Episode]:
-        """Returns the episodes that ended, but none lost to a fault. `steps` came before `rows`."""
+    @property
+    def success_rate(self) -> float | None:
+        """None until an episode has ended with `info["is_success"]`, true or false."""
+        return (
+            _mean([is_success(x.info) for x in self._recent]) if self._env_tells_success else None
+        )
+
+    @property
+    def means(self) -> dict[str, float]:
+        """By the name of the metric."""
+        means = {"return_mean": self.return_mean, "length_mean": self.length_mean}
+        return means if (rate := self.success_rate) is None else means | {"success_rate": rate}
+
+    def add(
+        self, rows: Records, steps: int = 0, policy: str = "", infos: Mapping[int, Info] = {}
+    ) -> list[Episode]:
+        """Returns the episodes that ended, but none lost to a fault.
+
+        `steps` came before `rows`, and `infos` is by the index of a row.
+        """
         if not len(rows):
             return []
         order, firsts, lasts, slots = self._so_far.group(rows)
@@ -82,9 +105,12 @@ class EpisodeTracker:
         ends = (is_step & (status != Status.MIDDLE)).nonzero()[0]
         ends = ends[order[ends].argsort()]
         who = rows["env"][order[ends]], rows["agent"][order[ends]]
-        columns = steps_after[ends], status[ends] == Status.TERMINATED, *who
+        columns = steps_after[ends], status[ends] == Status.TERMINATED, *who, order[ends]
         facts = zip(sums[parts[ends]].tolist(), *(x.tolist() for x in columns), strict=True)
-        ended = [Episode._make((*own[:4], *rest, policy)) for own, *rest in facts]
+        ended = [
+            Episode._make((*own[:4], *rest, policy, infos.get(row, {})))
+            for own, *rest, row in facts
+        ]
         self.note(ended)
         return ended
 
@@ -92,12 +118,19 @@ class EpisodeTracker:
         if ended:
             self.count += len(ended)
             self._recent = (self._recent + ended)[-RECENT:]
+            self._env_tells_success |= any(SUCCESS in episode.info for episode in ended)
 
     def to_json(self) -> dict[str, Any]:
-        return {"count": self.count, "recent": [episode[:2] for episode in self._recent]}
+        saved = {"count": self.count, "recent": [episode[:2] for episode in self._recent]}
+        if self._env_tells_success:
+            saved["successes"] = [is_success(episode.info) for episode in self._recent]
+        return saved
 
     def restore(self, saved: dict[str, Any]) -> None:
-        self.count, self._recent = saved["count"], [Episode(*pair) for pair in saved["recent"]]
+        self.count, self._env_tells_success = saved["count"], "successes" in saved
+        self._recent = [Episode(*pair) for pair in saved["recent"]]
+        for at, has_succeeded in enumerate(saved.get("successes", ())):
+            self._recent[at] = self._recent[at]._replace(info={SUCCESS: has_succeeded})
 
 
 def _mean(values: list[float]) -> float:

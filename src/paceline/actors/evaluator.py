@@ -16,10 +16,12 @@ from paceline.agents.agent import Agent
 from paceline.config.env_params import final_samplers
 from paceline.config.run_settings import RunSettings
 from paceline.core.events import Event
+from paceline.core.infos import SUCCESS, Info, is_success
 from paceline.core.policy import Policy
 from paceline.core.rows import Segment, Status
 from paceline.core.specs import Spec
 from paceline.envs.source import EnvSource
+from paceline.envs.wrappers.video import with_frames
 from paceline.errors import InputError, RunError
 from paceline.settings.base import Settings
 from paceline.settings.values import Count, Whole
@@ -41,6 +43,12 @@ class Evaluation:
     """How many episodes were stopped at the step limit, with the return that they had by then."""
     policies: dict[str, "Evaluation"] = field(default_factory=dict)
     """The same for each, if there are several."""
+    infos: list[Info] = field(default_factory=list, compare=False)
+    """Each episode's last `info`. With several agents, that of the last one to end."""
+    success_rate: float | None = None
+    """The share of episodes whose last `info["is_success"]` is true. None if none has that key."""
+    steps: int | None = None
+    """During training: the run's step count when the agents were copied for it."""
 
     @property
     def return_mean(self) -> float:
@@ -50,10 +58,22 @@ class Evaluation:
     def return_std(self) -> float:
         return statistics.pstdev(self.returns)
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """As metrics.jsonl names them."""
+        metrics = {"eval/return_std": self.return_std, "eval/capped": self.capped}
+        for prefix, part in {"": self, **{f"{k}/": x for k, x in self.policies.items()}}.items():
+            metrics[f"eval/{prefix}return_mean"] = part.return_mean
+            if part.success_rate is not None:
+                metrics[f"eval/{prefix}success_rate"] = part.success_rate
+        return metrics
+
     def to_json(self) -> dict[str, Any]:
         means = {"return_mean": self.return_mean, "return_std": self.return_std}
         own = {"returns": self.returns, "lengths": self.lengths, "capped": self.capped}
         data = {**means, "episodes": len(self.returns), **own}
+        if self.success_rate is not None:
+            data["success_rate"] = self.success_rate
         if self.policies:
             data["policies"] = {name: part.to_json() for name, part in self.policies.items()}
         return data
@@ -96,6 +116,8 @@ class Evaluator:
         if settings.env_params:
             source.require_env_params()
         source = dataclasses.replace(source.for_evaluation(), gives_state=False)
+        if settings.eval_video:
+            source = with_frames(source, only_seed=settings.eval_seed)
         self._new_pool = functools.partial(Pool, source, 1, int(workers), 0, labelled)
         self._env_params = final_samplers(settings.env_params)
         self.thread, self._notify = thread, supervision.notify
@@ -166,6 +188,13 @@ class Evaluator:
         """Start the env. Unlike the rest, this is called from another thread."""
         return self.thread.submit("starting", lambda: self._started_pool().description)
 
+    def check(self, agents: Mapping[str, Agent]) -> None:
+        """Start the env, and refuse one that the agents cannot play."""
+        try:
+            match_agents(agents, self._started_pool().description.specs)
+        except InputError as error:
+            raise InputError(f"For evaluation: {error}") from None
+
     def _started_pool(self) -> Pool:
         self.thread.begin("waiting for the envs", is_timed=False)
         if self.pool is None:
@@ -218,4 +247,11 @@ def _summarize(played: list[PlayedEpisode], policies: Collection[str]) -> Evalua
     present = [own for own in episodes if own]
     returns = [statistics.fmean(episode.total_reward for episode in own) for own in present]
     lengths = [max(episode.length for episode in own) for own in present]
-    return Evaluation(returns, lengths, sum(x.was_capped for x in played)) if present else None
+    if not present:
+        return None
+    rate = None
+    if any(SUCCESS in episode.info for own in present for episode in own):
+        shares = (statistics.fmean(is_success(x.info) for x in own) for own in present)
+        rate = statistics.fmean(shares)
+    capped, infos = sum(x.was_capped for x in played), [own[-1].info for own in present]
+    return Evaluation(returns, lengths, capped, infos=infos, success_rate=rate)

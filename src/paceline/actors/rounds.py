@@ -34,7 +34,9 @@ def play_rounds(
     )
     while True:
         batch = collector.take_batch()
-        ended = [x for k, own in trackers.items() for x in own.add(batch.segments[k].rows, 0, k)]
+        ended = []
+        for name, tracker in trackers.items():
+            ended += tracker.add(batch.segments[name].rows, 0, name, batch.infos_by_row(name))
         yield Round(batch, ended, trackers)
         pool.supervision.raise_if_halted()
         collector.play(snapshot)

@@ -21,6 +21,7 @@ from paceline.core.codecs import ActionCodec, ObservationCodec, ShapeError
 from paceline.core.metrics import MetricAccumulator
 from paceline.core.policy import LARGEST_BLOCK, Decision, Policy, StateSize, decide
 from paceline.core.rows import Array, Observations, Status
+from paceline.core.spaces import advice
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.replay import hindsight
@@ -78,7 +79,7 @@ class Algorithm(AlgorithmSettings, ABC):
         for unread in (x for x in spec.observations.unread if not x.is_text):
             raise InputError(
                 f"The observation's key {unread.key!r} is a {unread.space}, which is not supported."
-                " Remove it with a wrapper, or list the other keys in obs_keys."
+                f" {advice(unread.space, 'observation')} Or list the other keys in obs_keys."
             )
         return replace(spec, state=None)
 
@@ -118,6 +119,8 @@ class Agent(ABC):
     """How many floats the policy's state has before that, for earlier observations."""
     wrappers: tuple[Wrapper, ...] = ()
     """Those that its env had in training."""
+    trained_on = ""
+    """The name of that env, and of any arguments that it was given."""
     goal_function: hindsight.GoalFunction | None = None
     """For `her`: the env's rewards for other goals."""
     cadence: Cadence
@@ -336,6 +339,7 @@ class Agent(ABC):
             "planned_steps": self.planned_steps,
             "updates": self.updates,
             "wrappers": [wrapper.name for wrapper in self.wrappers],
+            "trained_on": self.trained_on,
         }
         return archive.Archive({"agent": header}, self.arrays())
 

@@ -238,3 +238,12 @@ class DQNAgent(TDAgent[QNetwork]):
     def _values(self, x: jax.Array, mask: Array) -> jax.Array:
         values = self.state.weights.head(x)
         return pick(values, best_allowed(values, mask))[:, None]
+
+    def _action_values(self, x: jax.Array, continuous: Array, discrete: Array) -> jax.Array:
+        return pick(self.state.weights.head(x), jnp.asarray(discrete[:, 0]))[:, None]
+
+    def probabilities(self, obs: Any, state: Any = None, mask: Any = None) -> Array:
+        """Of the epsilon-greedy policy, at the current `epsilon`."""
+        values, epsilon = self.q_values(obs, state, mask), float(self._head().epsilon)
+        is_allowed, is_best = np.isfinite(values), np.arange(len(values)) == values.argmax()
+        return np.asarray(epsilon * is_allowed / is_allowed.sum() + (1 - epsilon) * is_best)

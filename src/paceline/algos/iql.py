@@ -136,3 +136,8 @@ class IQLAgent(TDAgent[IQLNetworks]):
 
     def _values(self, x: jax.Array, mask: Array) -> jax.Array:
         return self.state.weights.value(x)
+
+    def _action_values(self, x: jax.Array, continuous: Array, discrete: Array) -> jax.Array:
+        return self.state.weights.critics.value(
+            x, continuous, one_hot(discrete, self.spec.branches)
+        )

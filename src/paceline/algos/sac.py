@@ -251,3 +251,8 @@ class SACAgent(TDAgent[SACNetworks]):
         networks = self.state.weights
         action = networks.actor.sample(x[:, : networks.trunk.width], mask, noise=0.0)
         return networks.critics.value(x, action.continuous, action.probs)
+
+    def _action_values(self, x: jax.Array, continuous: Array, discrete: Array) -> jax.Array:
+        return self.state.weights.critics.value(
+            x, continuous, one_hot(discrete, self.spec.branches)
+        )

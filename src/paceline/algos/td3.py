@@ -182,3 +182,6 @@ class TD3Agent(TDAgent[TD3Networks]):
         networks = self.state.weights
         action = networks.actor(x[:, : networks.trunk.width])
         return networks.critics.value(x, action, jnp.zeros((len(x), 0)))
+
+    def _action_values(self, x: jax.Array, continuous: Array, discrete: Array) -> jax.Array:
+        return self.state.weights.critics.value(x, continuous, jnp.zeros((len(x), 0)))

@@ -53,21 +53,30 @@ def train_or_plan(
     no_preset: options.NoPreset = False,
     step_timeout: options.StepTimeout = None,
     eval_every: options.EvalEvery = None,
+    eval_env: options.EvalEnv = None,
+    eval_env_args: options.EvalEnvArgs = None,
+    eval_video: options.EvalVideo = None,
+    track: options.Track = None,
     demos: options.Demos = None,
     out: options.Out = None,
     resume: options.Resume = False,
     force: options.Force = False,
     initialize_from: options.InitializeFrom = None,
+    initialize_partly: options.InitializePartly = False,
     callbacks: options.Callbacks = None,
 ) -> None:
     """Both commands take the same flags, so that any train command can also be planned."""
     from paceline.config.resolving import resolve
     from paceline.runs.folder import unused_path
+    from paceline.settings.text import read_pairs
 
     # Every other parameter is a setting of the same name.
-    not_settings = "sets", "env_args", "no_preset", "config", "out", "resume", "force"
+    not_settings = {"sets", "env_args", "eval_env_args", "no_preset"}
+    not_settings |= {"config", "out", "resume", "force"}
     flags = {key: x for key, x in context.params.items() if key not in not_settings}
-    flags |= {key: flags[key] or None for key in ("demos", "callbacks", "wrappers", "clip_rewards")}
+    flags = {key: None if x in (False, (), []) else x for key, x in flags.items()}
+    if eval_env_args:
+        flags["eval_env_kwargs"] = read_pairs(eval_env_args, "--eval-env-arg")
     settings = options.settings(sets, env_args, preset=False if no_preset else None, **flags)
     if context.info_name == "plan":
         if out or resume or force:
@@ -82,7 +91,7 @@ def train_or_plan(
 
 @app.command()
 def evaluate(
-    run: options.Run,
+    run: options.RunOrAgent,
     episodes: options.Episodes = "10",
     seed: options.Seed = None,
     env: options.OtherEnv = None,
@@ -106,6 +115,8 @@ def evaluate(
         f"{len(result.returns)} episodes (from {number(min(result.returns))} to "
         f"{number(max(result.returns))})" + (f", {result.capped} capped" if result.capped else "")
     )
+    if result.success_rate is not None:
+        text += f", success {result.success_rate:.0%}"
     for name, policy in result.policies.items():
         text += f"\n  {name}: {number(policy.return_mean)} +/- {number(policy.return_std)}"
     if video:
@@ -237,6 +248,26 @@ def rllib(
     from paceline.compat.rllib.tuning.tuned_examples import run_file
 
     run_file(file, out)
+
+
+@app.command()
+def stop(run: Annotated[str, typer.Argument(metavar="RUN", help="A run, or a sweep.")]) -> None:
+    """Have a run save and end, as Ctrl-C would, and wait until it has."""
+    _print(paceline.stop(run))
+
+
+@app.command()
+def dashboard(
+    runs: options.Runs,
+    port: Annotated[str | None, typer.Option(metavar="N", help="0 takes a free one.")] = None,
+    no_browser: Annotated[
+        bool, typer.Option("--no-browser", help="Only print the address.")
+    ] = False,
+) -> None:
+    """Watch and steer runs in a browser, until Ctrl-C. The runs do not depend on it."""
+    from paceline.tools.dashboard.server import serve
+
+    serve(runs, port, opens_browser=not no_browser)
 
 
 @app.command("set")

@@ -29,6 +29,7 @@ _OPTIONAL_ENV_HELP = f"{_ENV_HELP} --config or --resume can supply it."
 Env = Annotated[str, _argument(_ENV_HELP, "ENV")]
 OptionalEnv = Annotated[str | None, _argument(_OPTIONAL_ENV_HELP, "[ENV]")]
 Run = Annotated[str, _argument("A run folder.", "RUN")]
+RunOrAgent = Annotated[str, _argument("A run folder, or a saved agent's file.", "RUN")]
 Runs = Annotated[list[str], _argument("Runs, sweeps, or folders of them.", "RUN...")]
 Algo = Annotated[str | None, _text(_ALGOS, "NAME")]
 Steps = Annotated[str | None, _text("Steps in all, summed over envs, such as 1e6.", "N")]
@@ -57,6 +58,15 @@ Sets = Annotated[
 StepTimeout = Annotated[str | None, _text("Replace an env stuck for this long (60).", "SECONDS")]
 StartupTimeout = Annotated[str | None, _text("For the constructor and first reset.", "SECONDS")]
 EvalEvery = Annotated[str | None, _text("Evaluate this often, and keep the best agent.", "STEPS")]
+EvalEnv = Annotated[str | None, _text("The env to evaluate on. By default, ENV.", "ENV")]
+EvalEnvArgs = Annotated[
+    list[str] | None, _text("An argument for that env. Repeatable.", "KEY=VALUE", "--eval-env-arg")
+]
+EvalVideo = Annotated[str | None, _text("Record evaluations, as gif, mp4 or webm.", "KIND")]
+Track = Annotated[list[str] | None, _text("Also log to mlflow or wandb. Repeatable.", "NAME")]
+InitializePartly = Annotated[
+    bool, Option("--initialize-partly", help="Take only those of its weights that fit.")
+]
 InitializeFrom = Annotated[str | None, _text("Start from this run's weights.", "RUN")]
 Demos = Annotated[list[str] | None, _text("An episode file or folder. Repeatable.", "PATH")]
 Episodes = Annotated[str, Option(metavar="N", help="How many to play.")]

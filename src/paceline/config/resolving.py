@@ -12,6 +12,8 @@ from typing import Any
 
 from paceline.agents.agent import Algorithm
 from paceline.config import demos, metric_names, policies, presets, run_config
+from paceline.config.architecture import saved_algorithm, saved_architecture
+from paceline.config.evaluation import with_eval_source
 from paceline.config.resuming import resumed
 from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
 from paceline.config.run_settings import RunSettings
@@ -51,11 +53,13 @@ def resolve(
         algo, given = None, {**given, "policies": algo}
     overrides = {"env": env, "algo": algo} | (algo.chosen() if isinstance(algo, Algorithm) else {})
     overrides = {key: value for key, value in overrides.items() if value is not None} | dict(given)
-    if isinstance(values.get("env_kwargs"), dict) and isinstance(given.get("env_kwargs"), dict):
-        overrides["env_kwargs"] = values["env_kwargs"] | given["env_kwargs"]
+    for key in "env_kwargs", "eval_env_kwargs":
+        if isinstance(values.get(key), dict) and isinstance(given.get(key), dict):
+            overrides[key] = values[key] | given[key]
     try:
         asked = _with_dotted_keys(values | overrides)
         resolved = _fresh(asked) if stored is None else resumed(asked, stored)
+        resolved = with_eval_source(_with_whole_source(resolved), asked)
         usual = _usual_policy_lag(resolved.source, resolved.policies, resolved.algorithm)
         is_changed = "policy_lag" in asked and resolved.settings.policy_lag not in (1, usual)
         if is_changed and resolved.settings.pace != "exact":
@@ -66,15 +70,20 @@ def resolve(
         raise
     for metric in resolved.settings.stop:
         metric_names.require_known(metric, resolved, "stop")
-    rules = run_config.mapping_rules_in(resolved.to_config())
-    size = _instance_size(resolved.source, resolved.envs, resolved.settings.envs_per_instance)
-    source = replace(resolved.source, mapping_rules=rules, instance_size=size)
-    source = source.with_wrappers(resolved.settings.wrappers)
-    if any(algorithm.needs_env_state for algorithm in resolved.learning_algorithms):
-        source = source.with_state()
     _require_room_for_goal_env(resolved)
     warnings = *resolved.warnings, *_outgrown_schedules(resolved, stored or values)
-    return replace(resolved, source=source, warnings=warnings)
+    return replace(resolved, warnings=warnings)
+
+
+def _with_whole_source(config: RunConfig) -> RunConfig:
+    """With all that the settings say about the env: its agents, wrappers, size and state."""
+    rules = run_config.mapping_rules_in(config.to_config())
+    size = _instance_size(config.source, config.envs, config.settings.envs_per_instance)
+    source = replace(config.source, mapping_rules=rules, instance_size=size)
+    source = source.with_wrappers(config.settings.wrappers)
+    if any(algorithm.needs_env_state for algorithm in config.learning_algorithms):
+        source = source.with_state()
+    return replace(config, source=source)
 
 
 def _usual_policy_lag(
@@ -142,14 +151,24 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
     if asked.get("env") is None and not asked.get("demos"):
         raise InputError("Name the env to train on, such as CartPole-v1.")
     refuse_search_range("env", asked.get("env"))
-    kind = algorithm_class(asked.get("algo", "ppo"))
+    origin = asked.get("initialize_from")
+    kind = algorithm_class(asked.get("algo") or saved_algorithm(origin) or "ppo")
     asked["offline"] = demos.is_offline(asked, kind)
     settings, algorithm = split_settings(asked, kind)
     entries = policies.read_entries(asked.get("policies"))
+    for name, entry in entries.items():
+        if "algo" not in entry and not (entry.get("frozen") or asked.get("algo")):
+            entry["algo"] = saved_algorithm(*_origin_of(name, entry, origin)) or kind
     own = {name: policies.split(name, entry, algorithm) for name, entry in entries.items()}
     source = EnvSource.of(asked.get("env") or "", settings.env_kwargs)
     if source.capabilities.has_own_teams and settings.teams:
         raise SettingError("This env has its own teams. Remove teams.", "teams")
+    if settings.initialize_partly and not (
+        origin or any(x.role.initialize_from for x in own.values())
+    ):
+        raise SettingError(
+            "initialize_partly has no effect without initialize_from.", "initialize_partly"
+        )
     if settings.env_params:
         source.require_env_params()
     found = presets.find(settings, source.name, kind)
@@ -159,7 +178,8 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
     preset = found.preprocessing_for(kind) | found.tuned
     chosen = {key for key, value in asked.items() if value is not None}
     chosen |= {"steps"} if settings.max_time or settings.policy_steps else set()
-    preset = {key: value for key, value in preset.items() if key not in chosen}
+    architecture = saved_architecture(origin, kind)
+    preset = {key: x for key, x in preset.items() if key not in chosen and key not in architecture}
 
     run = dict(settings) | {key: value for key, value in preset.items() if key in RUN_KEYS}
     own_steps = [n for n in (settings.policy_steps, *(x.role.steps for x in own.values())) if n]
@@ -174,8 +194,8 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
         most = (settings.max_instances or 2**16) - (settings.eval_every is not None)
         usual = max([x.algorithm.default_envs for x in own.values()] or [kind.default_envs])
         run["envs"] = min(run["envs"] or (1 if is_external else usual), most)
-    needs_several = run["envs"] > 1 or (settings.eval_every and not settings.offline)
-    if needs_several and source.single_env_refusal:
+    is_evaluated = settings.eval_every and not settings.offline and settings.eval_env is None
+    if (run["envs"] > 1 or is_evaluated) and source.single_env_refusal:
         raise InputError(source.single_env_refusal)
     if settings.workers is None and not settings.cluster:  # A cluster's free CPUs decide there.
         # A worker mostly waits for an external program, so each gets one whatever the cores.
@@ -192,9 +212,20 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
     length = settings.policy_steps or run["steps"]
     for name, policy in own.items():
         if not policy.role.plays_as_saved:
-            preprocessing = found.preprocessing_for(type(policy.algorithm))
-            resolved = policy.algorithm.resolved(policy.role.steps or length, preprocessing)
+            own_kind, (path, saved_as) = (
+                type(policy.algorithm),
+                _origin_of(name, entries[name], origin),
+            )
+            inherited = found.preprocessing_for(own_kind) | saved_architecture(
+                path, own_kind, saved_as
+            )
+            resolved = policy.algorithm.resolved(policy.role.steps or length, inherited)
             own[name] = replace(policy, algorithm=resolved)
-    algorithm = algorithm.resolved(length, tuned)
+    algorithm = algorithm.resolved(length, tuned | architecture)
     supplied = *found.env_kwargs, *(wrapper.name for wrapper in found.wrappers), *preset
     return demos.checked(RunConfig(source, algorithm, RunSettings(**run), own, supplied), asked)
+
+
+def _origin_of(name: str, entry: Mapping[str, Any], runs_origin: Any) -> tuple[Any, str]:
+    """Where a policy's first weights come from, and its name there."""
+    return entry.get("initialize_from") or runs_origin, entry.get("from_policy") or name

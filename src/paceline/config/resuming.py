@@ -8,7 +8,7 @@ from paceline.agents.agent import Algorithm
 from paceline.config import policies, presets
 from paceline.config.policies import PolicyConfig, Role
 from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
-from paceline.config.run_settings import CHANGEABLE_ON_RESUME
+from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
 from paceline.envs.source import EnvSource
 from paceline.settings import names
 from paceline.settings import stored as stored_values
@@ -68,7 +68,8 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
     warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
     settings, _ = split_settings({**stored, **changes}, kind)
     before, after = (RunConfig(source, algorithm, x).to_config() for x in (settings, wanted))
-    for key in RUN_KEYS - {"env_kwargs"}:
+    _require_same_eval_env(wanted, settings, warnings)
+    for key in RUN_KEYS - {"env_kwargs", "eval_env", "eval_env_kwargs"}:
         if not stored_values.matches(before[key], after[key]):
             _require_same(key, before[key], after[key])
 
@@ -137,23 +138,37 @@ def _require_same_algorithm(kind: type[Algorithm], stored: str) -> None:
         _require_same("algo", stored, kind.name)
 
 
-def _require_same_env(name: str, stored: str, warnings: list[str]) -> None:
+def _require_same_eval_env(wanted: RunSettings, stored: RunSettings, warnings: list[str]) -> None:
+    """Else the best agent so far would have a score from another env."""
+    if wanted.eval_env is not None and wanted.eval_env != stored.eval_env:
+        name = EnvSource.of(wanted.eval_env, {}).name
+        if stored.eval_env is None:
+            raise _changed("eval_env", None, name)
+        _require_same_env(name, stored.eval_env, warnings, "eval_env")
+    kwargs = wanted.eval_env_kwargs, stored.eval_env_kwargs
+    _require_same_env_kwargs(*kwargs, warnings, "eval_env_kwargs")
+
+
+def _require_same_env(name: str, stored: str, warnings: list[str], setting: str = "env") -> None:
     """Python objects have no lasting name. Their spaces are checked later."""
     if EnvSource.kind_of(name) is not EnvSource.kind_of(stored):
-        raise _changed("env", stored, name)
+        raise _changed(setting, stored, name)
     if UNSTORED not in name and UNSTORED not in stored and name != stored:
         if not names.are_same(name, stored):
-            _require_same("env", stored, name)
-        warnings.append(f"The env was {stored}, and is now {name}.")
+            _require_same(setting, stored, name)
+        warnings.append(f"The {setting} was {stored}, and is now {name}.")
 
 
 def _require_same_env_kwargs(
-    given: Mapping[str, Any], stored: Mapping[str, Any], warnings: list[str]
+    given: Mapping[str, Any],
+    stored: Mapping[str, Any],
+    warnings: list[str],
+    setting: str = "env_kwargs",
 ) -> None:
     """Data that the folder could not store may have been updated on purpose, so it only warns."""
     for key, value in given.items():
         if key not in stored or not stored_values.matches(stored[key], value):
-            raise _changed("env_kwargs", {key: stored[key]} if key in stored else {}, {key: value})
+            raise _changed(setting, {key: stored[key]} if key in stored else {}, {key: value})
         before = stored_values.fingerprints(stored[key])
         after = stored_values.fingerprints(stored_values.storable(value)) if before else before
         if sorted(before) != sorted(after):

@@ -31,6 +31,12 @@ class RunConfig:
     from_preset: tuple[str, ...] = ()
     """The settings, env arguments and wrappers that a preset supplied."""
     warnings: tuple[str, ...] = ()
+    own_eval_source: EnvSource | None = None
+    """If `eval_env` or `eval_env_kwargs` was given."""
+
+    @property
+    def eval_source(self) -> EnvSource:
+        return self.own_eval_source or self.source
 
     @property
     def envs(self) -> int:
@@ -86,6 +92,7 @@ class RunConfig:
         settings["wrappers"] = [wrapper.name for wrapper in self.settings.wrappers]
         settings["env_params"] = parameters_to_config(self.settings.env_params)
         settings["demos"] = list(self.settings.demos)
+        settings["track"] = list(self.settings.track)
         settings["teams"] = [list(team) for team in self.settings.teams]
         settings["self_play"] = self.settings.self_play and self.settings.self_play.model_dump()
         settings["policies"] = {name: policy.to_config() for name, policy in self.policies.items()}
@@ -115,8 +122,7 @@ def split_settings(
                 raise SettingError(f"{key!r} belongs to {', '.join(owners)}. {error}", key)
             raise error
     run = {key: value for key, value in values.items() if key in RUN_KEYS}
-    if run.get("env_kwargs", {}) is None:
-        del run["env_kwargs"]
+    run |= {key: {} for key in ("env_kwargs", "eval_env_kwargs") if run.get(key, {}) is None}
     return RunSettings(**run), kind(**{k: v for k, v in values.items() if k in kind.model_fields})
 
 

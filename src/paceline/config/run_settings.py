@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, model_validator
 
 from paceline.config.env_params import Lesson, read_parameters
 from paceline.config.stop_conditions import read_conditions
+from paceline.core import seeds
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.parts import RequiredPart
 from paceline.settings.values import Count, Real, Seconds, Share, Whole
@@ -17,6 +18,7 @@ from paceline.workers.faults import Limits
 
 _AnyCase = BeforeValidator(lambda text: str(text).strip().lower())
 Pace = Annotated[Literal["exact", "realtime", "serial"], _AnyCase]
+Tracker = Literal["mlflow", "wandb"]
 PathText = Annotated[str, BeforeValidator(lambda x: str(x) if isinstance(x, Path) else x)]
 
 
@@ -51,6 +53,17 @@ def _device(value: Any) -> str:
     if not re.fullmatch(r"auto|cpu|gpu(:\d+)?", text := str(value).lower().replace("cuda", "gpu")):
         raise ValueError("should be auto, cpu, gpu, or one GPU such as gpu:1")
     return text
+
+
+def _video(value: Any) -> Any:
+    if isinstance(value, bool):
+        return "gif" if value else None
+    return value.lower().strip(". ") if isinstance(value, str) else value
+
+
+def _trackers(value: Any) -> Any:
+    names = value.split(",") if isinstance(value, str) else _several(value)
+    return list(dict.fromkeys(str(name).strip().lower() for name in names))
 
 
 def _paths(value: Any) -> list[str]:
@@ -104,7 +117,9 @@ class RunSettings(Settings):
     preset: bool | str = True
     """Whether to use the env's tuned settings, if it has some. An env's name takes that env's."""
     initialize_from: PathText | None = None
-    """A run folder or saved agent to take the first weights from."""
+    """A run folder or saved agent to take the architecture and the first weights from."""
+    initialize_partly: bool = False
+    """If that agent's env or networks differ, take the weights that fit, and name the rest."""
 
     demos: Paths = ()
     """Episode files, or folders of them."""
@@ -132,6 +147,14 @@ class RunSettings(Settings):
     """Episodes in each evaluation."""
     eval_max_steps: Count | None = None
     """Where an evaluation episode is capped: by default the env's own limit, or else 10,000."""
+    eval_env: Any = None
+    """The env that evaluation plays, in any form that `env` takes. By default, the run's own."""
+    eval_env_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Arguments for it. If it is the run's own env, they are added to `env_kwargs`."""
+    eval_video: Annotated[Literal["gif", "mp4", "webm"] | None, BeforeValidator(_video)] = None
+    """Record each evaluation's first episode in `videos/`: `gif` (or true), `mp4` or `webm`."""
+    track: Annotated[tuple[Tracker, ...], BeforeValidator(_trackers)] = ()
+    """Also log to `mlflow`, `wandb` or a list of both."""
 
     checkpoint_every: Count | None = None
     """Steps between checkpoints: by default `steps` / 10, and at least 1,000."""
@@ -161,7 +184,8 @@ class RunSettings(Settings):
             self._refuse_changes("unless offline is false", "prefill")
             self._refuse_changes("offline", "cluster", "pace", "self_play", "policy_steps")
         elif self.eval_every is None:
-            self._refuse_changes("without eval_every", "eval_episodes", "eval_max_steps")
+            keys = "eval_episodes", "eval_max_steps", "eval_env", "eval_env_kwargs", "eval_video"
+            self._refuse_changes("without eval_every", *keys)
         if self.cluster and self.workers == 0:
             message = "On a cluster the envs need workers. Leave out workers=0."
             raise SettingError(message, "workers")
@@ -176,12 +200,17 @@ class RunSettings(Settings):
         return self
 
     @property
+    def eval_seed(self) -> int:
+        """Of the first episode. Every evaluation of a run plays the same episodes."""
+        return seeds.derive(self.seed, "evaluation") % 2**30
+
+    @property
     def limits(self) -> Limits:
         return Limits(self.step_timeout, self.startup_timeout, self.warn_after, self.retry_time)
 
 
 _LENGTH_AND_MACHINE = "steps policy_steps max_time workers cluster device"
-_MONITORING = "stop callbacks report_every max_instances"
+_MONITORING = "stop callbacks track eval_video report_every max_instances"
 _TIMEOUTS = "step_timeout startup_timeout stall_timeout warn_after retry_time"
 _SAVING = "checkpoint_every checkpoint_time keep_checkpoints save_replay"
 CHANGEABLE_ON_RESUME = tuple(f"{_LENGTH_AND_MACHINE} {_MONITORING} {_TIMEOUTS} {_SAVING}".split())

@@ -39,6 +39,14 @@ class Archive(NamedTuple):
 
 def write(path: Path, archive: Archive) -> None:
     """Write a safetensors file, atomically and durably."""
+    write_atomically(path, *_parts(archive))
+
+
+def to_bytes(archive: Archive) -> bytes:
+    return b"".join(_parts(archive))
+
+
+def _parts(archive: Archive) -> list[bytes | memoryview]:
     # Not `safetensors.numpy.save_file`. For 200 MB, version 0.5 takes 190 MB more memory and holds
     # the GIL for 0.4 to 0.7 s. Version 0.8 is as fast as this, but its I/O errors have no errno,
     # its files have mode 0600, and it writes to a temporary file that our clean-up would miss.
@@ -59,7 +67,7 @@ def write(path: Path, archive: Archive) -> None:
     text = json.dumps(index).encode()
     text += b" " * (-len(text) % 8)
     contents = (_bytes(array).data for array in arrays.values())
-    write_atomically(path, len(text).to_bytes(8, "little"), text, *contents)
+    return [len(text).to_bytes(8, "little"), text, *contents]
 
 
 def checked(arrays: Mapping[str, Any]) -> dict[str, Array]:

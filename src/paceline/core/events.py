@@ -16,6 +16,8 @@ class Event:
     stack: str = ""
     once: bool = False
     """Only the first such event of its kind is logged."""
+    steps: int = 0
+    """The run's step count, which the logger fills in."""
 
 
 Notify = Callable[[Event], None]

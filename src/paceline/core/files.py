@@ -6,7 +6,9 @@ import os
 import secrets
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 _PATIENCE_SECONDS = 2.0  # A virus scanner, or a reader of the run, soon lets go.
 
@@ -22,11 +24,19 @@ def write_atomically(
     durable: bool = True,
     patience: float = _PATIENCE_SECONDS,
 ) -> None:
+    with replacing(path, durable, patience) as file:
+        file.writelines(parts)
+
+
+@contextlib.contextmanager
+def replacing(
+    path: Path, durable: bool = True, patience: float = _PATIENCE_SECONDS
+) -> Iterator[IO[bytes]]:
     """After a kill or a full disk, `path` holds all of the old contents or all of the new."""
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
         with partial.open("wb") as file:
-            file.writelines(parts)
+            yield file
             if durable:
                 file.flush()
                 os.fsync(file.fileno())

@@ -15,6 +15,12 @@ Path = tuple[str | int, ...]
 
 _USUAL_MAX_LENGTH = 32
 _TEXT_SPACES = {"Text", "MissionSpace"}  # Gymnasium's, and MiniGrid's.
+_REPLACEMENTS = {
+    "Text": "Turn the text into numbers, such as a Discrete index or a MultiDiscrete of tokens.",
+    "Graph": "Pad it to a fixed number of nodes, as a Dict of Boxes for the nodes and the edges.",
+    "OneOf": "Use a Dict, with a Discrete for the choice and a key for each of the alternatives.",
+    "Sequence": "Pad it to a Box or a MultiDiscrete of a fixed size.",
+}
 _AS_GOOD_AS_INFINITE = 1e30  # Envs often write float32's largest value to mean "no bound".
 
 
@@ -150,7 +156,7 @@ def image_axes(leaf: Space) -> tuple[int, int] | None:
     return None if squarest is None else (squarest, squarest + 1)
 
 
-def describe(space: Any, role: Literal["observation", "action"]) -> Space:
+def describe(space: Any, role: Literal["observation", "action"], path: Path = ()) -> Space:
     """Convert a Gymnasium space. Classes are matched by name, so old `gym`'s work too."""
     if isinstance(space, Space):
         return space
@@ -161,32 +167,45 @@ def describe(space: Any, role: Literal["observation", "action"]) -> Space:
         padded = getattr(space, "max_length", _USUAL_MAX_LENGTH), space.feature_space.low.size + 1
         return Space(kind, padded, "float32")
     if kind is None or kind == "Sequence":
-        hint = " Observations may also be a Sequence of a Box." if role == "observation" else ""
         raise UnsupportedSpace(
-            f"The {role} space {space!r} is not supported. Use Box, Discrete, MultiDiscrete "
-            f"or MultiBinary from gymnasium.spaces, alone or inside a Dict or Tuple.{hint}"
+            f"{_title(space, role, path)} is not supported. {advice(names[0], role)}"
         )
     if kind == "Dict" and role == "observation" and space.spaces:
-        return _describe_observation_keys(space)
+        return _describe_observation_keys(space, path)
     if kind in ("Dict", "Tuple"):
         items = space.spaces.items() if kind == "Dict" else enumerate(space.spaces)
-        described = Space(kind, children=tuple((k, describe(v, role)) for k, v in items))
+        described = Space(
+            kind, children=tuple((k, describe(v, role, (*path, k))) for k, v in items)
+        )
         is_empty = not described.children
     else:
         shape = tuple(int(n) for n in space.shape)
         described = Space(kind, shape, np.dtype(space.dtype).name, *_bounds(space, kind, role))
         is_empty = described.size == 0
     if is_empty:
-        raise InputError(f"The {role} space {space!r} is empty. Give it at least one element.")
+        raise InputError(f"{_title(space, role, path)} is empty. Give it at least one element.")
     return described
 
 
-def _describe_observation_keys(space: Any) -> Space:
+def advice(kind: str, role: str) -> str:
+    """What to use in place of an unsupported kind of space."""
+    if kind == "Sequence" and role == "observation":
+        return "Make it a Sequence of a Box, or pad it to a Box of a fixed size."
+    usual = "Use Box, Discrete, MultiDiscrete or MultiBinary, alone or inside a Dict or Tuple."
+    return _REPLACEMENTS.get(kind, usual)
+
+
+def _title(space: Any, role: str, path: Path) -> str:
+    place = "".join(f"[{key!r}]" for key in path)
+    return f"{role}_space{place}, which is {space!r},"
+
+
+def _describe_observation_keys(space: Any, path: Path) -> Space:
     """Unsupported keys are set aside. The agent's settings decide whether it can do without."""
     children, unread, errors = [], [], []
     for key, child in space.spaces.items():
         try:
-            children.append((key, described := describe(child, "observation")))
+            children.append((key, described := describe(child, "observation", (*path, key))))
             unread += [x._replace(key=f"{key}.{x.key}") for x in described.unread]
         except UnsupportedSpace as error:
             kinds = [cls.__name__ for cls in type(child).__mro__]

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import jinja2
 import numpy as np
@@ -17,6 +17,7 @@ GREY = "#a8adb3"
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 8, 38
 _LOG_SPAN = 1000  # Above this max/min ratio, use a log axis, so a diverged run flattens no other.
+_NUMBERS = int, float
 _LARGEST = 1e250  # So that the difference of any two values is finite.
 
 
@@ -41,7 +42,7 @@ class Mark(NamedTuple):
 
     x: float
     kind: str
-    """"fault", "edit" or "resume"."""
+    """"fault", "edit", "save", "stop" or "resume"."""
     text: str
 
 
@@ -81,20 +82,19 @@ def colour(rank: int) -> str:
     return COLOURS[rank] if rank < len(COLOURS) else GREY
 
 
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and abs(value) < _LARGEST
+def is_number(value: Any) -> TypeGuard[float]:
+    return isinstance(value, _NUMBERS) and abs(value) < _LARGEST
 
 
-def line_of(
-    runs: Iterable[Sequence[Mapping[str, Any]]], key: str, max_points: int = 200
-) -> Line | None:
-    """`key` against steps. Each point is over the runs that got that far."""
-    curves = []
-    for records in runs:
-        pairs = ((record.get("steps"), record.get(key)) for record in records)
-        if points := sorted(pair for pair in pairs if all(map(is_number, pair))):
-            curves.append(_downsampled(np.array(points, np.float64), max_points).T)
-    if not curves:
+def points_of(records: Iterable[Mapping[str, Any]], key: str) -> Array:
+    """[N, 2]: steps and the values of `key`, in order."""
+    pairs = ((record.get("steps"), record.get(key)) for record in records)
+    return np.array(sorted(x for x in pairs if all(map(is_number, x))), np.float64).reshape(-1, 2)
+
+
+def line_of(runs: Iterable[Array], max_points: int = 200) -> Line | None:
+    """From each run's points, [N, 2]. Each point of the line is over the runs that got that far."""
+    if not (curves := [_downsampled(points, max_points).T for points in runs if len(points)]):
         return None
     x = np.unique(np.concatenate([steps for steps, _ in curves]))
     x = x[np.linspace(0, len(x) - 1, min(len(x), max_points)).round().astype(int)]
@@ -159,4 +159,5 @@ def _downsampled(points: Array, max_points: int) -> Array:
     """[N, 2] -> [at most `max_points`, 2], by averaging neighbours."""
     if len(points) <= max_points:
         return points
-    return np.array([part.mean(axis=0) for part in np.array_split(points, max_points)])
+    edges = np.arange(max_points + 1) * len(points) // max_points
+    return np.asarray(np.add.reduceat(points, edges[:-1]) / np.diff(edges)[:, None])

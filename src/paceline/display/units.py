@@ -1,6 +1,8 @@
 """Formats durations, sizes and numbers for display."""
 
 import math
+import numbers
+from collections.abc import Mapping
 
 
 def duration(seconds: float) -> str:
@@ -21,9 +23,16 @@ def size(count: float) -> str:
 
 
 def number(value: float | None) -> str:
-    if value is None or math.isnan(value):
+    if not isinstance(value, numbers.Real) or math.isnan(value):
         return "-"
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+
+
+def scores(return_mean: float, by_policy: Mapping[str, float], success_rate: float | None) -> str:
+    """Several policies each show their own return. Their mean would blend predators and prey."""
+    each = " / ".join(f"{name} {number(score)}" for name, score in by_policy.items())
+    text = f"return {each if len(by_policy) > 1 else number(return_mean)}"
+    return text if success_rate is None else f"{text}, success {success_rate:.0%}"
 
 
 def short(value: float) -> str:

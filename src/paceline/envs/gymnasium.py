@@ -40,7 +40,7 @@ class GymEnv(Simulator):
         status = Status.after(terminated, truncated) if terminated or truncated else Status.MIDDLE
         if info:
             out.record(info)
-        out.add(BEHAVIOUR, 0, status, reward, obs, info.get("action_mask"))
+        out.add(BEHAVIOUR, 0, status, reward, obs, info.get("action_mask"), info=info)
         return status != Status.MIDDLE
 
     def plain_reset(self, seed: int | None, options: Any) -> tuple[Any, dict[str, Any]]:
@@ -83,6 +83,28 @@ def refuse_vector_env(env: Any) -> None:
             f"This is a vector env. Give {by_id or 'pl.Vectorized(make) or vector:module:make'}, "
             f"and set envs=N.{'' if by_id else ' make(num_envs) returns the vector env.'}"
         )
+
+
+def as_gymnasium_space(space: Any) -> Any:
+    """Gymnasium's own functions refuse the classes of old `gym`, though they hold the same."""
+    from gymnasium import spaces
+
+    if isinstance(space, spaces.Space):
+        return space
+    kinds = {cls.__name__ for cls in type(space).__mro__}
+    if "Dict" in kinds:
+        return spaces.Dict([(key, as_gymnasium_space(x)) for key, x in space.spaces.items()])
+    if "Tuple" in kinds:
+        return spaces.Tuple(map(as_gymnasium_space, space.spaces))
+    if "Discrete" in kinds:
+        return spaces.Discrete(space.n, start=getattr(space, "start", 0))
+    if "MultiDiscrete" in kinds:
+        return spaces.MultiDiscrete(space.nvec, space.dtype)
+    if "MultiBinary" in kinds:
+        return spaces.MultiBinary(space.n)
+    if "Box" in kinds:
+        return spaces.Box(space.low, space.high, space.shape, space.dtype)
+    raise InputError(f"Gymnasium has no counterpart of {space!r}. Use gymnasium.spaces for it.")
 
 
 def reset_env(env: Any, seed: int | None, options: Any) -> Any:

@@ -44,8 +44,12 @@ class StepWriter(Protocol):
         team: int = 0,
         group_reward: float = 0.0,
         state: Any = None,
+        info: Mapping[Any, Any] | None = None,
     ) -> None:
-        """Add a row (see `core.rows`) for an agent that needs an action or has just ended."""
+        """Add a row (see `core.rows`) for an agent that needs an action or has just ended.
+
+        The `info` of an episode's last row becomes `Episode.info`. That of any other is not read.
+        """
 
     def add_batch(
         self, behaviour: str, envs: Array, status: Any, reward: Any, obs: Any, mask: Any = None
@@ -56,6 +60,9 @@ class StepWriter(Protocol):
         `obs` is [N, ...], and `mask` is [N, choices]. Rows are kept in env order, so a second
         call can add the first rows of new episodes.
         """
+
+    def add_final_info(self, behaviour: str, env: int, info: Mapping[Any, Any]) -> None:
+        """`add`'s `info`, for an episode that `add_batch` ends in this step."""
 
     def record(self, info: Mapping[Any, Any], weight: int = 1) -> None:
         """Add the numbers in `info` to the run's metrics, each as the mean of `weight` steps."""
@@ -70,7 +77,7 @@ class NullWriter:
     def _drop(self, *values: Any, **more: Any) -> None:
         pass
 
-    add = add_batch = record = send_to_trainer = _drop
+    add = add_batch = add_final_info = record = send_to_trainer = _drop
 
 
 class Simulator(ABC):

@@ -102,7 +102,8 @@ class ZooEnv(Simulator):
         if info and isinstance(info, Mapping):
             mask = info.get("action_mask")
             out.record(info)
-        out.add(live.behaviour, live.slot, status, reward, obs, mask, max(1, live.team), live.team)
+        row = live.behaviour, live.slot, status, reward, obs, mask
+        out.add(*row, group=max(1, live.team), team=live.team, info=info)
 
     def _spaces(self, agent: Hashable) -> Spec:
         def space(kind: str) -> Any:

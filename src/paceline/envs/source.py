@@ -113,6 +113,9 @@ class EnvSource:
         """For an env that runs beside training's, and so must not take their ports or files."""
         return self
 
+    def require_unattended(self, is_alone: bool) -> None:
+        """For a sweep: refuse an env that a person must start, or that runs cannot share."""
+
     def with_wrappers(self, wrappers: tuple[Wrapper, ...]) -> Self:
         if wrappers and not self.target:
             raise InputError("wrappers apply to an env, and this run has none. Leave them out.")

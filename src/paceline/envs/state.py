@@ -42,6 +42,9 @@ class StateWrapper(SimulatorWrapper):
     def add_batch(self, *rows: Any, **more: Any) -> None:
         raise InputError("add_batch carries no state. Use add, or give critic_state keys.")
 
+    def add_final_info(self, behaviour: str, env: int, info: Mapping[Any, Any]) -> None:
+        self._out.add_final_info(behaviour, env, info)
+
     def record(self, info: Mapping[Any, Any], weight: int = 1) -> None:
         self._out.record(info, weight)
 

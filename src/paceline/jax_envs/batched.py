@@ -33,7 +33,15 @@ class Outcome(NamedTuple):
     reward: Any  # [envs]
     status: Any  # [envs]. LOST where the observation or the reward is not finite.
     info: dict[str, Any]
-    """The mean of each number over the envs."""
+    """Its single numbers, each [envs]. Nested keys are joined with "/"."""
+
+    def info_at(self, *index: int) -> dict[str, float]:
+        return {key: float(values[index]) for key, values in self.info.items()}
+
+    def info_sums(self) -> dict[str, tuple[float, float]]:
+        """For `MetricAccumulator.merge`. Like `info_at`, it is for NumPy arrays."""
+        known = {key: values[np.isfinite(values)] for key, values in self.info.items()}
+        return {key: (float(x.sum(dtype=np.float64)), x.size) for key, x in known.items() if x.size}
 
 
 class BatchedEnv:
@@ -83,8 +91,7 @@ class BatchedEnv:
         # A reset can cost as much as a step, and most rounds of a few envs need none.
         stepped = _as_types(stepped, jax.eval_shape(restarted, stepped))
         after = jax.lax.cond(has_ended.any(), restarted, lambda envs: envs, stepped)
-        means = {name: jnp.nanmean(values) for name, values in info.items()}
-        return after, Outcome(seen, reward, status.astype(jnp.uint8), means)
+        return after, Outcome(seen, reward, status.astype(jnp.uint8), info)
 
     def _reset_each(self, key: jax.Array) -> EnvStates:
         def reset_one(key: jax.Array) -> tuple[Any, Seen]:

@@ -38,11 +38,14 @@ class JaxSimulator(Simulator):
 
     def step(self, actions: Mapping[str, Any], out: StepWriter) -> bool:
         self._key, self._states, outcome = self._step(self._key, self._states, actions[BEHAVIOUR])
-        status, reward = np.asarray(outcome.status), np.asarray(outcome.reward)
-        self._add(out, np.arange(len(status)), status, reward, outcome.seen)
-        out.record({key: float(mean) for key, mean in outcome.info.items()}, len(status))
-        if len(ended := np.flatnonzero(status != Status.MIDDLE)):
+        outcome = jax.device_get(outcome)
+        self._add(out, np.arange(self._env.count), outcome.status, outcome.reward, outcome.seen)
+        for key, (total, count) in outcome.info_sums().items():
+            out.record({key: total / count}, int(count))
+        if len(ended := np.flatnonzero(outcome.status != Status.MIDDLE)):
             self._add(out, ended, Status.FIRST, 0.0, self._states.seen)
+        for env in ended.tolist():
+            out.add_final_info(BEHAVIOUR, env, outcome.info_at(env))
         return False
 
     def _add(self, out: StepWriter, envs: Array, status: Any, reward: Any, seen: Seen) -> None:

@@ -40,9 +40,11 @@ class RunFolder:
     status: Path = entry("status.json")
     log: Path = entry("output.log")
     identity: Path = entry("run.json")
+    sweep_index: Path = entry("sweep.json")
     checkpoints: Path = entry("checkpoints")
     edits: Path = entry("edits")
     pictures: Path = entry("pictures")
+    videos: Path = entry("videos")
     game_logs: Path = entry("run_logs")
 
     def __init__(self, path: StrPath) -> None:

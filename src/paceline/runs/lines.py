@@ -1,8 +1,9 @@
 """Appending to log files, and reading .jsonl files, where a kill may have cut a line short."""
 
+import contextlib
 import io
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,24 +44,20 @@ def _write(file: io.FileIO, data: bytes) -> None:
         raise
 
 
-def read_lines(
-    path: Path, last_bytes: int | None = None, on_damage: Callable[[int], None] | None = None
-) -> list[dict[str, Any]]:
-    """The whole records of a .jsonl file, or of its end. `on_damage` gets other lines' numbers."""
-    records = []
+def read_lines(path: Path, last_bytes: int | None = None) -> list[dict[str, Any]]:
+    """The whole records of a .jsonl file, or of its end."""
+    return list(each_record(path, last_bytes))
+
+
+def each_record(path: Path, last_bytes: int | None = None) -> Iterator[dict[str, Any]]:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(0 if last_bytes is None else max(0, path.stat().st_size - last_bytes))
+        yield from (record for line in file if (record := parse_record(line)) is not None)
+
+
+def parse_record(line: bytes) -> dict[str, Any] | None:
     try:
-        with path.open("rb") as file:
-            file.seek(0 if last_bytes is None else max(0, path.stat().st_size - last_bytes))
-            lines = file.readlines()
-    except FileNotFoundError:
-        return []
-    for number, line in enumerate(lines, 1):
-        try:
-            record = json.loads(line)
-        except ValueError:
-            record = None
-        if isinstance(record, dict):
-            records.append(record)
-        elif on_damage and line.strip() and line.endswith(b"\n"):  # The last may be on its way.
-            on_damage(number)
-    return records
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None

@@ -155,23 +155,5 @@ def rebuild(state: Archive, kind: type[Algorithm] | None, parts: Mapping[str, Pa
     agent.steps, agent.updates = saved["steps"], saved["updates"]
     agent.planned_steps, agent.steps_elsewhere = saved["planned_steps"], saved["steps_elsewhere"]
     agent.wrappers = tuple(map(Wrapper, saved.get("wrappers", ())))
+    agent.trained_on = str(saved.get("trained_on", ""))
     return agent
-
-
-def initialize(agent: Agent, state: Archive) -> None:
-    """Give a new agent a saved one's weights, if they would mean the same to it."""
-    saved, own = state.header["agent"], agent.algorithm.model_dump(mode="json")
-    spec = Spec.from_json(saved["spec"])
-
-    def misfit(key: str, theirs: object, ours: object) -> InputError:
-        difference = f"that agent's {key} is {theirs}, and this run's is {ours}."
-        return InputError(f"The saved weights do not fit: {difference} Use the same.")
-
-    if not agent.spec.has_spaces_of(spec):
-        raise misfit("env", spec, agent.spec)
-    if not agent.can_start_from(saved["algo"], state.arrays):
-        raise misfit("algo", saved["algo"], agent.algorithm.name)
-    for key in agent.algorithm.structural_keys:
-        if (theirs := saved["settings"].get(key, own.get(key))) != own.get(key):
-            raise misfit(key, theirs, own.get(key))
-    agent.start_from(state.arrays)

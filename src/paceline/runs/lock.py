@@ -88,7 +88,7 @@ def refuse_if_held(folder: Path) -> None:
         )
 
 
-def holder(folder: Path) -> str | None:
+def holder(folder: Path, may_wait: bool = True) -> str | None:
     """The process that holds the lock, as text, or None if no living one does."""
     try:
         path = _lock_files(folder)[-1]
@@ -101,7 +101,8 @@ def holder(folder: Path) -> str | None:
     if owner["host"] == _host():
         is_alive = _start_time(owner["pid"]) == owner.get("started")
     else:
-        is_alive = -2 < time.time() - beat < SILENT_SECONDS or _beats_again(path, beat)
+        is_recent = -2 < time.time() - beat < SILENT_SECONDS
+        is_alive = is_recent or (may_wait and _beats_again(path, beat))
     return f"process {owner['pid']} on {owner['host'].partition(' ')[0]}" if is_alive else None
 
 

@@ -1,12 +1,13 @@
 """The logger: it prints a run's messages, and passes everything to its sinks. Thread-safe."""
 
 import collections
+import dataclasses
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
-from paceline.core.events import Event
+from paceline.core.events import Event, Notify
 from paceline.core.rows import Array
 from paceline.display import console
 from paceline.runs.sinks import Record, Sink
@@ -26,12 +27,14 @@ class Logger:
         thread: WatchedThread | None = None,
         is_quiet: bool = True,
         steps: Callable[[], int] = lambda: 0,
+        on_event: Notify = lambda event: None,
     ) -> None:
         """Given a `thread`, sinks write on it, so that a slow disk never holds up training.
 
         `is_quiet` prints only warnings. `steps` gives the step count to record with an event.
         """
         self._sinks, self._thread, self._is_quiet, self._steps = sinks, thread, is_quiet, steps
+        self._on_event = on_event
         self._env_output = self._hidden_warnings = 0
         self._lock = threading.Lock()
         self._warned_at: collections.deque[float] = collections.deque(maxlen=_MAX_WARNINGS)
@@ -61,6 +64,7 @@ class Logger:
         record = {"time": now, "steps": self._steps(), "event": event.kind}
         record |= {"message": event.message, **event.facts, "stack": event.stack or None}
         self._send(lambda sink: sink.event(record))
+        self._on_event(dataclasses.replace(event, steps=event.facts.get("steps", self._steps())))
         if event.level == "info":
             self.info(event.message)
         elif event.level == "warning":
@@ -73,6 +77,9 @@ class Logger:
     def images(self, step: int, images: Mapping[str, Array]) -> None:
         if images:
             self._send(lambda sink: sink.images(step, images))
+
+    def video(self, step: int, suffix: str, data: bytes) -> None:
+        self._send(lambda sink: sink.video(step, suffix, data))
 
     def status(self, record: Record) -> None:
         self._send(lambda sink: sink.status(record))

@@ -42,7 +42,8 @@ def card(text: str, records: Records, share: float | None = None) -> str:
     """HTML. `share` is how much of the run is done, for a bar."""
     from paceline.display import chart
 
-    lines = enumerate((name, chart.line_of([records], key)) for key, name in _CURVES.items())
+    points = {name: chart.points_of(records, key) for key, name in _CURVES.items()}
+    lines = enumerate((name, chart.line_of([own])) for name, own in points.items())
     series = [chart.Series(name, line, rank) for rank, (name, line) in lines if line]
     values = {"text": text, "share": share, "legend": [(own.name, own.rank) for own in series]}
     drawn = chart.draw("Return", series, size=(560, 220)) if series else ""

@@ -16,7 +16,7 @@ from paceline.core.clock import per_second
 from paceline.core.events import Event
 from paceline.core.files import remove_unless_in_use
 from paceline.errors import InputError
-from paceline.runs import edits, lock
+from paceline.runs import commands, edits, lock
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import FORMAT_VERSION, HAND_WRITTEN, Claim, RunFolder, StrPath
 from paceline.runs.lines import read_lines
@@ -160,13 +160,17 @@ class _Writer:
 
     def _heartbeat(self) -> None:
         self._heartbeat_at = time.monotonic()
-        write_heartbeat(self._claim, self._logger, self._progress())
+        settings = self._agent.live_settings() if self._agent else {}
+        write_heartbeat(self._claim, self._logger, self._progress() | {"settings": settings})
         if (agent := self._agent) is not None:
+            if "save" in commands.take(self._folder):
+                self._logger.event(commands.saving(agent.steps))
+                self.save()
             self._note_edits()
-            for name, settings in self._requests.take(agent.check_edit).items():
-                agent.set(**settings)
+            for name, edit in self._requests.take(agent.check_edit).items():
+                agent.set(**edit)
                 self._applied_requests.append(name)
-                self._note_edits(settings, name)
+                self._note_edits(edit, name)
 
     def _note_edits(self, keys: Any = (), request: str = "") -> None:
         if self._agent is not None and self._edit_log is not None:

@@ -34,6 +34,9 @@ class Sink:
     def images(self, step: int, images: Mapping[str, Array]) -> None:
         """By name, [height, width, 3] uint8."""
 
+    def video(self, step: int, suffix: str, data: bytes) -> None:
+        """The contents of a file with this suffix."""
+
     def status(self, record: Record) -> None:
         """Once a second."""
 
@@ -98,5 +101,16 @@ class TensorBoard(Sink):
         return self._folder.root / self._events.name
 
 
+class Videos(Sink):
+    name = "the video"
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder = folder
+
+    def video(self, step: int, suffix: str, data: bytes) -> None:
+        self._folder.videos.mkdir(exist_ok=True)
+        write_even_if_open(self._folder.videos / f"step-{step:012}{suffix}", data, durable=False)
+
+
 def folder_sinks(folder: RunFolder | None) -> list[Sink]:
-    return [TextFiles(folder), TensorBoard(folder)] if folder else []
+    return [TextFiles(folder), TensorBoard(folder), Videos(folder)] if folder else []

@@ -37,17 +37,23 @@ def status(run: StrPath) -> dict[str, Any]:
     `status` is "running", "unresponsive" (alive, but its heartbeat has stopped), "died",
     "finished", "interrupted" or "failed". `processes` says what each part is doing.
     """
-    folder = RunFolder.existing(run)
-    holder = lock.holder(folder.root)
+    return read_status(RunFolder.existing(run))
+
+
+def read_status(folder: RunFolder, may_wait: bool = True) -> dict[str, Any]:
+    """If it `may_wait`, it watches an old heartbeat for a few seconds, in case a clock is wrong."""
+    holder = lock.holder(folder.root, may_wait)
     beat = folder.read_json(folder.status) or {}
     summary = None if holder else folder.read_json(folder.summary)
     age = max(0.0, time.time() - beat["time"]) if "time" in beat else None
     if holder:
-        is_silent = age is not None and age > lock.SILENT_SECONDS and lock.is_silent(folder.root)
+        is_old = age is not None and age > lock.SILENT_SECONDS
+        is_silent = is_old and (not may_wait or lock.is_silent(folder.root))
         state = "unresponsive" if is_silent else "running"
     else:
         state = summary["status"] if summary else "died"
     latest = beat | (summary or {})
+    returns = {name: x["return_mean"] for name, x in latest.get("policies", {}).items()}
     events = read_lines(folder.events, last_bytes=2**18)
     return {
         "version": FORMAT_VERSION,
@@ -58,6 +64,9 @@ def status(run: StrPath) -> dict[str, Any]:
         "heartbeat_age_s": age,
         "steps": latest.get("steps", 0),
         **{key: latest.get(key) for key in ("total_steps", "return_mean", "steps_per_second")},
+        "success_rate": latest.get("success_rate"),
+        "returns": beat.get("returns", {}) | returns,
+        "settings": beat.get("settings", {}),
         "seconds_left": beat.get("seconds_left") if holder else None,
         "restarts": latest.get("restarts", 0),
         "checkpoint_steps": max(Checkpoints(folder).steps(), default=None),
@@ -67,11 +76,12 @@ def status(run: StrPath) -> dict[str, Any]:
 
 
 def describe(state: dict[str, Any], with_stacks: bool) -> str:
-    lines = [_headline(state)]
+    lines = [headline(state)]
     total = f" of {state['total_steps']:,}" if state["total_steps"] else ""
     left = f", {units.duration(state['seconds_left'])} left" if state["seconds_left"] else ""
+    scores = units.scores(state["return_mean"], state["returns"], state["success_rate"])
     lines.append(
-        f"{state['steps']:,}{total} steps, return {units.number(state['return_mean'])}, "
+        f"{state['steps']:,}{total} steps, {scores}, "
         f"{units.number(state['steps_per_second'])} steps/s{left}, {state['restarts']} restarts"
     )
     if state["status"] in ("died", "interrupted", "failed"):
@@ -91,7 +101,7 @@ def describe(state: dict[str, Any], with_stacks: bool) -> str:
     return "\n".join(lines)
 
 
-def _headline(state: dict[str, Any]) -> str:
+def headline(state: dict[str, Any]) -> str:
     heartbeat = "It wrote no heartbeat."
     if (age := state["heartbeat_age_s"]) is not None:
         heartbeat = f"Last heartbeat: {units.duration(age)} ago."

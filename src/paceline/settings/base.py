@@ -6,9 +6,10 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from paceline.errors import InputError, nearest, suggestion
+from paceline.errors import InputError, nearest, similar, suggestion
 
 _SEARCH_WORDS = {"grid_search", "choice", "uniform", "loguniform", "randint"}
+_MOST_LISTED = 12
 _RUN_WIDE = {"steps", "seed", "envs", "workers", "pace"}
 
 # What other libraries call our settings, where the spelling alone would not lead here.
@@ -84,7 +85,7 @@ class Settings(BaseModel):
     def _refuse_changes(self, condition: str, *keys: str) -> None:
         """For settings that would have no effect, as things stand."""
         for key in keys:
-            default = type(self).model_fields[key].default
+            default = type(self).model_fields[key].get_default(call_default_factory=True)
             if getattr(self, key) not in (default, self.earlier_values.get(key, default)):
                 raise SettingError(f"{key} has no effect {condition}.", key)
 
@@ -98,7 +99,13 @@ def setting_meant(key: str, known: Collection[str]) -> str | None:
 
 def unknown_key(owner: str, key: str, known: Collection[str]) -> SettingError:
     match = setting_meant(key, known)
-    hint = f"Did you mean {match!r}?" if match else suggestion("", known)
+    if match:
+        hint = f"Did you mean {match!r}?"
+    elif len(known) <= _MOST_LISTED:
+        hint = suggestion("", known)
+    else:
+        near = f"The nearest are {', '.join(found)}. " if (found := similar(key, known)) else ""
+        hint = f"{near}docs/settings.md lists them all."
     if key in _RUN_WIDE and key not in known:
         match, hint = None, "Pass it to train."
     return UnknownSettingError(f"{owner} has no setting {key!r}. {hint}", key, match)

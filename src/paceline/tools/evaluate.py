@@ -1,7 +1,7 @@
 """`evaluate`: how well a trained agent plays."""
 
-import functools
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +9,14 @@ from typing import Any
 
 from paceline.actors.evaluator import Evaluation, EvaluationRequest, Evaluator
 from paceline.agents.agent import Agent, Algorithm
-from paceline.config import policies
+from paceline.config import evaluation, policies
 from paceline.config.run_config import mapping_rules_in
 from paceline.config.run_settings import RunSettings
 from paceline.core.rows import Segment
 from paceline.core.specs import Spec
 from paceline.display import console
 from paceline.envs.source import EnvSource
-from paceline.envs.wrappers.video import VideoWrapper
+from paceline.envs.wrappers.video import with_frames
 from paceline.errors import InputError
 from paceline.runs import loading
 from paceline.runs.folder import StrPath
@@ -48,7 +48,7 @@ def evaluate(
 
     Args:
         run: A run folder, an agent or its file, agents by policy, or what `train` returned.
-        env: As for `train`. A run folder knows its own.
+        env: As for `train`. By default, the run's `eval_env`, or else its own.
         seed: Episode i starts from `reset(seed=seed + i)`.
         checkpoint: "last", "best" or a step.
         sample: Draw actions as in training, rather than taking the likeliest.
@@ -63,7 +63,7 @@ def evaluate(
     setup = EvaluationSetup(run, env, checkpoint, algo, env_kwargs, wrappers)
     if video is None:
         return setup.play(request, env_params, workers, step_timeout)
-    from paceline.tools.video import writing
+    from paceline.runs.video import writing
 
     setup.render_frames()
     with writing(video) as writer:
@@ -81,25 +81,28 @@ class EvaluationSetup:
         algo: Any,
         env_kwargs: Mapping[str, Any] | None,
         wrappers: Any,
+        prefers_eval_env: bool = True,
     ) -> None:
         self.agents, config = _agents(run, checkpoint, algo)
-        if isinstance(run, Result) and env is None and (own := run._config.source).name:
-            env, env_kwargs = own.target, {**own.kwargs, **(env_kwargs or {})}
+        env_kwargs = dict(env_kwargs or {})
+        if env is None and isinstance(run, Result):
+            own = run._config.eval_source if prefers_eval_env else run._config.source
+            env, env_kwargs = own.target if own.name else None, {**own.kwargs, **env_kwargs}
+            config |= {"env": own.name, "env_kwargs": {}}
+        elif env is None and config and prefers_eval_env:
+            config |= evaluation.stored_env(config)
         if env is None and not config.get("env"):
-            fix = "Name one with --env, or env= in Python."
-            raise InputError(f"This agent does not know its env. {fix}")
+            env = _env_of(next(iter(self.agents.values())))
         if not config and len(self.agents) > 1:
             config = {"policies": policies.read_entries(dict.fromkeys(self.agents))}
-        source = _source(env, dict(env_kwargs or {}), config)
+        source = _source(env, env_kwargs, config)
         source = source.with_wrappers(_wrappers(wrappers, run, next(iter(self.agents.values()))))
         self._source = replace(source, mapping_rules=mapping_rules_in(config))
         self._config = config
 
     def render_frames(self) -> None:
         """Have the env send a `Frame` at each step."""
-        if refusal := self._source.capabilities.video_refusal:
-            raise InputError(refusal)
-        self._source = EnvSource(functools.partial(VideoWrapper, self._source))
+        self._source = with_frames(self._source)
 
     def play(
         self,
@@ -141,6 +144,18 @@ def _agents(run: Any, checkpoint: str | int, algo: Any) -> tuple[dict[str, Agent
             raise InputError("An agent has no checkpoints to choose from. Give its run folder.")
         return dict(run) if isinstance(run, Mapping) else {"agent": run}, {}
     return loading.load_named(run, checkpoint, algo)
+
+
+def _env_of(agent: Agent) -> str:
+    """An agent's file never chooses code to run, so only a plain id is taken from it."""
+    if re.fullmatch(r"[\w/-]+-v\d+", agent.trained_on):
+        return agent.trained_on
+    problem = "This agent does not know its env."
+    if agent.trained_on:
+        problem = (
+            f"This agent was trained on {agent.trained_on}, which it will not start by itself."
+        )
+    raise InputError(f"{problem} Name one with --env, or env= in Python.")
 
 
 def _wrappers(given: Any, run: Any, agent: Agent) -> tuple[Wrapper, ...]:

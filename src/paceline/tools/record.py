@@ -42,7 +42,9 @@ def record(
     """
     request = EvaluationRequest(episodes=episodes, seed=seed, max_steps=max_steps, sample=sample)
     native.require_unused(path := Path(out).expanduser(), force)
-    setup = EvaluationSetup(run, env, checkpoint, algo, env_kwargs, wrappers)
+    setup = EvaluationSetup(
+        run, env, checkpoint, algo, env_kwargs, wrappers, prefers_eval_env=False
+    )
     parts: list[Recording] = []
     wanted, size = loading.choose({name: name for name in setup.agents}, policy), 0
 

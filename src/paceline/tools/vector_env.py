@@ -146,13 +146,14 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         self.close()
 
     def _describe(self) -> None:
-        self.single_observation_space = self.call("observation_space")[0]
-        self.single_action_space = self.call("action_space")[0]
+        spaces = self._by_name([Command("spaces")] * self.num_envs)[0]
+        self.single_observation_space, self.single_action_space = spaces
         self.observation_space = utils.batch_space(self.single_observation_space, self.num_envs)
         self.action_space = utils.batch_space(self.single_action_space, self.num_envs)
         self.metadata = {}
         with contextlib.suppress(InputError):  # Only a subclass of gymnasium.Env is sure of these.
-            self.metadata, self.render_mode = self.call("metadata")[0], self.call("render_mode")[0]
+            self.metadata = dict(self.call("metadata")[0])
+            self.render_mode = self.call("render_mode")[0]
         self.metadata["autoreset_mode"] = AutoresetMode.NEXT_STEP
 
     def _by_name(self, commands: list[Command]) -> tuple[Any, ...]:
@@ -175,7 +176,7 @@ class VectorEnv(gymnasium.vector.VectorEnv[Any, Any, Any]):
         except (InputError, RunError):
             self._finalizer()
             raise
-        if lost and commands[0].verb in ("call", "set"):
+        if lost and commands[0].verb in ("call", "set", "spaces"):
             raise RunError(f"{self._restarted[lost[0]][0]}. That env has been replaced.")
         return answers
 

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
+from paceline.actors.collector import RolloutBatch
 from paceline.actors.episodes import Episode, EpisodeTracker
 from paceline.core.archive import Archive
-from paceline.core.rows import Segment
 
 
 class Counters:
@@ -37,11 +37,11 @@ class Counters:
     def seconds(self) -> float:
         return self._earlier["seconds"] + time.monotonic() - self._began
 
-    def add(self, segments: Mapping[str, Segment], steps: Mapping[str, int]) -> list[Episode]:
+    def add(self, batch: RolloutBatch, steps: Mapping[str, int]) -> list[Episode]:
         """`steps` has each learning policy's new count. Returns their episodes that ended."""
         ended = []
-        for name, segment in segments.items():
-            own = self.policy_episodes[name].add(segment.rows, self.steps, name)
+        for name, (rows, _) in batch.segments.items():
+            own = self.policy_episodes[name].add(rows, self.steps, name, batch.infos_by_row(name))
             if name in steps:
                 ended += own
                 self.policy_steps = self.policy_steps | {name: steps[name]}
@@ -51,8 +51,7 @@ class Counters:
     def policy_metrics(self, names: Collection[str]) -> dict[str, dict[str, float]]:
         episodes = {name: self.policy_episodes.get(name) or EpisodeTracker() for name in names}
         return {
-            name: {"steps": self.policy_steps.get(name, 0), "episodes": own.count}
-            | {"return_mean": own.return_mean, "length_mean": own.length_mean}
+            name: {"steps": self.policy_steps.get(name, 0), "episodes": own.count} | own.means
             for name, own in episodes.items()
         }
 

@@ -12,6 +12,7 @@ from paceline.core.archive import Archive
 from paceline.core.specs import Spec
 from paceline.errors import InputError, suggestion
 from paceline.runs import edits, loading
+from paceline.runs.initializing import initialize
 
 _ITERATIONS_PER_SEGMENT, _SHORTEST_ITERATION = 8, 32
 
@@ -28,9 +29,11 @@ class PolicyMap:
         """The run's steps. Policies that have their own steps may overshoot it a little."""
         self.limits = {name: n for name in self.learning if (n := config.own_steps(name))}
         """For the policies that learn for a number of their own steps, as their schedules do."""
+        env, arguments = config.source.name, ", ".join(map(str, config.source.kwargs))
+        trained_on = f"{env} with the arguments {arguments}" if arguments else env
         for name, agent in agents.items():
             agent.planned_steps = self.limits.get(name, config.settings.steps)
-            agent.wrappers = config.settings.wrappers
+            agent.wrappers, agent.trained_on = config.settings.wrappers, trained_on
 
     @classmethod
     def new(cls, config: RunConfig, specs: Mapping[str, Spec], warn: Callable[[str], None]) -> Self:
@@ -77,6 +80,14 @@ class PolicyMap:
     def key(self, policy: str, metric: str) -> str:
         return metric if len(self.agents) == 1 else f"{policy}/{metric}"
 
+    def live_settings(self) -> dict[str, float]:
+        """By the keys that an edit would use."""
+        return {
+            key if len(self.agents) == 1 else f"{name}.{key}": value
+            for name, agent in self.learning.items()
+            for key, value in agent.live_settings().items()
+        }
+
     def check_edit(self, settings: Mapping[str, Any]) -> None:
         for name, own in self.route(settings).items():
             self.agents[name].check_edit(own)
@@ -120,7 +131,7 @@ def _new_agent(
         saved = loading.choose(found, wanted or name, or_only=not wanted, key="from_policy")
     if not policy.role.frozen:
         agent = policy.algorithm.new_agent(spec, seed, warn)
-        loading.initialize(agent, saved)
+        initialize(agent, saved, config.settings.initialize_partly, warn)
         return agent
     agent = _rebuild(config, name, saved)
     match_agents({name: agent}, {name: spec})

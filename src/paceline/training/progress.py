@@ -72,10 +72,14 @@ class ProgressDisplay:
     def status_fields(self) -> dict[str, Any]:
         (then, steps_then), (now, steps) = self._samples[0], self._samples[-1]
         rate = per_second(steps - steps_then, now - then) if steps > steps_then else None
+        by_policy = self._run.counters.policy_metrics(self._parts.policy_map.agents)
         return {
             "steps": steps,
             "total_steps": self._length,
             "return_mean": self._run.counters.episodes.return_mean,
+            "success_rate": self._run.counters.episodes.success_rate,
+            "returns": {name: own["return_mean"] for name, own in by_policy.items()},
+            "settings": self._parts.policy_map.live_settings(),
             "steps_per_second": rate,
             "seconds_left": self._seconds_left(steps, rate),
         }
@@ -172,6 +176,8 @@ class ProgressDisplay:
         total, left = status["total_steps"], status["seconds_left"]
         line = f"{status['steps']:,}" + (f"/{total:,}" if total else "")
         if self._has_envs:
-            line += f"  return {units.number(status['return_mean'])}"
+            line += "  " + units.scores(
+                status["return_mean"], status["returns"], status["success_rate"]
+            )
         line += f"  {units.number(status['steps_per_second'])} steps/s"
         return line + ("" if left is None else f"  {units.duration(left)} left")

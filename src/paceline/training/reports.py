@@ -8,6 +8,7 @@ import queue
 import threading
 from dataclasses import dataclass
 
+from paceline.actors.evaluator import Evaluation
 from paceline.core.archive import Archive
 from paceline.supervision.control import POLL_SECONDS
 
@@ -24,7 +25,12 @@ class Report:
     """Of the last 100 training episodes. NaN before the first has ended."""
     seconds: float
     metrics: dict[str, float]
-    """Everything that goes into metrics.jsonl, such as losses. Means since the last report."""
+    """Everything that goes into metrics.jsonl, such as losses. Means since the last report.
+
+    If the report has `evaluations`, this also has the last one's scores, and its "eval/steps".
+    """
+    evaluations: tuple[Evaluation, ...] = ()
+    """Those that no earlier report had."""
 
 
 class ReportQueue:
@@ -32,6 +38,8 @@ class ReportQueue:
         self.made = 0
         """How many reports the learner has made, whether or not callbacks still hold them."""
         self.acknowledgements = 0
+        self.has_reader = True
+        """False if the caller only waits for the run's end."""
         self.caller: int | None = None
         """The id of the thread that loops over the reports."""
         self.received_state: Archive | None = None

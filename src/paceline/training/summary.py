@@ -47,6 +47,7 @@ def summarize(
         "updates": policy_map.updates if policy_map else 0,
         "episodes": counters.episodes.count,
         "return_mean": None if math.isnan(mean) else mean,
+        "success_rate": counters.episodes.success_rate,
         "steps_per_second": per_second(counters.steps, totals["seconds"]),
         **totals,
         "weights_sha256": policy_map.weights_sha256() if policy_map else None,
@@ -58,7 +59,8 @@ def summarize(
 def summary_line(summary: dict[str, Any], can_resume: bool) -> str:
     parts = [f"{summary['steps']:,} steps in {units.duration(summary['seconds'])}"]
     if summary["episodes"]:
-        parts.append(f"return {units.number(summary['return_mean'])}")
+        own = {name: policy["return_mean"] for name, policy in summary["policies"].items()}
+        parts.append(units.scores(summary["return_mean"], own, summary.get("success_rate")))
     parts.append(f"{units.number(summary['steps_per_second'])} steps/s")
     if summary["restarts"]:
         parts.append(f"{summary['restarts']:,} env restarts")

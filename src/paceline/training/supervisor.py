@@ -6,6 +6,7 @@ it. So whichever thread gets stuck, one is left to save the run and say why.
 
 import contextlib
 import dataclasses
+import functools
 import math
 import threading
 import time
@@ -22,7 +23,7 @@ from paceline.display import console
 from paceline.errors import DivergedError, InputError, RunError
 from paceline.nets import runtime
 from paceline.replay.buffer import Buffer
-from paceline.runs import notebook, status
+from paceline.runs import commands, notebook, status
 from paceline.runs.edits import EditRequests
 from paceline.runs.folder import Claim
 from paceline.runs.logger import Logger
@@ -35,6 +36,7 @@ from paceline.training.build import Components, Restored, RunContext, build, res
 from paceline.training.counters import Counters
 from paceline.training.hooks.callbacks import Callbacks
 from paceline.training.hooks.checkpoint import CheckpointHook
+from paceline.training.hooks.counting import CountingHook
 from paceline.training.hooks.edits import Edit, EditHook, PendingEdits
 from paceline.training.hooks.evaluation import EvaluationHook
 from paceline.training.hooks.metrics import MetricsHook
@@ -45,6 +47,7 @@ from paceline.training.policy_map import PolicyMap
 from paceline.training.progress import ProgressDisplay, log_start
 from paceline.training.reports import ReportQueue
 from paceline.training.summary import summarize, summary_line
+from paceline.training.tracking import Trackers
 from paceline.workers import stacks
 from paceline.workers.faults import Supervision
 
@@ -75,15 +78,20 @@ class Supervisor:
         self.training: Training | None = None
         self._evaluations: EvaluationHook | None = None
 
+        if folder is not None:
+            commands.take(folder)  # They were meant for an earlier trainer.
         allocator.keep_freed_memory()
         threads = Threads._make(WatchedThread(name, control.fail) for name in Threads._fields)
         self._threads = threads
-        sinks = *folder_sinks(folder), self.curve
-        self._logger = logger = Logger(sinks, threads.logger, is_quiet, lambda: self.steps)
+        self._trackers = Trackers(settings.track, lambda event: self.context.logger.event(event))
+        sinks = *folder_sinks(folder), self.curve, *self._trackers.sinks
+        self._callbacks = Callbacks(threads.callbacks, control, self.reports, self.edits)
+        logger = Logger(sinks, threads.logger, is_quiet, lambda: self.steps, self._callbacks.event)
+        self._logger = logger
         supervision = Supervision(settings.limits, logger.event, logger.env_output, control.halt)
         self._evaluation_halt = threading.Event()  # Evaluation goes on for a while after a stop.
         for_evaluation = dataclasses.replace(supervision, halt=self._evaluation_halt)
-        self._evaluator = Evaluator(config.source, settings, threads.evaluator, for_evaluation)
+        self._evaluator = Evaluator(config.eval_source, settings, threads.evaluator, for_evaluation)
         envs = collector_factory(
             config, supervision, threads.acting, lambda: control.result(self._evaluator.describe())
         )
@@ -99,7 +107,6 @@ class Supervisor:
         )
         keep = settings.keep_checkpoints
         self._saver = Saver(folder, keep, threads.saver, logger.event) if folder else None
-        self._callbacks = Callbacks(threads.callbacks, self.control, self.reports, self.edits)
         self._claim, self._is_quiet, self._earlier_summary = claim, is_quiet, dict[str, Any]()
         self._requests: EditRequests | None = None
         self._monitor = Monitor(self.context, threads, self.reports, self._beat)
@@ -122,6 +129,7 @@ class Supervisor:
         threads = self._threads
         try:
             self._run_on(threads.acting, "setting up", self._set_up)
+            self._monitor.is_starting = False
             if (training := self.training) is not None and not self.control.halt.is_set():
                 shown = self.context, training.parts, lambda: self.steps, self.curve, self._is_quiet
                 self._monitor.progress = ProgressDisplay(*shown, self._monitor.ends_at)
@@ -133,6 +141,7 @@ class Supervisor:
             self.control.fail(error)
         finally:
             self._evaluation_halt.set()
+            self._trackers.close()
             self._run_on(threads.logger, "releasing the folder", self._release_folder, math.inf)
             for thread in threads:
                 thread.close()
@@ -164,14 +173,19 @@ class Supervisor:
             self._logger.begin(run.counters.steps)
             self._evaluation_hook(restored.policy_map, restored)  # It makes those still owed.
             return
-        self._call_back(lambda: self._callbacks.load(run.config.settings.callbacks))
+        call_back = functools.partial(self._wait_for, self._threads.callbacks, "loading callbacks")
+        call_back(lambda: self._callbacks.load(run.config.settings.callbacks))
         parts = build(run, restored, lambda agents: setattr(self, "policy_map", agents))
+        if run.config.own_eval_source or run.config.settings.eval_video:  # Now, not hours from now.
+            check = functools.partial(self._evaluator.check, parts.policy_map.agents)
+            self._wait_for(self._threads.evaluator, "starting the evaluation env", check)
         if folder is not None:
             folder.write_config(run.config.to_config())
             remove_unless_in_use(folder.summary)
             self._requests = EditRequests(folder, run.counters.applied_requests, self._logger.event)
             self._take_requests()
-        self._call_back(lambda: self._callbacks.start(run, parts.policy_map))
+        call_back(lambda: self._callbacks.start(run, parts.policy_map))
+        self._trackers.open(run)
         self._logger.begin(run.counters.steps)
         log_start(run, self._claim.moved_aside if self._claim else None)
         self.training = self._assemble(parts, self._evaluation_hook(parts.policy_map, restored))
@@ -200,16 +214,17 @@ class Supervisor:
     def _assemble(self, parts: Components, evaluations: EvaluationHook) -> Training:
         run, saver = self.context, self._saver
         edits = EditHook(run, parts.policy_map, self.edits)
-        metrics = MetricsHook(run, parts, self._callbacks, saver)
+        counting = CountingHook(run.counters, self._callbacks, parts.scheduler)
+        metrics = MetricsHook(run, parts, evaluations, self._callbacks, saver)
         checkpoints = CheckpointHook(run, parts, evaluations, saver) if saver else None
-        hooks = edits, metrics, evaluations, checkpoints
+        hooks = edits, counting, evaluations, metrics, checkpoints
         learner = Learner(run, parts, [hook for hook in hooks if hook is not None])
         loop = Loop(run, parts, learner, self.reports, parts.policy_map.steps_left)
         return Training(parts, edits, checkpoints, learner, loop)
 
-    def _call_back(self, job: Callable[[], None]) -> None:
-        self._threads.acting.begin("waiting for a callback", is_timed=False)
-        self.control.result(self._threads.callbacks.submit("loading callbacks", job))
+    def _wait_for(self, thread: WatchedThread, label: str, job: Callable[[], None]) -> None:
+        self._threads.acting.begin(label, is_timed=False)
+        self.control.result(thread.submit(label, job))
         self._threads.acting.begin("setting up")
 
     # Shutting down
@@ -236,6 +251,8 @@ class Supervisor:
         self._wait(threads.callbacks, threads.callbacks.drained())
         self._write_summary()
         self._wait(threads.callbacks, self._callbacks.end(self.summary), _ON_END_GRACE)
+        self._wait(threads.logger, threads.logger.drained())
+        self._trackers.finish(self.context, self.summary, self.policy_map, self._monitor)
 
     def _save_last(self, training: Training) -> None:
         learner, checkpoints = training.learner, training.checkpoints
@@ -282,6 +299,8 @@ class Supervisor:
         self._wait(thread, thread.drained())
         if hook is not None and hook.waiting and self._claim is not None:
             self._logger.info("Some evaluations were not finished. A resume makes them.")
+        if hook is not None:
+            self._callbacks.evaluations(hook.take_made())
 
     def _close_envs(self) -> None:
         self._threads.closer.begin("closing the envs", is_timed=False)
@@ -349,6 +368,11 @@ class Supervisor:
         status.write_heartbeat(self._claim, self._logger, fields)
         if self.is_ready.is_set():
             self._take_requests()
+        asked = commands.take(self._claim.folder)
+        if "stop" in asked:
+            self.control.stop(commands.STOP_REASON)
+        if "save" in asked and self.training is not None and self.training.checkpoints is not None:
+            self.training.checkpoints.is_requested = True
 
     def _take_requests(self) -> None:
         """Look for edits from `paceline set`."""

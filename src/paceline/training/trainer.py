@@ -12,7 +12,7 @@ from typing import Any, Self
 from paceline.agents.agent import Agent
 from paceline.config.resolving import resolve
 from paceline.config.run_config import Algo, RunConfig
-from paceline.errors import InputError, RunError
+from paceline.errors import InputError, RunError, require_extra
 from paceline.runs import notebook
 from paceline.runs.folder import Claim, RunFolder, StrPath
 from paceline.settings.base import SettingError
@@ -89,6 +89,7 @@ class Trainer:
             if not (stored and folder and folder.is_unstarted()):
                 raise
             resolved = resolve(env, algo, settings, config)  # The user has corrected the command.
+        _require_outputs(resolved, has_folder=folder is not None)
         self._folder, self._config = folder, resolved
         claim = Claim(folder, resume, force) if folder else None
         self._run = Supervisor(resolved, claim, is_quiet=not progress)
@@ -208,10 +209,27 @@ class Trainer:
 def train(env: Any = None, algo: Algo = None, **options: Any) -> Result:
     """Train to the end. The arguments are `Trainer`'s."""
     with Trainer(env, algo, **options) as trainer:
-        for _ in trainer:
-            pass
+        run_to_end(trainer)
     returns = trainer._run.curve.records
     return Result(trainer.agents, trainer.summary, trainer.out, trainer._config, returns)
+
+
+def run_to_end(trainer: Trainer) -> None:
+    """Nobody reads its reports, so they need not wait for evaluations."""
+    trainer._run.reports.has_reader = False
+    for _ in trainer:
+        pass
+
+
+def _require_outputs(config: RunConfig, has_folder: bool) -> None:
+    for tracker in config.settings.track:
+        require_extra(tracker, tracker)
+    if kind := config.settings.eval_video:
+        from paceline.runs.video import require_encoder
+
+        require_encoder(f".{kind}")
+        if not has_folder:
+            raise SettingError("eval_video writes into the run folder. Give out.", "eval_video")
 
 
 def _abandon(run: Supervisor) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from paceline.core.infos import Ending, Info
 from paceline.core.rows import Records
 from paceline.envs.global_random import GlobalRandom, fixed_state
 from paceline.envs.interface import Simulator, StartInfo
@@ -34,6 +35,7 @@ class Reply(NamedTuple):
     counts: dict[str, int]
     """How many rows of each behaviour are in shared memory."""
     info: dict[str, tuple[float, float]]
+    final_infos: dict[Ending, Info]
     messages: list[Message]
     resets: int
     faults: list[Fault]
@@ -104,11 +106,11 @@ class EnvServer:
         else:
             self._step({k: np.frombuffer(x, self._specs[k].action_dtype) for k, x in data.items()})
         if self._description is None:
-            return {}, {}, [], 0, self._faults, None
+            return {}, {}, {}, [], 0, self._faults, None
         if rounds:
             self._roll_out(pickle.loads(rollout), rounds)
         out, description = self._out, None if was_described else self._description
-        written = out.counts, out.info.take(), out.take_messages()
+        written = out.counts, out.info.take(), out.take_final_infos(), out.take_messages()
         out.clear()
         return *written, self._resets, self._faults, description
 

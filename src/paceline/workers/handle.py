@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from paceline.core import seeds
+from paceline.core.infos import Ending, Info, shift_rounds
 from paceline.core.metrics import MetricAccumulator
 from paceline.core.rows import Records
 from paceline.errors import EnvQuit, InputError, RunError, describe_exit
@@ -40,6 +41,8 @@ class PoolState:
     launch: Callable[[range], Runner]
     selector: selectors.BaseSelector = field(default_factory=selectors.DefaultSelector)
     info: MetricAccumulator = field(default_factory=MetricAccumulator)
+    final_infos: dict[Ending, Info] = field(default_factory=dict)
+    """Of the rows that have been taken. Rounds count back from 0, the last that was asked for."""
     description: EnvDescription | None = None
     restarts: int = 0
     resets: int = 0
@@ -61,6 +64,7 @@ class WorkerHandle:
         self._rows: dict[str, Records] = {}  # In shared memory.
         self._rollout_buffer: RolloutBuffer | None = None
         self._received: dict[str, list[bytes]] = {}  # Rows that the pool has yet to take.
+        self._final_infos: dict[Ending, Info] = {}  # Of those rows.
         self._awaits_reply = self._has_stepped = False
         self.longest_wait = 0.0
         self.rounds_left = 0
@@ -85,6 +89,8 @@ class WorkerHandle:
 
     def take_rows(self) -> dict[str, list[bytes]]:
         rows, self._received = self._received, {}
+        self._pool.final_infos |= self._final_infos
+        self._final_infos.clear()
         return rows
 
     def step(
@@ -202,6 +208,8 @@ class WorkerHandle:
             self._received.setdefault(behaviour, []).append(self._rows[behaviour][:count].tobytes())
         if reply.info:
             pool.info.merge(reply.info)
+        if reply.final_infos:
+            self._final_infos |= shift_rounds(reply.final_infos, -self.rounds_left)
         pool.resets += reply.resets
         pool.messages += reply.messages
         for fault in reply.faults:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from paceline.core.clock import AwakeClock
+from paceline.core.infos import Ending, Info, shift_rounds
 from paceline.core.rows import Records, needs_action
 from paceline.envs.source import EnvSource
 from paceline.worker_rollouts.actor import RolloutChunk, RolloutRequest
@@ -162,6 +163,11 @@ class Pool:
         """Those sent since the previous call, in env order."""
         messages, self.state.messages = self.state.messages, []
         return in_env_order(messages)
+
+    def take_final_infos(self, last_round: int) -> dict[Ending, Info]:
+        """Of the episodes that have ended since the previous call. Call it after each `receive`."""
+        infos, self.state.final_infos = self.state.final_infos, {}
+        return infos and shift_rounds(infos, last_round)
 
     def take_answers(self) -> dict[int, Any]:
         """By instance, the last message that each has sent since the previous call, unpickled."""

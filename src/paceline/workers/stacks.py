@@ -62,11 +62,16 @@ def users_frame(stack: Stack) -> StackFrame | None:
 
 
 def render(stack: Stack) -> str:
-    """As in a traceback, without the frames through which Paceline reached the user's code."""
-    if (users := users_frame(stack)) is not None:
-        own = [at for at, frame in enumerate(stack[: stack.index(users)]) if _is_own(frame)]
-        stack = stack[own[-1] + 1 :] if own else stack
-    return "".join(traceback.format_list([(*frame, None) for frame in stack])).rstrip()
+    """As in a traceback."""
+    return "".join(traceback.format_list([(*x, None) for x in from_users_code(stack)])).rstrip()
+
+
+def from_users_code(stack: Stack) -> Stack:
+    """Without the frames through which Paceline reached the user's code."""
+    if (users := users_frame(stack)) is None:
+        return stack
+    own = [at for at, frame in enumerate(stack[: stack.index(users)]) if _is_own(frame)]
+    return stack[own[-1] + 1 :] if own else stack
 
 
 def _is_own(frame: StackFrame) -> bool:

@@ -12,6 +12,7 @@ import cloudpickle
 import numpy as np
 
 from paceline.core.codecs import ActionCodec, ObservationCodec
+from paceline.core.infos import Ending, Info, plain, shift_rounds
 from paceline.core.metrics import MAX_KEYS, MetricAccumulator
 from paceline.core.rows import Array, Records, Status, needs_action, settle_masks
 from paceline.core.spaces import Space
@@ -123,6 +124,8 @@ class SharedStepWriter:
         self.info = MetricAccumulator()
         self._messages: dict[int, bytes] = {}  # This round's, by instance.
         self._earlier_messages: list[Message] = []
+        self._final_infos: dict[Ending, Info] = {}
+        self._round = 0
         self._specs, self._envs, self._size = specs, envs, size
         self._batch_starts: dict[tuple[str, int], int] = {}  # Where an instance's rows begin.
         self._rows = map_rows(file, specs, len(envs))
@@ -141,6 +144,7 @@ class SharedStepWriter:
         team: int = 0,
         group_reward: float = 0.0,
         state: Any = None,
+        info: Mapping[Any, Any] | None = None,
     ) -> None:
         codec, at, env = self._codecs[behaviour], self.counts[behaviour], self.instance
         arrays = codec.encode(obs)
@@ -156,6 +160,8 @@ class SharedStepWriter:
         if status <= Status.MIDDLE:
             waiting = self.waiting[behaviour]
             waiting[env] = waiting.get(env, 0) + 1
+        elif isinstance(info, Mapping) and info:
+            self._final_infos[Ending(behaviour, self._round, env, int(agent))] = plain(info)
 
     def add_batch(
         self, behaviour: str, envs: Array, status: Any, reward: Any, obs: Any, mask: Any = None
@@ -182,6 +188,14 @@ class SharedStepWriter:
         own = self._rows[behaviour][self._batch_starts.setdefault((behaviour, first), at) : stop]
         if (own["env"][1:] < own["env"][:-1]).any():
             own[:] = own.take(np.argsort(own["env"], kind="stable"))
+
+    def add_final_info(self, behaviour: str, env: int, info: Mapping[Any, Any]) -> None:
+        self._final_infos[Ending(behaviour, self._round, self.instance + env, 0)] = plain(info)
+
+    def take_final_infos(self) -> dict[Ending, Info]:
+        """Those of every round since the last call. Rounds count back from 0, the latest."""
+        infos, self._final_infos = self._final_infos, {}
+        return infos and shift_rounds(infos, -self._round)
 
     def record(
         self, info: Mapping[Any, Any], weight: int = 1, prefix: str = "", depth: int = _INFO_DEPTH
@@ -210,6 +224,7 @@ class SharedStepWriter:
     def clear(self) -> None:
         """Begin another round."""
         self.counts, self._batch_starts = dict.fromkeys(self.counts, 0), {}
+        self._round += 1
         if self._messages:
             self._earlier_messages += self._messages.items()
             self._messages = {}

@@ -67,7 +67,8 @@ class RemoteCollector:
         steps = {name: sum(batch.steps[name] for batch in batches) for name in self._specs}
         matches = [match for batch in batches for match in batch.matches]
         messages = in_env_order(x for batch in batches for x in batch.messages)
-        return RolloutBatch(segments, steps, info.take(), matches, messages=messages)
+        infos = {ending: x for batch in batches for ending, x in batch.final_infos.items()}
+        return RolloutBatch(segments, steps, info.take(), matches, 0, messages, infos)
 
     def _lost_batch(self, share: range) -> RolloutBatch:
         segments = {}

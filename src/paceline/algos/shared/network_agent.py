@@ -133,6 +133,14 @@ class NetworkAgent(Agent, Generic[Weights]):
         """`CompiledPolicy.distribution`, for a list of the env's own observations."""
         return self.compiled_policy().distribution(*self._inputs(obs, [None] * len(obs), states))
 
+    def probabilities(self, obs: Any, state: Any = None, mask: Any = None) -> Array:
+        """The policy's probability of each discrete choice, with several branches side by side."""
+        if not self.spec.branches:
+            raise InputError(f"probabilities is for discrete actions, and not {self.spec.actions}.")
+        states = None if state is None else np.asarray(state)[None]
+        columns = self.compiled_policy().distribution(*self._inputs([obs], [mask], states))[0]
+        return np.asarray(np.exp(columns[-sum(self.spec.branches) :]))
+
     def encoder_module(self) -> Any:
         """A copy of your own `encoder`, with the weights that it has learned."""
         return self._custom_encoder().module()

@@ -1,8 +1,11 @@
 """Temporal-difference learning: n-step batches from replay, and a target network's settings."""
 
 import math
+from abc import abstractmethod
 from typing import Annotated, Any, NamedTuple, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 from pydantic import Field, model_validator
 
@@ -12,8 +15,10 @@ from paceline.algos.shared.replay_agent import ReplayAgent
 from paceline.algos.shared.returns import n_step_returns
 from paceline.algos.shared.settings import ValueAlgorithm
 from paceline.algos.shared.value_agent import ValueAgent
+from paceline.core.codecs import ActionCodec
 from paceline.core.rows import Array, Observations
 from paceline.core.specs import Spec
+from paceline.errors import InputError
 from paceline.replay import hindsight
 from paceline.replay.buffer import Buffer
 from paceline.replay.links import NO_ROW
@@ -167,3 +172,25 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
         n_step = reward.reshape(*shape, -1), discount.reshape(*shape, -1)
         batch = StepBatch.of(steps, restarts.reshape(shape))
         return ids, TDBatch(batch, *n_step, steps.next_obs, steps.next_mask)
+
+    def q_values(self, obs: Any, state: Any = None, mask: Any = None) -> Array:
+        """`q_value` for each choice of a Discrete space. It is -inf where `mask` forbids one."""
+        if self.spec.continuous or len(self.spec.branches) != 1:
+            raise InputError(
+                f"{self.spec.actions} has no list of choices. Use q_value(obs, action)."
+            )
+        (x, masks), count = self._encode(obs, state, mask), self.spec.branches[0]
+        choices, nothing = np.arange(count)[:, None], np.zeros((count, 0), np.float32)
+        values = self._action_values(jnp.repeat(x, count, axis=0), nothing, choices)
+        return np.where(masks[0], self._in_envs_units(np.asarray(values)[:, 0]), -np.inf)
+
+    def q_value(self, obs: Any, action: Any, state: Any = None) -> float:
+        """The discounted return that the agent expects from `action`, in the env's own units."""
+        x, masks = self._encode(obs, state, None)
+        continuous, discrete = ActionCodec.of(self.spec).encode(action, np.ones_like(masks[0]))
+        values = self._action_values(x, continuous[None].astype(np.float32), discrete[None])
+        return float(self._in_envs_units(np.asarray(values)[0, 0]))
+
+    @abstractmethod
+    def _action_values(self, x: jax.Array, continuous: Array, discrete: Array) -> jax.Array:
+        """[N, streams], like `_values`."""

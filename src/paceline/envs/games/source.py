@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Self
 
 from paceline.envs.games.settings import GameSettings
 from paceline.envs.source import EnvSource
+from paceline.errors import InputError
 
 
 class GameSource(EnvSource):
@@ -43,6 +44,15 @@ class GameSource(EnvSource):
         if self.settings.path is not None:
             return ""
         return "The Editor is a single env. Use a build for more, or for evaluation."
+
+    def require_unattended(self, is_alone: bool) -> None:
+        if self.settings.path is None:
+            raise InputError("A sweep cannot press Play in the Editor. Give the path of a build.")
+        for key in () if is_alone else self.not_shared_with_evaluation:
+            if getattr(self.settings, key) is not None:
+                raise InputError(
+                    f"A sweep's runs cannot share a {key}. Remove it, or set parallel: 1."
+                )
 
     def for_evaluation(self) -> EnvSource:
         if self.settings.path is None:

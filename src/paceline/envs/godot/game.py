@@ -57,14 +57,16 @@ class Game(Simulator):
         self._connection.send("action", action=as_lists)
         message = self._connection.receive("step")
         columns = (self._column(message, key) for key in ("obs", "reward", "done"))
-        for agent, sent, reward, is_done in zip(self._agents, *columns, strict=True):
+        infos = self._column(message, "info") if "info" in message else [None] * self._count
+        for agent, sent, reward, is_done, info in zip(self._agents, *columns, infos, strict=True):
             obs, reward = self._observation(agent, sent), np.nan if reward is None else reward
             # The game has usually reset the agent by now, so its last observation is lost, and a
             # time limit cannot be bootstrapped from. The plugin has one flag for both endings.
-            self._add(agent, Status.TERMINATED if is_done else Status.MIDDLE, reward, obs, out)
+            self._add(
+                agent, Status.TERMINATED if is_done else Status.MIDDLE, reward, obs, out, info
+            )
             if is_done:
                 self._add(agent, Status.FIRST, 0.0, obs, out)
-        for info in self._column(message, "info") if "info" in message else ():
             if info and isinstance(info, dict):
                 out.record(info)
         for error in self.errors[self._errors_reported :]:
@@ -113,6 +115,9 @@ class Game(Simulator):
     def _observation(self, agent: _Agent, sent: Any) -> Any:
         return spaces.read_observation(self.specs[agent.behaviour].observations, sent)
 
-    def _add(self, agent: _Agent, status: int, reward: Any, obs: Any, out: StepWriter) -> None:
+    def _add(
+        self, agent: _Agent, status: int, reward: Any, obs: Any, out: StepWriter, info: Any = None
+    ) -> None:
         """A scene often holds many arenas, so agents are a group only if the user gave teams."""
-        out.add(agent.behaviour, agent.slot, status, reward, obs, None, agent.team, agent.team)
+        row = agent.behaviour, agent.slot, status, reward, obs
+        out.add(*row, group=agent.team, team=agent.team, info=info)

@@ -63,6 +63,9 @@ class VectorSimulator(Simulator):
         status = np.where(truncated, Status.TRUNCATED, Status.MIDDLE)
         status[terminated] = Status.TERMINATED
         has_ended, has_stepped = terminated | truncated, self._is_playing
+        if isinstance(last := info.get("final_info", info), Mapping) and last:
+            for env in has_ended.nonzero()[0].tolist():
+                out.add_final_info(BEHAVIOUR, env, _info_of(last, env, len(self._all)))
         if self._mode == AutoresetMode.NEXT_STEP:
             if self._declared_mode is None:
                 self._require_next_step_mode(info, reward, has_ended)
@@ -186,6 +189,21 @@ def _find_mask_method(env: Any) -> Callable[[], Any] | None:
     if hasattr(inner, "env_fns") and all(inner.call("has_wrapper_attr", "action_masks")):
         return functools.partial(inner.call, "action_masks")
     return None
+
+
+def _info_of(info: Mapping[Any, Any], env: int, count: int) -> dict[Any, Any]:
+    """One env's part of the `info` of `count` envs. "_KEY" marks the envs that have KEY."""
+    own = {}
+    for key, values in info.items():
+        is_absent = f"_{key}" in info and not info[f"_{key}"][env]
+        if is_absent or str(key).startswith("_") or key in _NOT_METRICS:
+            continue
+        if isinstance(values, Mapping):
+            own[key] = _info_of(values, env, count)
+        else:
+            is_batch = isinstance(values, list) or bool(getattr(values, "shape", ()))
+            own[key] = values[env] if is_batch and len(values) == count else values
+    return own
 
 
 def _record(out: StepWriter, info: Mapping[Any, Any], counts: Array, prefix: str = "") -> None:

@@ -50,6 +50,9 @@ class CheckWrapper(SimulatorWrapper):
         self._inspect_each(behaviour, obs)
         self._overhead += time.perf_counter() - began
 
+    def add_final_info(self, behaviour: str, env: int, info: Mapping[Any, Any]) -> None:
+        self._out.add_final_info(behaviour, env, info)
+
     def record(self, info: Mapping[Any, Any], weight: int = 1) -> None:
         """The env's own metrics are left out."""
 

@@ -15,7 +15,7 @@ from paceline.core.rows import Status
 from paceline.core.spaces import Space
 from paceline.core.specs import Spec
 from paceline.envs import global_random
-from paceline.envs.gymnasium import BEHAVIOUR, GymEnv
+from paceline.envs.gymnasium import BEHAVIOUR, GymEnv, as_gymnasium_space
 from paceline.envs.interface import SimulatorWrapper, StepWriter
 from paceline.envs.source import EnvSource
 from paceline.errors import InputError
@@ -25,7 +25,7 @@ _UNUSED_ACTION = Space("Box", (1,), "float32", (0.0,), (0.0,))
 
 class Command(NamedTuple):
     verb: str
-    """One of "step", "reset", "call", "set", and "hold", which does nothing."""
+    """One of "step", "reset", "call", "set", "spaces", and "hold", which does nothing."""
     arguments: tuple[Any, ...] = ()
 
 
@@ -76,6 +76,9 @@ class RemoteControlWrapper(SimulatorWrapper):
                 global_random.reseed(seed, "reset")
             self._obs, info = self._env.plain_reset(seed, options)
             answer = Answer(info=info)
+        elif verb == "spaces":
+            spaces = self._env.wrapped.observation_space, self._env.wrapped.action_space
+            answer = Answer(result=tuple(map(as_gymnasium_space, spaces)))
         else:
             answer = Answer() if verb == "hold" else self._by_name(verb, *arguments)
         self._answer(out, Status.MIDDLE, answer)

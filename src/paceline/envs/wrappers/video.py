@@ -1,5 +1,6 @@
 """For videos: an env that sends the trainer a rendered frame after each call."""
 
+import functools
 import reprlib
 import traceback
 from collections.abc import Mapping
@@ -23,23 +24,35 @@ class Frame(NamedTuple):
     """Frames a second."""
 
 
+def with_frames(source: EnvSource, only_seed: int | None = None) -> EnvSource:
+    """An env that sends frames: of every episode, or of the one that starts from `only_seed`."""
+    if refusal := source.capabilities.video_refusal:
+        raise InputError(refusal)
+    return EnvSource(functools.partial(VideoWrapper, source, only_seed))
+
+
 class VideoWrapper(SimulatorWrapper):
-    def __init__(self, source: EnvSource) -> None:
+    def __init__(self, source: EnvSource, only_seed: int | None) -> None:
         try:
             env = replace(source, kwargs={**source.kwargs, "render_mode": "rgb_array"}).open()
         except UnknownEnvArgument:
             env = source.open()  # It may render without being asked to.
         super().__init__(env)
         self._own = env if hasattr(env, "render") else env.wrapped
+        self._only_seed, self._is_recording = only_seed, False
 
     def reset(self, seed: int | None, out: StepWriter) -> None:
         self.inner.reset(seed, out)
         if seed is not None:  # Else it follows an episode's last step, whose frame must be kept.
-            out.send_to_trainer(self._frame())
+            frame = self._frame()  # In any case, so that an env that cannot render fails at once.
+            self._is_recording = self._only_seed in (None, seed)
+            if self._is_recording:
+                out.send_to_trainer(frame)
 
     def step(self, actions: Mapping[str, Any], out: StepWriter) -> bool:
         has_ended = self.inner.step(actions, out)
-        out.send_to_trainer(self._frame())
+        if self._is_recording:
+            out.send_to_trainer(self._frame())
         return has_ended
 
     def _frame(self) -> Frame:
@@ -52,7 +65,7 @@ class VideoWrapper(SimulatorWrapper):
                 fix = install_command("video")
                 raise InputError(f"This env draws with pygame. {fix}") from None
             trace = "".join(traceback.format_exception(error)[2:]).rstrip()
-            raise InputError(f"render() failed. Fix it, or leave out --video.\n{trace}") from None
+            raise InputError(f"render() failed. Fix it, or leave out the video.\n{trace}") from None
         rate = (getattr(self._own, "metadata", None) or {}).get("render_fps")
         return Frame(_as_rgb(image), float(rate) if rate and rate > 0 else _USUAL_RATE)
 

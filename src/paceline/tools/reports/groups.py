@@ -10,7 +10,6 @@ from typing import Any
 
 from paceline.display import units
 from paceline.tools.reports.runs import RunData
-from paceline.tools.sweeps.table import interval
 
 ABSENT = "-"
 
@@ -40,14 +39,20 @@ class Group:
         is_uneven = max(steps) > _MAX_FAIR_RATIO * min(steps)
         return f"{min(steps):,.0f} to {max(steps):,.0f}" if is_uneven else ""
 
-    def interval(self, key: str) -> tuple[float, float] | None:
-        return interval(self.values(lambda run: run.last(key)))
+    def each(self, key: str) -> list[float]:
+        """Each seed's last value."""
+        return self.values(lambda run: run.last(key))
 
     def total(self, key: str) -> float:
         return statistics.fmean(run.total(key) for run in self.runs)
 
-    def ratio(self, key: str, per: str) -> float | None:
-        return self.mean(lambda run: run.ratio(key, per))
+    @property
+    def updates_per_step(self) -> float | None:
+        return self.mean(lambda run: run.updates_per_step)
+
+    @property
+    def steps_per_second(self) -> float | None:
+        return self.mean(lambda run: run.steps_per_second)
 
 
 def by_seed(all_runs: Sequence[RunData]) -> list[Group]:
@@ -92,7 +97,7 @@ def cautions(groups: Sequence[Group]) -> Iterator[str]:
         yield "The envs differ, so their returns may not compare."
     budgets = {
         "steps": [group.last("steps") for group in groups],
-        "updates a step": [group.ratio("updates", "steps") for group in groups],
+        "updates a step": [group.updates_per_step for group in groups],
     }
     for name, values in budgets.items():
         known = [value for value in values if value is not None]

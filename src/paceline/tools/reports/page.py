@@ -1,4 +1,4 @@
-"""The HTML page: which charts and tables it has. `templates/page.html` lays them out."""
+"""The HTML page: which charts and tables it has. `templates/sections.html` lays them out."""
 
 import base64
 import collections
@@ -15,14 +15,24 @@ from markupsafe import Markup
 import paceline
 from paceline.display import chart
 from paceline.tools.reports import groups as grouping
+from paceline.tools.reports.finding import ReportInput
 from paceline.tools.reports.groups import Group
-from paceline.tools.reports.runs import ReportInput
 from paceline.tools.sweeps.table import format_value
 
-_TITLES = {"return_mean": "Training return", "eval/return_mean": "Evaluation return"}
+_TEMPLATES = Path(__file__).parent / "templates"
+SCRIPT = (_TEMPLATES / "page.js").read_text("utf-8")
+STYLE = Markup((_TEMPLATES / "page.css").read_text("utf-8"))
+
+_TITLES = {
+    "return_mean": "Training return",
+    "eval/return_mean": "Evaluation return",
+    "success_rate": "Training success rate",
+    "eval/success_rate": "Evaluation success rate",
+}
+_SCORES = dict(zip(_TITLES, ("Return", "Evaluation", "Success", "Evaluation success"), strict=True))
 _SECTIONS = {  # A metric goes to the first section whose pattern it matches. None is not drawn.
     None: r"^time/|^(steps|seconds)$|(^|/)(updates|episodes|capped)$",
-    "Learning": r"^(?!info/).*(return_mean|elo)$",
+    "Learning": r"^(?!info/).*(return_mean|success_rate|elo)$",
     "Losses": r"^(?!info/).*(loss|entropy|kl|clip_fraction|value_mean|temperature)$",
     "Other metrics": "",
 }
@@ -48,49 +58,69 @@ class EventRow(NamedTuple):
 
 
 def page(found: ReportInput, groups: Sequence[Group]) -> str:
+    title = groups[0].name if len(groups) == 1 else f"{len(found.runs)} runs"
+    return chart.render(
+        "tools.reports",
+        "page.html",
+        title=found.sweeps[0].out if len(found.sweeps) == 1 else title,
+        problems=found.problems,
+        sections=sections(found, groups),
+        version=paceline.__version__,
+        style=STYLE,
+        script=Markup(SCRIPT),
+        content_policy=f"{content_policy(SCRIPT)}; img-src data:",
+    )
+
+
+def content_policy(script: str) -> str:
+    """No other script may run, and nothing may be fetched."""
+    digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
+    return f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
+
+
+def sections(found: ReportInput, groups: Sequence[Group]) -> Markup:
+    """The tables and charts, which the dashboard shows too."""
     marks = [
         mark._replace(text=f"{run.path}, step {mark.x:,.0f}: {mark.text}")
         for run in found.runs
         for mark in run.marks
     ]
-    sections, left_out = _sections(groups, marks)
+    charts, left_out = _charts_by_section(groups, marks)
     events = _events(found)
     # Faults can be many, so they are the first to be dropped from a list that is too long.
     listed = sorted(events, key=lambda event: event.kind == "fault")[:_MAX_EVENTS]
     differing = grouping.differing(groups)
-    script = (Path(__file__).parent / "templates" / "page.js").read_text("utf-8")
     return chart.render(
         "tools.reports",
-        "page.html",
-        version=paceline.__version__,
+        "sections.html",
         found=found,
         groups=groups,
-        evaluated=any(group.last("eval/return_mean") is not None for group in groups),
+        scores={
+            k: x for k, x in _SCORES.items() if k == "return_mean" or k in metric_names(groups)
+        },
         states=[_states(group) for group in groups],
-        faults=[sum(m.kind == "fault" for run in x.runs for m in run.marks) for x in groups],
+        faults=[sum(run.events.counts["fault"] for run in x.runs) for x in groups],
         cautions=list(grouping.cautions(groups)),
         differing=[key for key in differing if not grouping.is_algorithm_specific(key, groups)],
         particular=[key for key in differing if grouping.is_algorithm_specific(key, groups)],
         shared={key: x for key, x in groups[0].settings.items() if key not in differing},
         absent=grouping.ABSENT,
         format_value=format_value,
-        sections=sections,
+        sections=charts,
         charts_left_out=left_out,
         times=[_time(group) for group in groups],
         time_names=_TIMES,
         events=sorted(listed, key=lambda event: event.first),
         events_left_out=len(events) - len(listed),
-        script=Markup(script),
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
 def metric_names(groups: Sequence[Group]) -> list[str]:
     runs = (run for group in groups for run in group.runs)
-    return list(dict.fromkeys(key for run in runs for record in run.records for key in record))
+    return list(dict.fromkeys(key for run in runs for key in run.metrics.curves))
 
 
-def _sections(
+def _charts_by_section(
     groups: Sequence[Group], marks: Sequence[chart.Mark]
 ) -> tuple[dict[str, list[TitledChart]], int]:
     """Returns each section's charts, and the number of charts that were over the limit."""
@@ -122,7 +152,8 @@ def _charts(
 
 
 def _series(groups: Sequence[Group], key: str, max_points: int) -> list[chart.Series]:
-    lines = (chart.line_of([run.records for run in x.runs], key, max_points) for x in groups)
+    curves = ([run.metrics.curves.get(key) for run in group.runs] for group in groups)
+    lines = (chart.line_of([x.points for x in own if x], max_points) for own in curves)
     return [chart.Series(groups[rank].name, line, rank) for rank, line in enumerate(lines) if line]
 
 

@@ -1,19 +1,22 @@
 """`report`: checks its arguments, and writes the HTML page and the CSV file."""
 
+import codecs
+import contextlib
 import csv as csv_format
-import io
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from paceline.core.files import write_atomically
+from paceline.core.files import replacing
 from paceline.display import console
+from paceline.display.chart import is_number
 from paceline.errors import InputError, refusing_os_errors
 from paceline.runs.folder import StrPath
+from paceline.runs.lines import each_record
 from paceline.tools.reports import page
+from paceline.tools.reports.finding import find
 from paceline.tools.reports.groups import Group, by_seed
-from paceline.tools.reports.runs import find
 from paceline.tools.sweeps.folder import SweepFolder
 from paceline.tools.sweeps.table import csv_cell
 
@@ -42,9 +45,11 @@ def report(*runs: Any, out: StrPath | None = None, csv: StrPath | None = None) -
         console.warn(f"Warning: {problem}")
     groups = by_seed(found.runs)
     if table_path is not None:
-        _write(table_path, _table(groups))
+        with _writing(table_path) as file:
+            csv_format.writer(file).writerows(_rows(groups))
     if page_path is not None:
-        _write(page_path, page.page(found, groups))
+        with _writing(page_path) as file:
+            file.write(page.page(found, groups))
     console.flush()
     return next(path for path in (page_path, table_path) if path is not None)
 
@@ -66,19 +71,21 @@ def _target(file: StrPath, flag: str, *suffixes: str) -> Path:
     return path
 
 
-def _table(groups: Sequence[Group]) -> str:
-    text, keys = io.StringIO(), page.metric_names(groups)
-    writer = csv_format.writer(text)
-    titles = (f"metric/{key}" if key in _LEADING else key for key in keys)
-    writer.writerow(map(csv_cell, [*_LEADING, *titles]))
-    for group in groups:
-        for run in group.runs:
-            head = [csv_cell(value) for value in (str(run.path), group.name, run.seed)]
-            writer.writerows([*head, *map(record.get, keys)] for record in run.records)
-    return text.getvalue()
+def _rows(groups: Sequence[Group]) -> Iterator[list[Any]]:
+    """The files are read twice, since the first row must name every metric."""
+    runs = [(group, run) for group in groups for run in group.runs]
+    records = (record for _, run in runs for record in each_record(run.folder.metrics))
+    keys = dict.fromkeys(key for record in records for key, x in record.items() if is_number(x))
+    yield [csv_cell(x) for x in (*_LEADING, *(f"metric/{k}" if k in _LEADING else k for k in keys))]
+    for group, run in runs:
+        head = [csv_cell(value) for value in (str(run.path), group.name, run.seed)]
+        for record in each_record(run.folder.metrics):
+            yield [*head, *(x if is_number(x) else None for x in map(record.get, keys))]
 
 
-def _write(path: Path, text: str) -> None:
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[codecs.StreamWriter]:
     with refusing_os_errors(f"write {path}", "Choose another place."):
         path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text.encode(errors="replace"), durable=False)
+        with replacing(path, durable=False) as file:
+            yield codecs.getwriter("utf-8")(file, "replace")

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import enum
 import json
+import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from paceline.agents.agent import Algorithm
 from paceline.config import stop_conditions
 from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
 from paceline.core.files import FileInUseError, write_even_if_open
+from paceline.display import units
 from paceline.errors import InputError
 from paceline.runs.folder import FORMAT_VERSION, RunFolder, StrPath, check_version, entry, to_json
 from paceline.runs.lines import read_lines
@@ -21,11 +23,11 @@ from paceline.tools.sweeps.table import Results, Run, Trial
 
 _LENGTHS = "steps", "policy_steps", "max_time", "stop"
 _KEYS = {"settings", "metric", "mode", "seeds", "trials", "listed", "runs"}
-_TAIL_BYTES = 2**20
+_TAIL_BYTES = 2**13, 2**20  # The first nearly always has the last value.
 
 
 class SweepFolder(RunFolder):
-    index: Path = entry("sweep.json")
+    index = RunFolder.sweep_index
     table: Path = entry("results.csv")
 
     def __init__(self, path: StrPath) -> None:
@@ -63,6 +65,7 @@ class SweepFolder(RunFolder):
         metric: str,
         mode: str,
         scheduler: Any = None,
+        sampler: Any = None,
     ) -> list[str]:
         """Returns the trials' names. On resume, an existing trial keeps its name and its runs."""
         known: dict[str, Any] = self._state.get("trials", {})
@@ -79,12 +82,36 @@ class SweepFolder(RunFolder):
             "runs": before.get("runs", {}),
             "scheduler": _plain(scheduler),
             "scheduled": before.get("scheduled", {}),
+            "sampler": _plain(sampler),
+            "sampled": before.get("sampled", []),
         }
         if before and (scheduler or before.get("scheduler")):
             _require_same_schedule(before, self._state)
         with self.refusing_if_unwritable():
             self._save()
-        return listed
+        return list(listed)
+
+    def sampled(self, sampler: Any) -> list[dict[str, Any]]:
+        """The points that `add_sampled` has stored. `sampler` is all that they depend on."""
+        if self._state and self._state.get("sampler") != _plain(sampler):
+            raise InputError(
+                "--resume cannot change the sampler of a sweep, nor a sampler's search or "
+                "search_seed. Put it back, or choose another --out."
+            )
+        return list(self._state.get("sampled", []))
+
+    def add_sampled(self, points: Sequence[Any], trials: Sequence[Mapping[str, Any]]) -> list[str]:
+        """Add the trials that a sampler has chosen, all at once. Returns their names."""
+        first = len(self._state["trials"]) + 1
+        added = {f"trial-{number}": _plain(x) for number, x in enumerate(trials, first)}
+        self._state["trials"] |= added
+        self._state["listed"] += added
+        self._state["sampled"] += points
+        self._save()
+        return list(added)
+
+    def milestone_scores(self, trial: str) -> list[float | None]:
+        return list(self._scheduled(trial).get("scores", []))
 
     @property
     def seeds(self) -> list[int]:
@@ -110,9 +137,17 @@ class SweepFolder(RunFolder):
         self._save()
 
     def score(self, run: str, metric: str | None = None) -> float | None:
-        records = read_lines(RunFolder(self.root / run).metrics, _TAIL_BYTES)
-        values = (record.get(metric or self._state["metric"]) for record in reversed(records))
-        return next((x for x in values if x is not None), None)
+        for size in _TAIL_BYTES:
+            records = read_lines(RunFolder(self.root / run).metrics, size)
+            values = (record.get(metric or self._state["metric"]) for record in reversed(records))
+            if (last := next((x for x in values if x is not None), None)) is not None:
+                return float(last)
+        return None
+
+    def run_folders(self) -> list[Path]:
+        return [
+            self.root / x / f"seed-{seed}" for x in self._state["listed"] for seed in self.seeds
+        ]
 
     def values_of(self, trial: str) -> dict[str, Any]:
         """Of the searched settings, as the scheduler has last changed them."""
@@ -137,6 +172,11 @@ class SweepFolder(RunFolder):
                 length = max((_length_of(run, key) for run in runs), default=0)
             if length and (wanted or 0) < length:
                 raise InputError(f"--resume needs the sweep's {key} of {length:,} or more, {why}")
+        if (new.max_time or math.inf) < (old.max_time or math.inf):
+            limit = (
+                f"of {units.duration(old.max_time)} or more" if old.max_time else "to stay unset"
+            )
+            raise InputError(f"--resume needs the sweep's max_time {limit}, {why}")
         if met_sooner := stop_conditions.first_easier(new.stop, old.stop):
             raise InputError(f"--resume cannot have the sweep stop sooner, at {met_sooner}, {why}")
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from paceline.actors.cluster.ray_cluster import Cluster, NodeLost
 from paceline.display import console
 from paceline.errors import RunError
+from paceline.runs import commands
 from paceline.runs.folder import Claim, RunFolder
 from paceline.runs.lock import Lock
 from paceline.supervision import signals
@@ -46,6 +47,7 @@ def opened(
             ranked = sorted((n, node) for node, cpus in free for n in range(cpus // cores_each))
             slots = [node for _, node in ranked][:parallel]  # Round-robin over the nodes.
         stack.callback((lock := Claim(folder, resume, force).lock).release)
+        commands.take(folder)  # They were meant for an earlier start.
         marker = f".visible-{secrets.token_hex(8)}"
         stack.callback(lambda: (folder.root / marker).unlink(missing_ok=True))
         with folder.refusing_if_unwritable():
@@ -77,6 +79,8 @@ class JobQueue:
                     raise RunError("Every node has been lost. Repair the cluster, and resume.")
                 time.sleep(POLL_SECONDS)
                 self._lock.beat()
+                if "stop" in commands.take(RunFolder(self._lock.folder())):
+                    raise RunError("The sweep was asked to stop. Continue it with --resume.")
                 for job, outcome in self._ended():
                     on_end(job, outcome)
         finally:

@@ -11,8 +11,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, model_validator
 
 from paceline.config.run_config import RunConfig
+from paceline.config.run_settings import RunSettings
 from paceline.config.stop_conditions import first_met, read_conditions
 from paceline.errors import RunError
+from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder
 from paceline.settings.base import SettingError, Settings
 from paceline.settings.values import Count, Positive, Real
@@ -23,7 +25,7 @@ from paceline.tools.sweeps.schedulers import Scheduler, Status, TrialState
 from paceline.tools.sweeps.space import Grid, RandomRange
 from paceline.tools.sweeps.stages import StagedTrials
 from paceline.tools.sweeps.table import is_cost, trial_title
-from paceline.training.trainer import Trainer
+from paceline.training.trainer import Trainer, run_to_end
 
 
 class SchedulerSettings(Settings):
@@ -89,7 +91,8 @@ class ScheduledSweep(StagedTrials):
         log: Callable[[str], None],
     ) -> None:
         stored = [TrialState(**state) for state in folder.scheduled_trials]
-        super().__init__(scheduler, stored or [TrialState(values) for values in trials.values()])
+        new = [TrialState(values) for values in trials.values()][len(stored) :]
+        super().__init__(scheduler, stored + new)
         self._settings, self._folder, self._trials = settings, folder, list(trials.items())
         self._make_job, self._on_end, self._log = make_job, on_end, log
 
@@ -140,14 +143,30 @@ def train_until(
     edits: Mapping[str, Any] = {},
 ) -> bool:
     """A job's work. Returns whether the run paused at `milestone`, and so has more to do."""
+    if milestone is None and (limit := RunSettings(max_time=arguments.get("max_time")).max_time):
+        return _train_for(limit, arguments, RunFolder(folder))
+    return _train(arguments, folder, milestone, edits)
+
+
+def _train_for(limit: float, arguments: Mapping[str, Any], folder: RunFolder) -> bool:
+    """In a sweep, `max_time` covers all of a run's starts. Else a resumed run would get more."""
+    used = Checkpoints(folder).newest_header().get("run", {}).get("seconds", 0)
+    if used < limit or not folder.summary.exists():
+        _train({**arguments, "max_time": max(limit - used, 1)}, folder.root, None, {})
+        folder.write_config(folder.read_config() | {"max_time": limit})
+    return False
+
+
+def _train(
+    arguments: Mapping[str, Any], folder: Path, milestone: float | None, edits: Mapping[str, Any]
+) -> bool:
     stop: dict[str, Any] = read_conditions(arguments["stop"])
     if pauses := milestone is not None and not first_met(stop, {"steps": milestone}):
         stop = {key: x for key, x in stop.items() if key != "steps"} | {"steps": milestone}
     with Trainer(out=folder, resume=True, progress=False, **{**arguments, "stop": stop}) as trainer:
         if edits:
             trainer.set(**edits)
-        for _ in trainer:
-            pass
+        run_to_end(trainer)
     summary = trainer.summary
     if summary["status"] != "finished" and summary["reason"] != "max_time":
         raise RunError(f"It was stopped by {summary['reason']}.")

@@ -32,6 +32,8 @@ class RandomRange:
     bounds: tuple[float, float] = -math.inf, math.inf
     values: tuple[Any, ...] = ()
     """If it is a choice among these."""
+    kind: str = "choice"
+    """As a sweep file names it."""
 
 
 def read_range(given: Any) -> Grid | RandomRange:
@@ -61,11 +63,13 @@ def _between(kind: str, bounds: Any) -> RandomRange:
     if kind == "randint":
         if low % 1 or high % 1 or max(-low, high) > 2**53:
             raise ValueError("needs whole numbers, of at most 2^53.")
-        return RandomRange(lambda rng: int(rng.integers(int(low), int(high))), (low, high - 1))
+        return RandomRange(
+            lambda rng: int(rng.integers(int(low), int(high))), (low, high - 1), kind=kind
+        )
     if kind == "uniform":
-        return RandomRange(lambda rng: float(rng.uniform(low, high)), (low, high))
+        return RandomRange(lambda rng: float(rng.uniform(low, high)), (low, high), kind=kind)
     logs = math.log(low), math.log(high)
-    return RandomRange(lambda rng: math.exp(rng.uniform(*logs)), (low, high))
+    return RandomRange(lambda rng: math.exp(rng.uniform(*logs)), (low, high), kind=kind)
 
 
 def read_search(given: Any, prefix: str = "") -> dict[str, Grid | RandomRange]:
@@ -91,8 +95,7 @@ def trials(
 ) -> list[dict[Key, Any]]:
     """The grid, `samples` times over. A random value depends only on its key and its trial."""
     grids = {key: x.values for key, x in ranges.items() if isinstance(x, Grid)}
-    if (count := samples * runs_each * math.prod(map(len, grids.values()))) > MAX_RUNS:
-        raise InputError(f"That is {count:,} runs, and the limit is {MAX_RUNS:,}. Search less.")
+    require_few_enough(samples * runs_each * math.prod(map(len, grids.values())))
     found = []
     for sample in range(samples):
         for place, values in enumerate(itertools.product(*grids.values())):
@@ -102,3 +105,8 @@ def trials(
                     chosen[key] = x.draw(seeds.generator(seed, "search", str(key), sample, place))
             found.append({key: chosen[key] for key in ranges})
     return found
+
+
+def require_few_enough(runs: int) -> None:
+    if runs > MAX_RUNS:
+        raise InputError(f"That is {runs:,} runs, and the limit is {MAX_RUNS:,}. Search less.")

@@ -84,7 +84,8 @@ def _replace_folder(target: Path, source: Path) -> None:
     """If a kill cuts this short, the resume does it again."""
     try:
         shutil.rmtree(target, ignore_errors=True)
-        shutil.copytree(source, target, ignore=shutil.ignore_patterns(".lock.*"))
+        # Without its run.json the copy gets an id of its own, and so its own run in a tracker.
+        shutil.copytree(source, target, ignore=shutil.ignore_patterns(".lock.*", "run.json"))
     except OSError as error:
         raise RunError(
             f"Cannot copy {source} to {target}: {error}. Mend that, and resume."

@@ -1,1 +1,1 @@
-"""What happens between updates: edits, metrics, evaluation, checkpoints and callbacks."""
+"""What happens between updates: edits, counting, evaluation, metrics, checkpoints and callbacks."""

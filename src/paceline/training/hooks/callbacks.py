@@ -1,5 +1,6 @@
 """The user's callbacks. All are called on one watched thread, in the order that things happened."""
 
+import collections
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -8,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from paceline.actors.episodes import Episode
+from paceline.actors.evaluator import Evaluation
 from paceline.agents.agent import Agent
 from paceline.core.archive import Archive
+from paceline.core.events import Event
 from paceline.errors import InputError, suggestion
 from paceline.settings.parts import Part, require_signature
 from paceline.supervision.control import Control
@@ -20,7 +23,12 @@ from paceline.training.policy_map import PolicyMap
 from paceline.training.reports import Report, ReportQueue
 from paceline.workers.transport import Message
 
-METHODS = ("on_start", "on_episode", "on_message", "on_report", "on_end")
+METHODS = (
+    *("on_start", "on_episode", "on_message", "on_evaluation"),
+    *("on_report", "on_event", "on_end"),
+)
+_MAX_WAITING_EVENTS = 10_000
+_CALLED_AFTER_AN_ERROR = "on_event", "on_end"
 
 
 @dataclass(frozen=True)
@@ -55,11 +63,18 @@ class Callbacks:
         self._thread, self._control, self._reports, self._edits = thread, control, reports, edits
         self._methods = {key: list[tuple[str, Callable[[Any], object]]]() for key in METHODS}
         self._has_started = False
+        self._events = collections.deque[Event](maxlen=_MAX_WAITING_EVENTS)
         self._report = 0  # The number of the report at hand, or else of the next.
 
     @property
     def are_in_use(self) -> bool:
         return any(self._methods.values())
+
+    @property
+    def need_evaluations(self) -> bool:
+        """Whether a callback, or the caller's loop, would see when an evaluation is reported."""
+        methods = self._methods["on_evaluation"] + self._methods["on_report"]
+        return bool(methods) or self._reports.has_reader
 
     def load(self, parts: Sequence[Part]) -> None:
         """On `thread`, since imports and constructors are the user's code too."""
@@ -79,6 +94,18 @@ class Callbacks:
         self._has_started = True
         self._call("on_start", handle)
         self._report = 1
+        self._deliver_events()
+
+    def event(self, event: Event) -> None:
+        """From any thread. Those from before `on_start` wait for it."""
+        if self._methods["on_event"] or not self._has_started:
+            self._events.append(event)
+        if self._methods["on_event"] and self._has_started:
+            self._thread.submit("calling back", self._deliver_events)
+
+    def evaluations(self, evaluations: Sequence[Evaluation]) -> None:
+        if evaluations and self._methods["on_evaluation"]:
+            self._thread.submit("calling back", lambda: self._call("on_evaluation", *evaluations))
 
     def episodes(self, episodes: list[Episode]) -> None:
         if episodes and self._methods["on_episode"]:
@@ -109,10 +136,16 @@ class Callbacks:
         summaries = [dict(summary)] if self._has_started else []
         return self._thread.submit("calling back", lambda: self._call("on_end", *summaries))
 
+    def _deliver_events(self) -> None:
+        self._call("on_event", *[self._events.popleft() for _ in range(len(self._events))])
+
     def _call(self, method: str, *arguments: object) -> None:
         for argument in arguments:
             for name, function in self._methods[method]:
-                if not (self._control.error or self._control.exit) or method == "on_end":
+                if (
+                    not (self._control.error or self._control.exit)
+                    or method in _CALLED_AFTER_AN_ERROR
+                ):
                     self._thread.begin(f"in {method} of {name}")
                     function(argument)
 

@@ -5,6 +5,7 @@ import time
 from concurrent.futures import Future
 
 from paceline.core.archive import Archive
+from paceline.runs import commands
 from paceline.runs.saver import Saver
 from paceline.training.build import Components, RunContext
 from paceline.training.hooks.evaluation import EvaluationHook
@@ -25,6 +26,8 @@ class CheckpointHook(Hook):
         self._saved_at, self._is_due = time.monotonic(), False
         self.first_state = self._fallback_state = self._state()
         self._next_fallback_at = -math.inf
+        self.is_requested = False
+        """Any thread may set it, to have a checkpoint saved after the next update."""
 
     def after_update(self, task: LearnerTask) -> None:
         if not task.is_complete:
@@ -37,6 +40,9 @@ class CheckpointHook(Hook):
             return  # The supervisor saves the last one.
         is_old = time.monotonic() - self._saved_at >= self._settings.checkpoint_time
         self._is_due = self._is_due or ends_interval or is_old
+        if self.is_requested:
+            self.is_requested, self._is_due = False, True
+            self._run.logger.event(commands.saving(task.steps.stop))
         if self._is_due and not self._saver.is_behind:  # A slow disk postpones it.
             self.save()
         else:

@@ -1,6 +1,7 @@
-"""The hook that counts steps and episodes, makes the reports, and checks the stop conditions."""
+"""The hook that makes the reports, and checks the stop conditions."""
 
 from paceline.actors.episodes import RECENT
+from paceline.actors.evaluator import Evaluation
 from paceline.config import stop_conditions
 from paceline.core.clock import per_second
 from paceline.core.events import Event
@@ -8,30 +9,32 @@ from paceline.core.metrics import MAX_KEYS, MetricAccumulator
 from paceline.runs.saver import Saver
 from paceline.training.build import Components, RunContext
 from paceline.training.hooks.callbacks import Callbacks
+from paceline.training.hooks.evaluation import EvaluationHook
 from paceline.training.reports import Report
 from paceline.training.task import Hook, LearnerTask
 
 
 class MetricsHook(Hook):
     def __init__(
-        self, run: RunContext, parts: Components, callbacks: Callbacks, saver: Saver | None
+        self,
+        run: RunContext,
+        parts: Components,
+        evaluations: EvaluationHook,
+        callbacks: Callbacks,
+        saver: Saver | None,
     ) -> None:
         self._run, self._counters, self._settings = run, run.counters, run.config.settings
         self._policy_map, self._scheduler, self._learners, _ = parts
-        self._callbacks, self._saver = callbacks, saver
+        self._evaluations, self._callbacks, self._saver = evaluations, callbacks, saver
         self._info = MetricAccumulator()
         self._at_last_report = self._totals()
 
     def after_update(self, task: LearnerTask) -> None:
-        episodes = self._counters.add(task.batch.segments, task.policy_steps)
-        self._callbacks.episodes(episodes)
-        self._callbacks.messages(task.batch.messages)
-        self._scheduler.observe(task, episodes)
         self._info.merge(task.batch.info)
         if task.is_complete and task.ends_report:
-            self._report()
+            self._report(task.is_last)
 
-    def _report(self) -> None:
+    def _report(self, is_last: bool) -> None:
         counters, updates = self._counters, self._policy_map.updates
         episodes = counters.episodes
         before, now = self._at_last_report, self._totals()
@@ -41,8 +44,7 @@ class MetricsHook(Hook):
             "updates": updates,
             "episodes": episodes.count,
             "seconds": counters.seconds,
-            "return_mean": episodes.return_mean,
-            "length_mean": episodes.length_mean,
+            **episodes.means,
             "steps_per_second": per_second(since["steps"], since["seconds"]),
             "updates_per_step": since["updates"] / since["steps"],
             **self._scheduler.metrics(),
@@ -52,11 +54,26 @@ class MetricsHook(Hook):
         metrics.pop("steps", None)
         self._run.logger.metrics(counters.steps, metrics)
         self._save_if_best()
-        with_steps = metrics | {"steps": counters.steps}
-        counters.stopped_by = stop_conditions.first_met(self._settings.stop, with_steps)
-        counts = counters.steps, updates, episodes.count
-        report = Report(counters.run_id, *counts, episodes.return_mean, now["seconds"], metrics)
+        evaluations = self._take_evaluations(is_last)
+        candidates = [metrics | {"steps": counters.steps}, *(x.metrics for x in evaluations)]
+        met = (stop_conditions.first_met(self._settings.stop, x) for x in candidates)
+        counters.stopped_by = next(filter(None, met), "")
+        if counters.stopped_by and not is_last:
+            self._evaluations.evaluate_now()
+            evaluations += self._take_evaluations(is_last=True)
+        if evaluations:
+            metrics |= evaluations[-1].metrics | {"eval/steps": evaluations[-1].steps or 0}
+        facts = counters.steps, updates, episodes.count, episodes.return_mean, now["seconds"]
+        self._callbacks.evaluations(evaluations)
+        report = Report(counters.run_id, *facts, metrics, tuple(evaluations))
         self._callbacks.report(report, self._policy_map.to_archive())
+
+    def _take_evaluations(self, is_last: bool) -> list[Evaluation]:
+        """Training waits for a result only if something would read it."""
+        is_a_condition = any(metric.startswith("eval/") for metric in self._settings.stop)
+        if is_a_condition or self._callbacks.need_evaluations:
+            return self._evaluations.take_due(is_last)
+        return self._evaluations.take_made()
 
     def _policy_metrics(self, since: dict[str, float]) -> dict[str, float]:
         metrics: dict[str, float] = {}

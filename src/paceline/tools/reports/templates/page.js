@@ -13,29 +13,31 @@ function nearest(chart, event) {
   return best;
 }
 
-for (const chart of document.querySelectorAll(".chart")) {
-  chart.addEventListener("pointerleave", () => (readout.hidden = true));
-  chart.addEventListener("pointermove", (event) => {
-    const { line, pair } = nearest(chart, event);
-    readout.hidden = !line || event.target.closest(".mark") !== null;
-    if (readout.hidden) return;
-    const [x, y] = pair.split(",").map(Number);
-    readout.textContent = `${line.dataset.name}\n${y} at ${x.toLocaleString("en")}`;
-    readout.style.left = `${Math.min(event.clientX + 12, innerWidth - readout.offsetWidth - 20)}px`;
-    readout.style.top = `${event.clientY + 14}px`;
-  });
-}
+// The listeners are the document's, since the dashboard replaces its charts and rows.
+document.addEventListener("pointermove", (event) => {
+  const chart = event.target.closest?.(".chart");
+  const { line, pair } = chart && !event.target.closest(".mark") ? nearest(chart, event) : {};
+  readout.hidden = !line;
+  if (readout.hidden) return;
+  const [x, y] = pair.split(",").map(Number);
+  readout.textContent = `${line.dataset.name}\n${y} at ${x.toLocaleString("en")}`;
+  readout.style.left = `${Math.min(event.clientX + 12, innerWidth - readout.offsetWidth - 20)}px`;
+  readout.style.top = `${event.clientY + 14}px`;
+});
 
 const picked = new Set();
 
-function pick(rank) {
-  if (!picked.delete(rank)) picked.add(rank);
+function dimUnpicked() {
   for (const element of document.querySelectorAll("[data-rank]")) {
     element.classList.toggle("dimmed", picked.size > 0 && !picked.has(element.dataset.rank));
   }
 }
 
-for (const row of document.querySelectorAll("#runs tr[data-rank]")) {
-  row.addEventListener("click", () => pick(row.dataset.rank));
-  row.addEventListener("keydown", (event) => event.key === "Enter" && pick(row.dataset.rank));
+function pick(event) {
+  const rank = event.target.closest?.("#runs tr[data-rank]")?.dataset.rank;
+  if (rank !== undefined && !picked.delete(rank)) picked.add(rank);
+  dimUnpicked();
 }
+
+document.addEventListener("click", pick);
+document.addEventListener("keydown", (event) => event.key === "Enter" && pick(event));

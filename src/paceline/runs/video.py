@@ -8,8 +8,9 @@ from typing import IO, Any
 
 from PIL import GifImagePlugin, Image
 
+from paceline.core.files import replacing
 from paceline.envs.wrappers.video import Frame
-from paceline.errors import InputError, RunError, require_extra
+from paceline.errors import InputError, refusing_os_errors, require_extra
 from paceline.runs.folder import StrPath
 
 _CODECS = {".mp4": "libx264", ".webm": "libvpx-vp9"}
@@ -25,6 +26,8 @@ class Video:
         self._writer: _Gif | _Movie | None = None
 
     def add(self, frame: Frame) -> None:
+        if not isinstance(frame, Frame):  # An env may send messages of its own.
+            return
         image = Image.fromarray(frame.pixels)
         if self._writer is None:
             scale = max(1, _MIN_SIDE // max(image.size))
@@ -47,23 +50,19 @@ def writing(file: StrPath) -> Iterator[Video]:
     path = Path(file).expanduser()
     if (suffix := path.suffix.lower()) not in (".gif", *_CODECS) or path.is_dir():
         raise InputError(f"--video is {path}. Give the name of a .gif, .mp4 or .webm file.")
+    require_encoder(suffix)
+    with refusing_os_errors(f"write {path}", "Choose another place."):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, False) as opened, contextlib.closing(Video(opened, suffix)) as video:
+            yield video
+
+
+def require_encoder(suffix: str) -> None:
     if suffix != ".gif":
         try:
             require_extra("video", "av")
         except InputError as error:
             raise InputError(f"A .gif needs nothing more, but {suffix} does. {error}") from None
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as opened, contextlib.closing(Video(opened, suffix)) as video:
-            yield video
-        partial.replace(path)
-    except OSError as error:
-        kind = RunError if partial.exists() else InputError
-        raise kind(f"Cannot write {path}: {error.strerror}. Choose another place.") from None
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
 
 
 class _Gif:

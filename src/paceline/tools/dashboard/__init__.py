@@ -1,0 +1,1 @@
+"""`paceline dashboard`: one page on which to watch and steer runs."""
