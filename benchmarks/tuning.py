@@ -2,11 +2,14 @@
 
 python benchmarks/tuning.py [SEARCHES]
 
-Each search grows by four trials until one reaches the threshold. Random search is charged only up
-to that trial, and TPE for its whole batch. Both begin with the same four trials.
+A search is charged for every step up to its first trial that reaches the threshold, and TPE also
+for the rest of that trial's batch. Random trials are independent, so one long sweep is cut into
+searches.
 """
 
+import itertools
 import json
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -15,11 +18,12 @@ import common
 
 import paceline as pl
 
-THRESHOLD, BATCH, MOST_TRIALS = 400, 4, 80
+THRESHOLD, BATCH, MOST_TRIALS = 250, 4, 60
 SWEEP = {
     "env": "CartPole-v1",
     "preset": False,
-    "steps": 72_000,
+    "steps": 45_000,
+    "workers": 0,
     "stop": {"return_mean": THRESHOLD},
     "search": {
         "lr": {"loguniform": [1e-6, 1]},
@@ -30,34 +34,46 @@ SWEEP = {
     },
     "progress": False,
 }
-METHODS = {"Random search": {}, "TPE with ASHA": {"sampler": "tpe", "scheduler": "asha"}}
 
 
-def steps_to_threshold(method: dict, search_seed: int) -> tuple[int, bool]:
-    """And whether it got there."""
+def trials(out: str, count: int, **method: object) -> list[tuple[int, bool]]:
+    """Grow a sweep to `count` trials. Returns each one's steps, and whether it got there."""
+    pl.sweep(out=out, resume=True, samples=count, **SWEEP, **method)
+    files = (Path(out, f"trial-{n + 1}/seed-0/summary.json") for n in range(count))
+    summaries = (json.loads(file.read_text()) for file in files)
+    return [(x["steps"], str(x["reason"]).startswith("return_mean")) for x in summaries]
+
+
+def random_searches(searches: int) -> list[int]:
     with tempfile.TemporaryDirectory() as out:
-        for samples in range(BATCH * (2 if method else 1), MOST_TRIALS + 1, BATCH):
-            pl.sweep(
-                out=out, resume=True, samples=samples, search_seed=search_seed, **SWEEP, **method
-            )
-            files = (Path(out, f"trial-{n + 1}/seed-0/summary.json") for n in range(samples))
-            runs = [json.loads(file.read_text()) for file in files]
-            reached = [n for n, x in enumerate(runs) if str(x["reason"]).startswith("return_mean")]
-            if reached:
-                count = (reached[0] // BATCH + 1) * BATCH if method else reached[0] + 1
-                return sum(run["steps"] for run in runs[:count]), True
-    return sum(run["steps"] for run in runs), False
+        for count in range(2 * BATCH, searches * MOST_TRIALS + 1, 2 * BATCH):
+            found = trials(out, count)
+            if sum(is_met for _, is_met in found) >= searches:
+                break
+    totals = itertools.accumulate(steps for steps, _ in found)
+    ends = [total for total, (_, is_met) in zip(totals, found, strict=True) if is_met][:searches]
+    return [end - start for start, end in itertools.pairwise([0, *ends])]
+
+
+def tpe_search(search_seed: int) -> int:
+    method = {"sampler": "tpe", "scheduler": "asha", "search_seed": search_seed}
+    with tempfile.TemporaryDirectory() as out:
+        for count in range(2 * BATCH, MOST_TRIALS + 1, BATCH):
+            found = trials(out, count, **method)
+            for at in (at for at, (_, is_met) in enumerate(found) if is_met):
+                return sum(steps for steps, _ in found[: (at // BATCH + 1) * BATCH])
+    sys.exit(f"TPE did not get there in {MOST_TRIALS} trials, with search_seed={search_seed}.")
 
 
 def main(searches: int = 6) -> None:
-    verdicts, totals = common.Verdicts(), []
-    for name, method in METHODS.items():
-        found = [steps_to_threshold(method, seed) for seed in range(searches)]
-        each = ", ".join(f"{'' if is_met else '>'}{steps / 1000:,.0f}k" for steps, is_met in found)
-        totals.append(sum(steps for steps, _ in found))
-        print(f"| {name} | {totals[-1] / searches / 1000:,.0f}k | {each} |", flush=True)
-    share = totals[1] / totals[0]
-    verdicts.add(share < 0.5 and all(x for _, x in found), f"TPE takes {share:.2f} of the steps")
+    verdicts, with_tpe = common.Verdicts(), []
+    for seed in range(searches):
+        with_tpe.append(tpe_search(seed))
+        print(f"TPE with ASHA: {with_tpe[-1]:,} steps", flush=True)
+    at_random = random_searches(searches)
+    print(f"Random search: {'; '.join(f'{steps:,}' for steps in at_random)} steps")
+    share = statistics.fmean(with_tpe) / statistics.fmean(at_random)
+    verdicts.add(share < 0.5, f"On average, TPE with ASHA takes {share:.2f} of the steps")
     verdicts.exit()
 
 

@@ -54,7 +54,7 @@ class Rows:
     def __init__(self):
         self.actions = {}
 
-    def add(self, behaviour, *row):
+    def add(self, behaviour, *row, **more):
         self.actions.setdefault(behaviour, []).append(0)
 
 

@@ -231,3 +231,13 @@ def test_a_log_is_followed_as_it_grows_and_when_a_resume_rewrites_it(tmp_path):
     assert steps_after('"y": 0}\n{"steps": 4, "y": 0}') == steps_after("\n") == [1, 2, 3, 4]
     write_rows(path, [1, 5, 6, 7, 8])
     assert (steps_after(""), log.problem) == ([1, 5, 6, 7, 8], "")
+
+
+@pytest.mark.slow
+def test_the_first_table_has_each_policys_return_and_no_blend(tmp_path, opened):
+    row = {"steps": 9, "return_mean": 0, "wolf/return_mean": 8, "hare/return_mean": -8}
+    evaluation = {"steps": 9, "eval/return_mean": 1, "eval/wolf/return_mean": 3}
+    metrics = made_up(tmp_path / "tag", []) / "metrics.jsonl"
+    metrics.write_text(f"{json.dumps(row)}\n{json.dumps(evaluation)}\n")
+    page = opened(pl.report(tmp_path, out=tmp_path / "a.html"))
+    assert cells(page, "#runs")[1][1:3] == ["wolf 8\nhare -8", "wolf 3"]

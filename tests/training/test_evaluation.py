@@ -83,6 +83,7 @@ def test_another_env_gets_none_of_the_training_envs_arguments(out):
         ({"eval_env": "CartPole-v1", "eval_every": None, "eval_episodes": 10}, "no effect without"),
         ({"eval_video": "avi"}, "eval_video should be 'gif'"),
         ({"eval_video": True, "eval_env": "toys:Match"}, "render"),
+        ({"eval_video": True, "eval_env": "jax:jax_toys:Any"}, "no render method"),
         ({"stop": {"eval/reward": 1}}, "Did you mean 'eval/return_mean'"),
     ],
 )
@@ -117,3 +118,20 @@ def test_the_flags_and_what_the_command_prints(out):
     )
     assert "Starting the envs...\nCompiling the networks...\n" in done.stdout
     assert "Evaluation at step 256: return 3," in done.stdout
+
+
+def test_two_files_with_one_function_name_are_two_envs(out, tmp_path):
+    names = {}
+    for pay in 1, 5, 9:
+        code = f"import judged\ndef make():\n    return judged.Counted(pay={pay})\n"
+        (file := tmp_path / f"split{pay}.py").write_text(code)
+        names[pay] = f"{file}:make"
+    train(names[1], eval_env=names[5], out=out, **EVERY)
+    assert pay_per_step(pl.evaluate(out, episodes=1)) == 5
+    with pytest.raises(pl.InputError, match="cannot change eval_env"):
+        pl.train(out=out, resume=True, eval_env=names[9])
+
+
+def test_a_condition_on_a_success_rate_that_never_comes_is_pointed_out(out):
+    train("CartPole-v1", out=out, stop={"eval/success_rate": 0.5}, **EVERY)
+    assert len(helpers.events(out, "no_success")) == 1

@@ -11,6 +11,7 @@ from gymnasium import spaces
 from helpers import slow, train
 
 import paceline as pl
+from paceline.core import infos
 
 
 class JaxCounted(pl.JaxEnv):
@@ -77,3 +78,10 @@ def test_the_rate_is_shown_can_stop_a_run_and_outlives_a_resume(out, capfd):
 def test_an_env_that_never_tells_has_no_rate(out):
     assert train("CartPole-v1", workers=0, out=out).summary["success_rate"] is None
     assert "success_rate" not in (out / "metrics.jsonl").read_text()
+
+
+def test_success_is_read_in_any_form():
+    true = [True, 1.0, np.float32(1), np.array([True]), [True, True], "True", jnp.array([1])]
+    false = [None, 0, np.nan, [False], [], np.array([[0.0]]), "False", jnp.array([False])]
+    read = [infos.is_success(infos.plain({"is_success": x})) for x in true + false]
+    assert read == [True] * len(true) + [False] * len(false)

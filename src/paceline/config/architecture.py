@@ -11,6 +11,7 @@ from paceline.errors import InputError
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.folder import RunFolder
 from paceline.settings import names
+from paceline.settings.base import SettingError
 
 
 def saved_algorithm(source: Any, policy: str | None = None) -> str | None:
@@ -40,6 +41,11 @@ def _saved_agent(source: Any, policy: str | None) -> dict[str, Any]:
     """Its header, or nothing if that cannot be read: loading the weights will then say why."""
     header: dict[str, Any] = {}
     if isinstance(source, str | Path):
+        if not Path(source).expanduser().exists():
+            fix = "Give a run folder, or a saved agent's file."
+            raise SettingError(
+                f"initialize_from: {source} does not exist. {fix}", "initialize_from"
+            )
         with contextlib.suppress(InputError, OSError, ValueError):
             if (path := Path(source).expanduser()).is_dir():
                 header = Checkpoints(RunFolder(path)).newest_header()

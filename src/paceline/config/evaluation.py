@@ -23,7 +23,8 @@ def with_eval_source(config: RunConfig, asked: Mapping[str, Any]) -> RunConfig:
     if not training.name:
         raise SettingError("This run has no env. Give this one as its env.", "eval_env")
     try:
-        if env is None or is_training_env(env, training.name):
+        if env is None or is_training_env(env, training):
+            env = None
             source = replace(training, kwargs={**training.kwargs, **kwargs})
         else:
             preset = presets.find(settings, EnvSource.of(env, {}).name, type(config.algorithm))
@@ -40,15 +41,15 @@ def with_eval_source(config: RunConfig, asked: Mapping[str, Any]) -> RunConfig:
     return replace(config, settings=settings.model_copy(update=stored), own_eval_source=source)
 
 
-def is_training_env(env: Any, training_env: str) -> bool:
-    """Objects that have no lasting name, such as two lambdas, count as different envs."""
+def is_training_env(env: Any, training: EnvSource) -> bool:
+    """By the whole name: train.py:make and test.py:make differ, and so do two lambdas."""
     name = names.name_of(env, nameless="env")
-    return names.UNSTORED not in name and names.are_same(name, training_env)
+    return env is training.target or (names.UNSTORED not in name and name == training.name)
 
 
 def stored_env(config: Mapping[str, Any]) -> dict[str, Any]:
     """From the contents of config.yaml: the evaluation env, as `env` and `env_kwargs`."""
     env, kwargs = config.get("eval_env"), config.get("eval_env_kwargs") or {}
-    if env is None or is_training_env(env, config["env"]):
+    if env is None:
         return {"env": config.get("env"), "env_kwargs": (config.get("env_kwargs") or {}) | kwargs}
     return {"env": env, "env_kwargs": kwargs}

@@ -2,10 +2,12 @@
 
 import reprlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from paceline.agents.agent import Algorithm
 from paceline.config import policies, presets
+from paceline.config.evaluation import is_training_env
 from paceline.config.policies import PolicyConfig, Role
 from paceline.config.run_config import RUN_KEYS, RunConfig, algorithm_class, split_settings
 from paceline.config.run_settings import CHANGEABLE_ON_RESUME, RunSettings
@@ -68,7 +70,7 @@ def resumed(asked: dict[str, Any], stored: Mapping[str, Any]) -> RunConfig:
     warnings += [f"The callback {name} was not given again, so it is off." for name in lost]
     settings, _ = split_settings({**stored, **changes}, kind)
     before, after = (RunConfig(source, algorithm, x).to_config() for x in (settings, wanted))
-    _require_same_eval_env(wanted, settings, warnings)
+    _require_same_eval_env(wanted, settings, source, warnings)
     for key in RUN_KEYS - {"env_kwargs", "eval_env", "eval_env_kwargs"}:
         if not stored_values.matches(before[key], after[key]):
             _require_same(key, before[key], after[key])
@@ -138,25 +140,38 @@ def _require_same_algorithm(kind: type[Algorithm], stored: str) -> None:
         _require_same("algo", stored, kind.name)
 
 
-def _require_same_eval_env(wanted: RunSettings, stored: RunSettings, warnings: list[str]) -> None:
+def _require_same_eval_env(
+    wanted: RunSettings, stored: RunSettings, training: EnvSource, warnings: list[str]
+) -> None:
     """Else the best agent so far would have a score from another env."""
-    if wanted.eval_env is not None and wanted.eval_env != stored.eval_env:
-        name = EnvSource.of(wanted.eval_env, {}).name
-        if stored.eval_env is None:
-            raise _changed("eval_env", None, name)
-        _require_same_env(name, stored.eval_env, warnings, "eval_env")
+    env, before = wanted.eval_env, stored.eval_env
+    if (
+        env is not None
+        and env != before
+        and not (before is None and is_training_env(env, training))
+    ):
+        name = EnvSource.of(env, {}).name
+        if not (
+            before and (name == before or UNSTORED in name + before or _has_moved(before, name))
+        ):
+            raise _changed("eval_env", before, name)
     kwargs = wanted.eval_env_kwargs, stored.eval_env_kwargs
     _require_same_env_kwargs(*kwargs, warnings, "eval_env_kwargs")
 
 
-def _require_same_env(name: str, stored: str, warnings: list[str], setting: str = "env") -> None:
+def _has_moved(before: str, now: str) -> bool:
+    file = before.rpartition(":")[0]
+    return file.endswith(".py") and not Path(file).exists() and names.are_same(before, now)
+
+
+def _require_same_env(name: str, stored: str, warnings: list[str]) -> None:
     """Python objects have no lasting name. Their spaces are checked later."""
     if EnvSource.kind_of(name) is not EnvSource.kind_of(stored):
-        raise _changed(setting, stored, name)
+        raise _changed("env", stored, name)
     if UNSTORED not in name and UNSTORED not in stored and name != stored:
         if not names.are_same(name, stored):
-            _require_same(setting, stored, name)
-        warnings.append(f"The {setting} was {stored}, and is now {name}.")
+            _require_same("env", stored, name)
+        warnings.append(f"The env was {stored}, and is now {name}.")
 
 
 def _require_same_env_kwargs(

@@ -62,8 +62,8 @@ def _video(value: Any) -> Any:
 
 
 def _trackers(value: Any) -> Any:
-    names = value.split(",") if isinstance(value, str) else _several(value)
-    return list(dict.fromkeys(str(name).strip().lower() for name in names))
+    names = (name for given in _several(value) for name in str(given).split(","))
+    return list(dict.fromkeys(name.strip().lower() for name in names))
 
 
 def _paths(value: Any) -> list[str]:

@@ -43,5 +43,9 @@ def plain(value: Any, depth: int = _MAX_DEPTH) -> Any:
 
 
 def is_success(info: Info) -> bool:
-    value = info.get(SUCCESS, False)
-    return bool(value.all() if isinstance(value, np.ndarray) else value)
+    """The value may be a bool, a number or text, alone or in a list or an array."""
+    if (value := info.get(SUCCESS)) is None or isinstance(value, bool):
+        return bool(value)
+    if isinstance(value, list | tuple | np.ndarray):
+        return bool(len(value)) and all(is_success({SUCCESS: plain(x)}) for x in value)
+    return value > 0 if isinstance(value, int | float) else str(value).lower() == "true"

@@ -23,7 +23,7 @@ class JaxSource(BatchedSource):
     capabilities = BatchedSource.capabilities._replace(
         is_compiled=True,
         takes_wrappers=False,
-        video_refusal="A JAX env has no render method, so leave out --video.",
+        video_refusal="A JAX env has no render method, so it cannot be recorded as a video.",
     )
 
     @classmethod

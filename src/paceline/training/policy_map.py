@@ -131,7 +131,8 @@ def _new_agent(
         saved = loading.choose(found, wanted or name, or_only=not wanted, key="from_policy")
     if not policy.role.frozen:
         agent = policy.algorithm.new_agent(spec, seed, warn)
-        initialize(agent, saved, config.settings.initialize_partly, warn)
+        partly = config.settings.initialize_partly
+        initialize(agent, saved, partly, lambda text: warn(f"For {name}: {text}"))
         return agent
     agent = _rebuild(config, name, saved)
     match_agents({name: agent}, {name: spec})

@@ -89,7 +89,7 @@ class Trainer:
             if not (stored and folder and folder.is_unstarted()):
                 raise
             resolved = resolve(env, algo, settings, config)  # The user has corrected the command.
-        _require_outputs(resolved, has_folder=folder is not None)
+        _require_workable(resolved, has_folder=folder is not None)
         self._folder, self._config = folder, resolved
         claim = Claim(folder, resume, force) if folder else None
         self._run = Supervisor(resolved, claim, is_quiet=not progress)
@@ -221,12 +221,17 @@ def run_to_end(trainer: Trainer) -> None:
         pass
 
 
-def _require_outputs(config: RunConfig, has_folder: bool) -> None:
+def _require_workable(config: RunConfig, has_folder: bool) -> None:
+    """Checked before the folder is claimed, so that a refusal leaves nothing behind."""
     for tracker in config.settings.track:
         require_extra(tracker, tracker)
+    if config.settings.env_params:
+        config.eval_source.require_env_params()
     if kind := config.settings.eval_video:
         from paceline.runs.video import require_encoder
 
+        if refusal := config.eval_source.capabilities.video_refusal:
+            raise SettingError(refusal, "eval_video")
         require_encoder(f".{kind}")
         if not has_folder:
             raise SettingError("eval_video writes into the run folder. Give out.", "eval_video")

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,11 +11,9 @@ from paceline.runs.folder import HAND_WRITTEN, RunFolder
 from paceline.runs.status import headline
 from paceline.tools.reports.runs import RunData
 from paceline.workers import stacks
-from paceline.workers.heartbeat import Call
 
-_STUCK_SECONDS = 2.0
+_STUCK_SECONDS = {"constructor": 30.0, "reset": 2.0, "step": 2.0, "close": 2.0}
 _LOG_BYTES, _VIDEOS, _PICTURES = 2**14, 4, 8
-_NOT_IN_AN_ENV = Call.NAMES[Call.IDLE], Call.NAMES[Call.START], Call.NAMES[Call.WAITING]
 
 
 class Process(NamedTuple):
@@ -31,8 +30,8 @@ class Process(NamedTuple):
     @classmethod
     def of(cls, entry: Mapping[str, Any]) -> "Process":
         envs, doing, seconds = entry.get("envs") or [], str(entry["doing"]), entry.get("seconds")
-        is_in_env = bool(envs) and not doing.startswith(_NOT_IN_AN_ENV)
-        is_stuck = is_in_env and (seconds or 0) >= _STUCK_SECONDS
+        limit = _STUCK_SECONDS.get(doing.partition(" of env ")[0], math.inf)
+        is_stuck = bool(envs) and (seconds or 0) >= limit
         # Not `stacks.render`, which would read the source files that the stack names.
         frames = stacks.from_users_code([stacks.StackFrame(*x) for x in entry.get("stack") or ()])
         stack = "\n".join(f"{x.file}:{x.line}, in {x.function}" for x in frames)

@@ -43,6 +43,12 @@ class Group:
         """Each seed's last value."""
         return self.values(lambda run: run.last(key))
 
+    def policy_keys(self, key: str) -> dict[str, str]:
+        """With several policies: for each, its own form of the metric `key`."""
+        prefix, slash, name = key.rpartition("/")
+        policies = (policy for run in self.runs for policy in run.by_policy(key))
+        return {policy: f"{prefix}{slash}{policy}/{name}" for policy in policies}
+
     def total(self, key: str) -> float:
         return statistics.fmean(run.total(key) for run in self.runs)
 

@@ -1,6 +1,7 @@
 """What a report or the dashboard knows of one run, which may still be going."""
 
 import math
+import re
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +61,16 @@ class RunData:
 
     def last(self, key: str) -> float | None:
         return curve.last if (curve := self.metrics.curves.get(key)) else None
+
+    def by_policy(self, key: str) -> dict[str, float]:
+        """With several policies, each one's last value of a metric such as "eval/return_mean"."""
+        prefix, slash, name = key.rpartition("/")
+        pattern = re.compile(rf"{prefix}{slash}(?!eval/|info/)([^/]+)/{name}")
+        return {
+            found[1]: x.last
+            for own, x in self.metrics.curves.items()
+            if (found := pattern.fullmatch(own))
+        }
 
     def total(self, key: str) -> float:
         """An estimate, until the whole file has been read."""

@@ -1,5 +1,7 @@
 """The hook that makes the reports, and checks the stop conditions."""
 
+import math
+
 from paceline.actors.episodes import RECENT
 from paceline.actors.evaluator import Evaluation
 from paceline.config import stop_conditions
@@ -56,6 +58,7 @@ class MetricsHook(Hook):
         self._save_if_best()
         evaluations = self._take_evaluations(is_last)
         candidates = [metrics | {"steps": counters.steps}, *(x.metrics for x in evaluations)]
+        self._warn_if_success_is_untold(candidates)
         met = (stop_conditions.first_met(self._settings.stop, x) for x in candidates)
         counters.stopped_by = next(filter(None, met), "")
         if counters.stopped_by and not is_last:
@@ -74,6 +77,13 @@ class MetricsHook(Hook):
         if is_a_condition or self._callbacks.need_evaluations:
             return self._evaluations.take_due(is_last)
         return self._evaluations.take_made()
+
+    def _warn_if_success_is_untold(self, rows: list[dict[str, float]]) -> None:
+        for metric in (x for x in self._settings.stop if x.endswith("success_rate")):
+            beside = metric.replace("success_rate", "return_mean")
+            if any(math.isfinite(row.get(beside, math.nan)) and metric not in row for row in rows):
+                message = f'stop names {metric}, but no episode has ended with info["is_success"].'
+                self._run.logger.event(Event("no_success", message, once=True))
 
     def _policy_metrics(self, since: dict[str, float]) -> dict[str, float]:
         metrics: dict[str, float] = {}

@@ -74,7 +74,7 @@ main.addEventListener("change", ({ target }) => {
 main.addEventListener("submit", async (event) => {
   event.preventDefault();
   const form = event.target, button = form.querySelector("button");
-  button.disabled = true;
+  button.disabled = answer.hidden = true;
   const lost = { ok: false, text: "The dashboard does not answer, so this may not have been done." };
   const body = new URLSearchParams(new FormData(form));
   const { ok, text } = await ask(form.dataset.url, { method: "POST", body }).catch(() => lost);
