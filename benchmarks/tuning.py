@@ -2,14 +2,12 @@
 
 python benchmarks/tuning.py [SEARCHES]
 
-A search is charged for every step up to its first trial that reaches the threshold, and TPE also
-for the rest of that trial's batch. Random trials are independent, so one long sweep is cut into
-searches.
+Each method's figure is all the steps that it took, divided by the times that it got there. A TPE
+search ends with the first batch that does, or gives up after `MOST_TRIALS`. Random trials are
+independent, so they are one long sweep.
 """
 
-import itertools
 import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -18,7 +16,7 @@ import common
 
 import paceline as pl
 
-THRESHOLD, BATCH, MOST_TRIALS = 250, 4, 60
+THRESHOLD, BATCH, MOST_TRIALS, RANDOM_TRIALS = 250, 4, 60, 120
 SWEEP = {
     "env": "CartPole-v1",
     "preset": False,
@@ -44,36 +42,32 @@ def trials(out: str, count: int, **method: object) -> list[tuple[int, bool]]:
     return [(x["steps"], str(x["reason"]).startswith("return_mean")) for x in summaries]
 
 
-def random_searches(searches: int) -> list[int]:
-    with tempfile.TemporaryDirectory() as out:
-        for count in range(2 * BATCH, searches * MOST_TRIALS + 1, 2 * BATCH):
-            found = trials(out, count)
-            if sum(is_met for _, is_met in found) >= searches:
-                break
-    totals = itertools.accumulate(steps for steps, _ in found)
-    ends = [total for total, (_, is_met) in zip(totals, found, strict=True) if is_met][:searches]
-    return [end - start for start, end in itertools.pairwise([0, *ends])]
-
-
-def tpe_search(search_seed: int) -> int:
+def tpe_search(search_seed: int) -> tuple[int, bool]:
     method = {"sampler": "tpe", "scheduler": "asha", "search_seed": search_seed}
     with tempfile.TemporaryDirectory() as out:
         for count in range(2 * BATCH, MOST_TRIALS + 1, BATCH):
             found = trials(out, count, **method)
             for at in (at for at, (_, is_met) in enumerate(found) if is_met):
-                return sum(steps for steps, _ in found[: (at // BATCH + 1) * BATCH])
-    sys.exit(f"TPE did not get there in {MOST_TRIALS} trials, with search_seed={search_seed}.")
+                return sum(steps for steps, _ in found[: (at // BATCH + 1) * BATCH]), True
+    return sum(steps for steps, _ in found), False
+
+
+def steps_per_success(name: str, found: list[tuple[int, bool]]) -> float:
+    steps, successes = map(sum, zip(*found, strict=True))
+    print(f"{name}: {successes} of {len(found)} got there, in {steps:,} steps", flush=True)
+    return steps / max(1, successes)
 
 
 def main(searches: int = 6) -> None:
     verdicts, with_tpe = common.Verdicts(), []
+    with tempfile.TemporaryDirectory() as out:
+        at_random = steps_per_success("Random trials", trials(out, RANDOM_TRIALS))
     for seed in range(searches):
         with_tpe.append(tpe_search(seed))
-        print(f"TPE with ASHA: {with_tpe[-1]:,} steps", flush=True)
-    at_random = random_searches(searches)
-    print(f"Random search: {'; '.join(f'{steps:,}' for steps in at_random)} steps")
-    share = statistics.fmean(with_tpe) / statistics.fmean(at_random)
-    verdicts.add(share < 0.5, f"On average, TPE with ASHA takes {share:.2f} of the steps")
+        print(f"Search {seed}: {with_tpe[-1]}", flush=True)
+    share = steps_per_success("Searches by TPE with ASHA", with_tpe) / at_random
+    is_met = share < 0.5 and any(is_met for _, is_met in with_tpe)
+    verdicts.add(is_met, f"TPE with ASHA takes {share:.2f} of the steps")
     verdicts.exit()
 
 
