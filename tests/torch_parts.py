@@ -39,6 +39,27 @@ class Convolutional(nn.Module):
         return self.out(self.features)
 
 
+class Plain(nn.Module):
+    """A CNN that can keep its channels last in memory, unless `flatten` needs the usual layout."""
+
+    def __init__(self, observation_space, flatten=lambda x: x.flatten(1)):
+        super().__init__()
+        self.conv, self.flatten = nn.Conv2d(observation_space.shape[-1], 4, 3), flatten
+
+    def forward(self, obs):
+        return self.flatten(self.conv(obs.permute(0, 3, 1, 2).contiguous()))[:, ::40]
+
+
+class NormAfterFixedFeatures(Plain):
+    def __init__(self, observation_space):
+        super().__init__(observation_space)
+        self.norm = nn.GroupNorm(2, 4)
+
+    def forward(self, obs):
+        features = self.conv(obs.permute(0, 3, 1, 2).contiguous()).detach()
+        return self.norm(features).flatten(1)[:, ::40]
+
+
 class Transformer(nn.Module):
     def __init__(self, observation_space, **options):
         super().__init__()

@@ -24,6 +24,9 @@ KEYS = spaces.Dict(a=VECTOR, b=spaces.Discrete(3), ignored=VECTOR)
 MODULES = {
     "frozen": (torch_parts.PartlyFrozen, VECTOR),
     "cnn": (torch_parts.Convolutional, IMAGE),
+    "plain cnn": (torch_parts.Plain, IMAGE),
+    "cnn with a view": (lambda x: torch_parts.Plain(x, lambda y: y.view(y.size(0), -1)), IMAGE),
+    "norm after fixed features": (torch_parts.NormAfterFixedFeatures, IMAGE),
     "attention": (torch_parts.Transformer, TABLE),
     "frozen attention": (lambda x: torch_parts.Transformer(x).requires_grad_(False).eval(), TABLE),
     "lstm": (torch_parts.Recurrent, TABLE),
@@ -62,6 +65,19 @@ def test_outputs_and_gradients_are_pytorchs_own(name):
     assert found.weights.keys() == trainable.keys()
     for key, x in trainable.items():
         np.testing.assert_allclose(found.weights[key], 0 if x.grad is None else x.grad, atol=1e-5)
+
+
+def test_a_cnn_runs_with_its_channels_last_and_comes_back_in_the_usual_layout():
+    layouts = []
+
+    def flatten(features):
+        layouts.append(features.is_contiguous(memory_format=torch.channels_last))
+        return features.flatten(1)
+
+    agent = agent_with(lambda space: torch_parts.Plain(space, flatten), IMAGE)
+    agent.act(IMAGE.sample())
+    assert layouts[-1]
+    assert agent.encoder_module().conv.weight.is_contiguous()
 
 
 def test_a_backward_pass_is_right_after_many_other_forward_passes():
@@ -166,6 +182,15 @@ def test_the_export_acts_as_the_agent_does_for_any_batch(name, tmp_path):
         wanted = agent.act_batch(obs, deterministic=True)
         np.testing.assert_allclose(onnx_models.run(path, **inputs)["action"], wanted, atol=1e-6)
     assert [file.name for file in tmp_path.iterdir()] == ["policy.onnx"]
+
+
+@pytest.mark.parametrize("height", [11, 12])  # With 11, the features divide into the traced rows.
+def test_an_export_whose_batch_size_would_be_fixed_is_refused(height, tmp_path):
+    image = spaces.Box(0, 255, (height, 10, 3), np.uint8)
+    agent = agent_with(lambda x: torch_parts.Plain(x, lambda y: y.view(len(y), -1)), image)
+    with pytest.raises(pl.InputError, match=r"len\(x\).*Write x.shape\[0\]"):
+        pl.export(agent, tmp_path / "policy.onnx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_stable_baselines3_extractor_gets_what_that_library_gives_it():

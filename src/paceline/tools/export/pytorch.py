@@ -4,12 +4,14 @@ import io
 import warnings
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 
 from paceline.core.spaces import Space
 from paceline.errors import InputError
 from paceline.nets.encoders.custom.pytorch.runner import Runner
+from paceline.tools.export import runtime
 from paceline.tools.export.graph import OPSET, Graph
 
 _TRACED_ROWS = 3
@@ -53,4 +55,20 @@ def add_module(
     except Exception as error:
         cause = str(error).partition("\n")[0]
         raise InputError(f"PyTorch cannot export the encoder. Change it: {cause}") from error
+    if not _takes_another_batch_size(file.getvalue(), named):
+        raise InputError(
+            "The exported encoder would take only one batch size, since PyTorch's exporter makes a "
+            "constant of len(x) and of int(x.shape[0]). Write x.shape[0] or x.flatten(1)."
+        )
     return graph.inline(onnx.load_from_string(file.getvalue()), named)
+
+
+def _takes_another_batch_size(model: bytes, inputs: dict[str, Any]) -> bool:
+    rows = _TRACED_ROWS + 1
+    used = {x.name for x in onnx.load_from_string(model).graph.input}
+    zeros = {name: np.zeros((rows, *inputs[name].shape[1:]), np.float32) for name in used}
+    try:
+        (outputs,) = runtime.run(model, zeros).values()
+    except runtime.ERRORS:
+        return False
+    return len(outputs) == rows

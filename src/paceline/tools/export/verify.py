@@ -3,11 +3,11 @@
 from typing import Any
 
 import numpy as np
-import onnxruntime
 
 from paceline.agents.agent import Agent
 from paceline.core.rows import Array, Observations
 from paceline.errors import RunError
+from paceline.tools.export import runtime
 from paceline.tools.export.forms import Form
 
 _ROWS = 16
@@ -21,9 +21,9 @@ def check(model: bytes, form: Form, agent: Agent, is_sampled: bool) -> None:
     mask[:, np.cumsum(spec.branches, dtype=int) - 1] = True
     memory = rng.uniform(-1, 1, (_ROWS, form.memory)).astype(np.float32)
     inputs = form.inputs(obs, mask, memory)
-    outputs = _run(model, inputs)
+    outputs = runtime.run(model, inputs)
     if is_sampled:
-        outputs = _run(form.model().SerializeToString(), inputs)
+        outputs = runtime.run(form.model().SerializeToString(), inputs)
     for name, wanted in form.expected(obs, mask, memory).items():
         scale = max(1.0, float(np.abs(wanted).max()))
         is_wrong = ~(np.abs(outputs[name] - np.asarray(wanted)) <= _TOLERANCE * scale)
@@ -31,14 +31,6 @@ def check(model: bytes, form: Form, agent: Agent, is_sampled: bool) -> None:
         allowed = 1 if outputs[name].dtype.kind == "i" else 0
         if is_wrong.reshape(_ROWS, -1).any(axis=1).sum() > allowed:
             raise RunError(f"The exported {name} differs from the agent's, so nothing was written.")
-
-
-def _run(model: bytes, inputs: dict[str, Array]) -> dict[str, Array]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(None, inputs), strict=True))
 
 
 def _observations(agent: Any, rng: np.random.Generator) -> Observations:

@@ -24,8 +24,7 @@ def require_row_by_row(module: torch.nn.Module, observations: Space, one: Sequen
     for name, layer in module.named_modules():
         if layer.training and (problem := _training_behaviour(layer)):
             raise InputError(f"Its layer {name!r} ({type(layer).__name__}) {problem}")
-    rng = np.random.default_rng(0)
-    batch = [rng.random((_ROWS, *x.shape[1:]), np.float32) for x in one]
+    batch = random_batch(one)
     others = [np.concatenate([x[:1], 1 - x[1:]]) for x in batch]
     with torch.no_grad():
         first, second = (call(module, observations, x)[0].clone() for x in (batch, others))
@@ -35,6 +34,11 @@ def require_row_by_row(module: torch.nn.Module, observations: Space, one: Sequen
             "state or batch statistics, and give attention and recurrent layers batch_first=True."
         )
     _require_copyable(module, observations, batch)
+
+
+def random_batch(one: Sequence[Array]) -> list[Array]:
+    rng = np.random.default_rng(0)
+    return [rng.random((_ROWS, *x.shape[1:]), np.float32) for x in one]
 
 
 def _require_copyable(module: torch.nn.Module, observations: Space, batch: Sequence[Array]) -> None:

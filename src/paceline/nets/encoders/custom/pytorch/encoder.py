@@ -20,7 +20,8 @@ from jax.interpreters import mlir
 from paceline.core.spaces import Space, image_axes
 from paceline.core.specs import Spec
 from paceline.nets.encoders.custom.interface import CustomEncoder, feature_box, gymnasium_space
-from paceline.nets.encoders.custom.pytorch.checks import require_row_by_row
+from paceline.nets.encoders.custom.pytorch.checks import random_batch, require_row_by_row
+from paceline.nets.encoders.custom.pytorch.memory_format import channels_last_if_possible
 from paceline.nets.encoders.custom.pytorch.runner import Runner, Weights, call, use_fixed_threads
 from paceline.nets.encoders.observations import Inputs, example_inputs
 
@@ -47,6 +48,7 @@ class TorchEncoder(CustomEncoder):
             if not isinstance(module, torch.nn.Module):
                 raise TypeError(f"it gave a {type(module).__name__}, not a torch.nn.Module")
             require_row_by_row(module, spec.observations, one)
+        module = channels_last_if_possible(module, spec.observations, random_batch(one))
         with torch.no_grad():
             self.width = call(module, spec.observations, one).shape[1]
         self.constants = Runner(module, spec.observations)

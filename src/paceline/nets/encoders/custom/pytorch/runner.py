@@ -105,8 +105,8 @@ class Runner(Constants):
         return {k: _to_numpy(x).astype(np.float32) for k, x in _trainable(self._module).items()}
 
     def module(self, weights: Mapping[str, Any]) -> torch.nn.Module:
-        """A copy that shares nothing, with these weights."""
-        module = copy.deepcopy(self._module)
+        """A copy that shares nothing, with these weights, in PyTorch's usual memory format."""
+        module = copy.deepcopy(self._module).to(memory_format=torch.contiguous_format)
         for name, parameter in _trainable(module).items():
             parameter.detach().copy_(torch.tensor(np.asarray(weights[name])))
         return module
@@ -148,7 +148,7 @@ class Runner(Constants):
             found = torch.autograd.grad(outputs, parameters, given, materialize_grads=True)
         else:  # The module freezes its layers with `torch.no_grad()`.
             found = map(torch.zeros_like, parameters)
-        gradients = tuple(_to_numpy(x.float().contiguous()) for x in found)
+        gradients = tuple(_to_numpy(x.float()) for x in found)
         self.release(graph.replica)
         return gradients
 
@@ -201,4 +201,4 @@ def _constants(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 def _to_numpy(tensor: torch.Tensor) -> Array:
     tensor = tensor.float() if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no such type.
-    return np.asarray(tensor.numpy(force=True))
+    return np.asarray(tensor.contiguous().numpy(force=True))
