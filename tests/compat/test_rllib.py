@@ -11,12 +11,15 @@ import numpy as np
 import psutil
 import pytest
 import toys
+from gymnasium import spaces
 from paceline.rllib.algorithms.ppo import PPOConfig
+from paceline.rllib.connectors.env_to_module import FlattenObservations
 from paceline.rllib.tune.registry import register_env
 
 import paceline as pl
 from paceline import rllib
 from paceline.compat.rllib import checkpoints, options, results, sampling
+from paceline.compat.rllib.envs.layout import Layout
 from paceline.compat.rllib.names import table
 from paceline.compat.rllib.translating import plan
 from paceline.compat.rllib.tuning import tuned_examples
@@ -153,6 +156,45 @@ def test_idioms_of_real_scripts():
     known = results.metric_names([], evaluates=True)
     assert key in known
     assert {*table.METRICS.values()} <= {part for name in known for part in name.split("/")}
+
+
+def test_no_lr_gives_adams_own_and_a_replay_batch_size_is_left_out():
+    assert resolved_config(PPOConfig().training(lr=None)).algorithm.lr == 1e-3
+    config = rllib.SACConfig().training(replay_buffer_config={"replay_batch_size": 5})
+    assert resolved_config(config).algorithm.batch_size == 256
+
+
+@pytest.mark.parametrize(
+    ("actions", "nats", "key", "wanted"),
+    [
+        (spaces.Box(-1, 1, (4,)), -6, "target_entropy", -1.5),
+        (spaces.Discrete(4), math.log(2), "target_entropy_share", 0.5),
+    ],
+)
+def test_a_target_entropy_is_that_of_the_whole_action(actions, nats, key, wanted):
+    opts = plan.checked(rllib.SACConfig().training(target_entropy=nats).to_dict())
+    layout = Layout({"default_policy": pl.SAC().build(spaces.Discrete(2), actions).spec})
+    assert plan.needs_layout(opts)
+    assert plan.translate("SAC", opts, layout=layout).settings[key] == pytest.approx(wanted)
+
+
+def test_flattening_for_some_agents_says_that_it_is_for_all(capsys):
+    options._printed_notes.clear()
+    flatten = FlattenObservations(multi_agent=True, agent_ids={"a"})
+    resolved_config(PPOConfig().env_runners(env_to_module_connector=lambda env: flatten))
+    console.flush()
+    assert "agent_ids has no effect" in capsys.readouterr().err
+
+
+def test_tunes_file_loggers_are_taken_and_its_trackers_say_what_to_use():
+    from paceline.rllib.air.integrations.wandb import WandbLoggerCallback
+    from paceline.rllib.tune.logger import CSVLoggerCallback, TBXLoggerCallback
+
+    air.RunConfig(callbacks=[CSVLoggerCallback(), TBXLoggerCallback()])
+    with pytest.raises(pl.InputError, match="callbacks is not supported"):
+        air.RunConfig(callbacks=[object()])
+    with pytest.raises(pl.InputError, match="Weights & Biases, with track"):
+        WandbLoggerCallback(project="mine")
 
 
 def test_sac_says_when_an_option_reaches_further_or_is_overruled(capsys):

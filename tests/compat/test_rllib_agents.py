@@ -68,6 +68,8 @@ def test_every_listed_name_can_be_imported():
         ("from paceline.rllib.tune.schedulers import HyperBandScheduler", "Use ASHAScheduler"),
         ("from paceline.rllib.tune.search.optuna import OptunaSearch", "Use grid_search"),
         ("from paceline.rllib.utils import ModelCatalog", "from paceline.rllib.models"),
+        ("import paceline.rllib.agents.callbacks", "write paceline.rllib.algorithms"),
+        ("from paceline.rllib.examples.rl_modules.classes import Mine", "Copy that class"),
         ("from paceline.rllib import serve", "has no serve"),
     ],
 )

@@ -243,7 +243,8 @@ class Algorithm:
         self._recent = self._new_window(self._options["metrics_num_episodes_for_smoothing"])
         self._call("on_checkpoint_loaded")
 
-    restore_from_path = restore
+    save_checkpoint = save_to_path
+    restore_from_path = load_checkpoint = restore
 
     @classmethod
     def from_checkpoint(cls, checkpoint: StrPath, **options: Any) -> "Algorithm":

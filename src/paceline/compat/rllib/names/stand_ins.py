@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, ClassVar, NoReturn, TypeVar
 
 import numpy as np
 
@@ -33,8 +33,20 @@ class SampleBatch(dict[str, Any], Columns):
 class FlattenObservations:
     """Paceline's networks flatten any observation, so this changes only a custom module's input."""
 
-    def __init__(self, *spaces_or_env: Any, multi_agent: bool = False) -> None:
-        pass
+    def __init__(
+        self,
+        input_observation_space: Any = None,
+        input_action_space: Any = None,
+        device: Any = None,
+        *,
+        multi_agent: bool = False,
+        agent_ids: Any = None,
+    ) -> None:
+        self.agent_ids = agent_ids
+
+
+class FileLoggerCallback:
+    """One of Tune's JSON, CSV and TensorBoard loggers."""
 
 
 class Unavailable:
@@ -52,9 +64,11 @@ class Unavailable:
 class OnlyForAnnotations:
     """Each name that scripts import only to annotate or to subclass is a subclass of this."""
 
+    instead: ClassVar[str]
+
     def __init__(self, *arguments: Any, **options: Any) -> None:
         name = next(x for x in type(self).__mro__ if x.__base__ is OnlyForAnnotations).__name__
-        raise InputError(f"{name} is here only for annotations. See docs/rllib.md.")
+        raise InputError(f"{name} is here only for annotations. {self.instead}. See docs/rllib.md.")
 
     def __class_getitem__(cls, item: Any) -> type:
         return cls

@@ -17,6 +17,7 @@ _SAMPLERS = (
     "randint randn sample_from uniform"
 )
 _SCHEDULERS = "FIFOScheduler ASHAScheduler PopulationBasedTraining"
+_FILE_LOGGERS = "CSVLoggerCallback JsonLoggerCallback TBXLoggerCallback"
 _EXAMPLE_RUNNER = (
     "add_rllib_example_script_args run_rllib_example_script_experiment check_learning_achieved"
 )
@@ -59,7 +60,7 @@ _OTHER_NAMES = {
     "MultiAgentBatch": "SampleBatch",
     "PublicAPI": "unchanged",
     "DeveloperAPI": "unchanged",
-}
+} | dict.fromkeys(_FILE_LOGGERS.split(), "FileLoggerCallback")
 
 # The modules of `paceline.compat.rllib`, and the names that each defines.
 _DEFINED_IN = {
@@ -98,6 +99,8 @@ _RLLIB = {
     "air train": f"{_RUN_CONFIGS} Checkpoint Result",
     "air.config": "CheckpointConfig FailureConfig RunConfig",
     "air.constants tune.result": "TRAINING_ITERATION",
+    "air.integrations.mlflow": "MLflowLoggerCallback",
+    "air.integrations.wandb": "WandbLoggerCallback",
     "algorithms": f"Algorithm AlgorithmConfig {_CLASSES} {_CONFIGS}",
     "algorithms.algorithm": "Algorithm AlgorithmConfig",
     "algorithms.algorithm_config": "AlgorithmConfig NotProvided",
@@ -140,7 +143,7 @@ _RLLIB = {
     "policy.sample_batch": "DEFAULT_POLICY_ID MultiAgentBatch SampleBatch",
     "tune": f"{_RUN_CONFIGS} {_SAMPLERS} Checkpoint ExperimentAnalysis Result ResultGrid Tuner "
     "register_env run",
-    "tune.logger": "pretty_print",
+    "tune.logger": f"{_FILE_LOGGERS} Logger LoggerCallback UnifiedLogger pretty_print",
     "tune.registry": "get_trainable_cls register_env",
     "tune.result_grid": "ResultGrid",
     "tune.schedulers tune.schedulers.async_hyperband tune.schedulers.pbt": f"{_SCHEDULERS} "
@@ -172,15 +175,18 @@ for _path in list(MODULES):
         MODULES.setdefault(_path, [])
 
 _INSTEAD = {
-    "algorithms agents": f"The algorithms are {', '.join(_ALGORITHMS.values())}, and "
+    "agents": "Ray 2 renamed it, so write paceline.rllib.algorithms",
+    "algorithms": f"The algorithms are {', '.join(_ALGORITHMS.values())}, and "
     "paceline.train has IMPALA, TD3, BC and IQL too",
     "connectors": "Change observations and actions in a wrapper of the env",
     "models core": "Write a TorchModelV2 or a TorchRLModule, or give paceline.train an encoder",
-    "env examples": "Write a gymnasium.Env or a MultiAgentEnv",
+    "env": "Write a gymnasium.Env or a MultiAgentEnv",
+    "examples": "Copy that class from Ray's examples into your script",
     "offline": "Use offline_data(input_=...), or paceline.read_episodes",
     "tune.schedulers": "Use ASHAScheduler or PopulationBasedTraining",
     "tune.search": "Use grid_search and the samplers",
-    "tune.logger air.integrations": "Every trial already writes result.json and TensorBoard files",
+    "tune.logger": "Every trial already writes result.json and TensorBoard files",
+    "air.integrations": "paceline.train logs to MLflow and Weights & Biases, with track",
     "utils.exploration": "Give exploration_config the type's name",
 }
 
@@ -196,17 +202,19 @@ def value_of(name: str) -> Any:
     if name in _CONSTANTS or hasattr(stand_ins, name):
         return _CONSTANTS.get(name) or getattr(stand_ins, name)
     module = next(path for path, names in MODULES.items() if name in names)
-    return type(name, (stand_ins.OnlyForAnnotations,), {"__module__": f"paceline.rllib.{module}"})
+    attributes = {"__module__": f"paceline.rllib.{module}", "instead": _instead(module)}
+    return type(name, (stand_ins.OnlyForAnnotations,), attributes)
 
 
 def refusal(path: str) -> str:
     """For a module or a name that is not here."""
     name = path.rpartition(".")[2]
     homes = [module for module, names in MODULES.items() if name in names and module]
-    by_prefix = {prefix: text for keys, text in _INSTEAD.items() for prefix in keys.split()}
-    fitting = [text for prefix, text in by_prefix.items() if f"{path}.".startswith(f"{prefix}.")]
-    if homes:
-        advice = f"Import {name} from paceline.rllib.{homes[0]}"
-    else:
-        advice = fitting[0] if fitting else "Remove its use, or write that part with paceline.train"
+    advice = f"Import {name} from paceline.rllib.{homes[0]}" if homes else _instead(path)
     return f"paceline.rllib has no {path}. {advice}. docs/rllib.md lists what there is."
+
+
+def _instead(path: str) -> str:
+    by_prefix = {prefix: text for keys, text in _INSTEAD.items() for prefix in keys.split()}
+    fitting = (text for prefix, text in by_prefix.items() if f"{path}.".startswith(f"{prefix}."))
+    return next(fitting, "Remove its use, or write that part with paceline.train")

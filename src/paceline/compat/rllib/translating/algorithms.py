@@ -6,10 +6,18 @@ from typing import Any
 from paceline.compat.rllib import options
 from paceline.compat.rllib.options import Options, note, note_no_effect
 from paceline.compat.rllib.translating import blocks
-from paceline.errors import InputError, nearest
+from paceline.errors import nearest
 
 _NO_CLIPPING = 1e9
+_ADAM_DEFAULT_LR = 1e-3  # PyTorch's.
 _SAC_DEFAULT_LR = options.DEFAULTS["SAC"]["critic_lr"]
+
+
+def _lr(opts: Options, offset: int) -> Any:
+    if (lr := opts["lr_schedule"] or opts["lr"]) is None:
+        note(f"lr=None gives {_ADAM_DEFAULT_LR}, as it does in RLlib.")
+        return _ADAM_DEFAULT_LR
+    return blocks.scheduled("lr", lr, offset)
 
 
 def _on_policy(opts: Options, offset: int, rollout: int) -> dict[str, Any]:
@@ -17,7 +25,7 @@ def _on_policy(opts: Options, offset: int, rollout: int) -> dict[str, Any]:
     return blocks.network(opts, opts["model"]) | {
         "rollout_steps": rollout,
         "batch_size": rollout,
-        "lr": blocks.scheduled("lr", opts["lr_schedule"] or opts["lr"], offset),
+        "lr": _lr(opts, offset),
         "entropy_coef": blocks.scheduled("entropy_coeff", entropy, offset),
         "value_coef": opts["vf_loss_coeff"],
         "max_grad_norm": opts["grad_clip"] or _NO_CLIPPING,
@@ -70,7 +78,7 @@ def _simple_q(opts: Options, offset: int) -> dict[str, Any]:
     settings |= blocks.replay_buffer(opts, may_prioritize="dueling" in opts)  # Only DQN has that.
     return settings | {
         "algo": "simpleq",
-        "lr": blocks.scheduled("lr", opts["lr_schedule"] or opts["lr"], offset),
+        "lr": _lr(opts, offset),
         "target_update_steps": opts["target_network_update_freq"] or 1,
         "max_grad_norm": opts["grad_clip"] or _NO_CLIPPING,
     }
@@ -99,8 +107,6 @@ def _sac(opts: Options, offset: int) -> dict[str, Any]:
         note_no_effect("critic_lr", "lr applies to all the networks")
     if (period := opts["target_network_update_freq"] * _replay(opts)["updates_per_step"]) > 1:
         note(f"SAC's target moves at every update here, by tau / {period:g}.")
-    if opts["target_entropy"] not in ("auto", None):
-        raise InputError("target_entropy is supported only as 'auto'. paceline.SAC takes a number.")
     model = opts["model"] | (opts["q_model_config"] or opts["policy_model_config"])
     lr = opts["lr_schedule"] or opts["lr"] or rates.get("critic_learning_rate", opts["critic_lr"])
     sac = {"algo": "sac", "lr": blocks.scheduled("lr", lr, offset), "normalize_rewards": False}

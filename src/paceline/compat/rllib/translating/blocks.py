@@ -41,8 +41,9 @@ def replay_buffer(opts: Options, may_prioritize: bool) -> dict[str, Any]:
     config = opts["replay_buffer_config"]
     given = {key.removeprefix("prioritized_replay_"): x for key, x in config.items()}
     ignored = "eps", "_enable_replay_buffer_api", "worker_side_prioritization"
+    sizes = "replay_sequence_length", "replay_batch_size"
     keys = "type", "capacity", "alpha", "beta", "prioritized_replay"
-    check_keys(given, "replay_buffer_config", *keys, ignored=(*ignored, "replay_sequence_length"))
+    check_keys(given, "replay_buffer_config", *keys, ignored=ignored + sizes)
     if "ReplayBuffer" not in (kind := str(given.get("type", "ReplayBuffer"))):
         raise InputError(f"replay_buffer_config's type {kind!r} is not supported. Leave it out.")
     by_default = "Prioritized" in kind if "type" in given else may_prioritize

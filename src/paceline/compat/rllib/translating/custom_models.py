@@ -6,7 +6,7 @@ from unittest import mock
 
 from paceline.compat.rllib import session
 from paceline.compat.rllib.names.stand_ins import FlattenObservations
-from paceline.compat.rllib.options import Options
+from paceline.compat.rllib.options import Options, note_no_effect
 from paceline.compat.rllib.spaces import distribution_columns
 from paceline.compat.rllib.translating.policies import RLModuleSpec
 from paceline.core.specs import Spec
@@ -79,6 +79,8 @@ def flattens(opts: Options) -> bool:
             f"The connector {type(other).__name__} is not supported, only FlattenObservations. "
             "Change the observations in a wrapper of the env."
         )
+    if any(x.agent_ids is not None for x in connectors):
+        note_no_effect("agent_ids", "the observations of every module with weights are flat")
     return bool(connectors)
 
 

@@ -1,6 +1,7 @@
-"""Translates `exploration_config`: to settings where Paceline has them, and else to a rule."""
+"""Translates `exploration_config` and `target_entropy`: to settings if possible, else to a rule."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,14 +44,28 @@ _CURIOSITY_LAYERS = (
 
 
 def needs_spec(opts: Options) -> bool:
-    return bool(opts.get("exploration_config")) and _kind(opts) not in (
-        "EpsilonGreedy",
-        "Curiosity",
-    )
+    has_config = bool(opts.get("exploration_config"))
+    needs_rule = has_config and _kind(opts) not in ("EpsilonGreedy", "Curiosity")
+    return needs_rule or opts.get("target_entropy") is not None
 
 
 def settings(opts: Options, offset: int, spec: Spec | None) -> dict[str, Any]:
-    """Without a `spec`, a rule that needs one is only checked."""
+    """Without a `spec`, what needs one is only checked."""
+    return _target_entropy(opts.get("target_entropy"), spec) | _from_config(opts, offset, spec)
+
+
+def _target_entropy(nats: float | None, spec: Spec | None) -> dict[str, Any]:
+    """RLlib's is of the whole action. Ours is for each continuous one, or a share of the most."""
+    if nats is None or spec is None:
+        return {}
+    if spec.continuous:
+        return {"target_entropy": nats / spec.continuous}
+    if not 0 <= nats < (most := sum(map(math.log, spec.branches))):
+        raise InputError(f"For these actions, target_entropy should be from 0 to under {most:.3g}.")
+    return {"target_entropy_share": nats / most}
+
+
+def _from_config(opts: Options, offset: int, spec: Spec | None) -> dict[str, Any]:
     if "exploration_config" not in opts:
         return {}
     kind, given = _kind(opts), opts["exploration_config"]

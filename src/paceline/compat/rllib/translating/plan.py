@@ -18,7 +18,7 @@ from paceline.compat.rllib.translating.policies import PolicyChoices, read_polic
 from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.settings.base import SettingError, Settings
-from paceline.settings.values import Count, Positive, Seconds, Share, Whole
+from paceline.settings.values import Count, Positive, Real, Seconds, Share, Whole
 
 _MAX_UPDATE_EVERY = 32
 _COUNTS_OF_STEPS = "rollout_steps", "warmup_steps", "update_every", "target_update_steps"
@@ -77,6 +77,7 @@ class _NumericOptions(Settings):
     num_atoms: Count = 1
     horizon: Count | None
     tau: Share = 1.0
+    target_entropy: Real | None = None
     target_network_update_freq: Whole = 0
 
 

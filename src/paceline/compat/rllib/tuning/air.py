@@ -2,11 +2,13 @@
 
 import math
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from paceline.compat.rllib.names.stand_ins import FileLoggerCallback
 from paceline.compat.rllib.options import note_no_effect
 from paceline.compat.rllib.tuning.schedulers import FIFOScheduler
 from paceline.errors import InputError
@@ -66,9 +68,15 @@ class RunConfig:
         checkpoint_config: CheckpointConfig | None = None,
         failure_config: FailureConfig | None = None,
         verbose: int = 1,
+        callbacks: Sequence[Any] | None = None,
         **others: Any,
     ) -> None:
-        others["callbacks"] = others.get("callbacks") or None
+        for callback in callbacks or ():
+            if not isinstance(callback, FileLoggerCallback):
+                raise InputError("RunConfig's callbacks is not supported. Use config.callbacks.")
+            note_no_effect(
+                "A logger callback", "every trial writes result.json and TensorBoard files"
+            )
         refuse_others("RunConfig", others, ignored=("log_to_file", "progress_reporter"))
         self.name, self.stop, self.verbose = name, stop, verbose
         self.storage_path = local_path(storage_path or local_dir or "runs")
