@@ -102,7 +102,8 @@ def test_nothing_on_disk_is_a_pickle(finished):
 )
 def test_bad_input_gets_one_message_and_leaves_nothing_behind(tmp_path, arguments, message):
     done = run(*arguments.split(), cwd=tmp_path)
-    assert (done.returncode, done.stdout) == (2, "")
+    assert done.returncode == 2
+    assert done.stdout in ("", "Starting the envs...\n")  # Which is said if it takes a while.
     (line,) = done.stderr.splitlines()
     assert message in line
     assert not list(tmp_path.iterdir())

@@ -153,7 +153,7 @@ def test_the_editor_is_waited_for_and_may_pause_and_ends_the_run_by_stopping(out
 
     assert train_with("quit", 30, steps=10**6) == ("interrupted", "the Editor left play mode", 0)
     assert train_with(2, 10) == ("finished", None, 0)
-    assert not [event for event in helpers.events(out, "slow") if event["env"] == 0]
+    assert not [event for event in helpers.events(out, "slow") if event.get("env") == 0]
 
 
 @pytest.mark.slow

@@ -65,7 +65,7 @@ def test_a_slow_step_and_a_converted_dtype_are_only_notes():
         ("CartPole-v1", 0, "A step takes"),
         ("toys:Masked", 0, "No problems"),
         (f"{__file__}:Unseeded", 1, "self.np_random"),
-        (f"{__file__}:Unsupported", 2, "Use Box"),
+        (f"{__file__}:Unsupported", 2, "Turn the text into numbers"),
         ("Nope-v0", 2, "no Gymnasium env"),
     ],
 )

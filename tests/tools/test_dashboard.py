@@ -4,6 +4,7 @@ import contextlib
 import json
 import re
 import subprocess
+from urllib.parse import urlsplit
 from urllib.request import urlopen
 
 import helpers
@@ -118,7 +119,7 @@ def served(runs):
 @pytest.mark.parametrize("width", [1280, 375])
 def test_a_training_run_is_watched_and_steered_in_a_browser(runs, tmp_path, browser, width):
     made_up(runs / "=<b>", [3, 4], [{"event": "fault", "steps": 1, "message": NASTY}], env=NASTY)
-    out, gate, trouble = runs / "live", tmp_path / "gate", []
+    out, gate, trouble, hosts = runs / "live", tmp_path / "gate", [], set()
     flags = "--steps", "1e8", "--envs", 2, "--out", out, "--set", "report_every=64"
     flags += "--eval-every", 512, "--eval-video", "gif", "--env-arg", f"gate={gate}"
     with (
@@ -129,7 +130,7 @@ def test_a_training_run_is_watched_and_steered_in_a_browser(runs, tmp_path, brow
             page = context.new_page()
             for event in "dialog", "pageerror":
                 page.on(event, lambda what: trouble.append(str(what)))
-            page.on("request", lambda x: trouble.extend([x.url] * (x.url[:22] != address[:22])))
+            page.on("request", lambda request: hosts.add(urlsplit(request.url).hostname))
             page.goto(address)
             expect(page.locator("#events")).to_contain_text(NASTY)
             page.get_by_role("link", name="live").click()
@@ -173,6 +174,7 @@ def test_a_training_run_is_watched_and_steered_in_a_browser(runs, tmp_path, brow
     (saved,) = helpers.events(out, "save")
     assert saved["steps"] in [event["at"] for event in helpers.events(out, "checkpoint")]
     assert (helpers.summary(out)["reason"], trouble) == ("a stop request", [])
+    assert hosts == {"127.0.0.1"}
 
 
 @pytest.mark.slow

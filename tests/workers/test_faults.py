@@ -73,7 +73,8 @@ def test_training_survives_a_hang_and_records_it(tmp_path, out, capfd):
     assert result.summary["return_mean"] == 10  # The cut episodes are not counted.
     (fault,) = events(out, "fault")
     # On a busy machine, starting a worker is slow enough to be reported too.
-    (slow,) = [x for x in events(out, "slow") if x["call"] == "step" and x["env"] == fault["env"]]
+    steps = [x for x in events(out, "slow") if x.get("call") == "step"]
+    (slow,) = [x for x in steps if x["env"] == fault["env"]]
     assert "time.sleep(self.seconds)" in slow["stack"]
     assert re.search(r"running for \d\.\d s", slow["message"])  # Not rounded up to the limit.
     assert (fault["call"], fault["line"]) == ("step", toys.line_of("sleep"))
