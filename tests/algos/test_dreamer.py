@@ -156,6 +156,8 @@ class Lamps(gym.Env):
 
 SMALL = {"batch_size": 4, "batch_length": 8, "horizon": 3, "warmup_steps": 256, "lr": 3e-3}
 SMALL |= {"training_ratio": 16, "gamma": 0.5, "lr_warmup": 10}
+# With the defaults, the actor settles on circling the ring for about one seed in three.
+SMALL |= {"entropy_coef": 0.05, "reward_loss_coef": 1}
 
 
 @pytest.fixture(scope="module")
