@@ -27,7 +27,7 @@ from tasks import TASKS, WINDOW, Task
 
 PEERS = {"SBX": "sbx", "SB3": "stable_baselines3"}
 CALLBACK = f"{common.HERE / 'tasks.py'}:PrintEpisodes"
-PATIENCE, LONGEST_SECONDS = 5, 1800
+PATIENCE, LONGEST_SECONDS, CURVE_POINTS = 5, 1800, 60
 
 
 class Outcome(NamedTuple):
@@ -35,7 +35,7 @@ class Outcome(NamedTuple):
     steps: int
     is_reached: bool
     curve: list[tuple[float, int, float]]
-    """Seconds, steps and the mean return, after each episode."""
+    """Seconds, steps and the mean return, after evenly spaced episodes."""
 
 
 def follow(command: list, task: Task, limit: float, environment: dict) -> Outcome:
@@ -59,7 +59,9 @@ def follow(command: list, task: Task, limit: float, environment: dict) -> Outcom
         if run.returncode > 0:
             errors.seek(0)
             sys.exit(f"{command} failed:\n{errors.read()[-3000:]}")
-    return Outcome(seconds, curve[-1][1] if curve else 0, is_reached, curve)
+    kept = curve[:: -max(1, math.ceil(len(curve) / CURVE_POINTS))][::-1]  # Ends with the last.
+    points = [(round(at, 1), steps, round(mean, 2)) for at, steps, mean in kept]
+    return Outcome(round(seconds, 1), curve[-1][1] if curve else 0, is_reached, points)
 
 
 def ours(task: Task, seed: int, folder: str) -> Outcome:
