@@ -28,7 +28,13 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         if mallopt(_MMAP_THRESHOLD, _LARGEST_KEPT):  # Before 2.35, glibc refuses one so large.
             mallopt(_TRIM_THRESHOLD, 2**31 - 1)
-            mallopt(_ARENA_MAX, 1)  # A thread's own arena holds no block over 64 MB.
+            share_one_arena()  # A thread's own arena holds no block over 64 MB.
+
+
+def share_one_arena() -> None:
+    """Let each thread reuse what the others have freed. Call this before starting them."""
+    with contextlib.suppress(AttributeError, OSError, TypeError):
+        ctypes.CDLL(None).mallopt(_ARENA_MAX, 1)
 
 
 def touch_spare_memory() -> None:

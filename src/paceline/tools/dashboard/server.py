@@ -16,6 +16,7 @@ import flask
 import waitress
 from pydantic import Field
 
+from paceline.core import allocator
 from paceline.display import console
 from paceline.errors import InputError, refusing_os_errors
 from paceline.runs import commands, edits
@@ -46,9 +47,9 @@ def serve(paths: Sequence[StrPath], port: Any = None, opens_browser: bool = True
     port, token = _Address(port=port).port, secrets.token_urlsafe(24)
     dashboard = Dashboard(paths, token)
     listener = _listen(port)
-    logging.getLogger("waitress.queue").setLevel(
-        logging.ERROR
-    )  # It warns of any request that waits.
+    allocator.share_one_arena()
+    # Or it would warn of any request that waits.
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     limits = {"max_request_body_size": _MAX_REQUEST_BYTES, "threads": 3}
     server = waitress.create_server(create_app(dashboard, token), sockets=[listener], **limits)
     address = f"http://{_LOOPBACK}:{listener.getsockname()[1]}/?token={token}"
