@@ -88,6 +88,17 @@ def test_an_exception_costs_the_other_envs_of_its_worker_nothing(tmp_path):
     assert rows["env"][rows["status"] == Status.TRUNCATED].tolist() == [1, 2]
 
 
+@pytest.mark.slow
+def test_the_time_before_closing_does_not_count_against_an_envs_close():
+    kwargs = {"call": "close", "how": "sleep", "at": 1, "seconds": 0.1}
+    with helpers.pool_of(toys.Faulty, env_kwargs=kwargs, warn_after=0.99) as pool:
+        time.sleep(1)
+        (worker,) = pool.workers
+        worker.begin_closing()
+        helpers.wait_until(lambda: worker.is_closing(0) is False or worker.is_in_close)
+    assert [event for event in pool.events if "in close" in event.message] == []
+
+
 def test_a_worker_that_is_killed_while_idle_is_replaced():
     with helpers.pool_of(toys.Faulty, 2, 2) as pool:
         psutil.Process(pool.activity()[1]["pid"]).kill()

@@ -199,6 +199,7 @@ class Pool:
             for worker in self.workers:
                 worker.begin_closing()
             waited = elapsed = 0.0
+            self._clock.poll()  # The time since the last step is not the envs'.
             while closing := [worker for worker in self.workers if worker.is_closing(elapsed)]:
                 if waited > 2 and (is_hurried or not any(w.is_in_close for w in closing)):
                     break
