@@ -22,7 +22,8 @@ class PrintEpisodes:
     """Paceline's callback. It is here so that the timed process need not import Matplotlib."""
 
     def on_episode(self, episode) -> None:
-        print("episode", episode.steps, episode.total_reward, flush=True)
+        # One write, so that no progress line can come into the middle of it.
+        print(f"episode {episode.steps} {episode.total_reward}\n", end="", flush=True)
 
 
 WINDOW = 20
