@@ -68,7 +68,7 @@ def test_a_stalled_learner_is_reported_with_its_stack_and_the_run_saved(out, jam
     monkeypatch.setattr(PPOAgent, "update", jamming_update)
     with pytest.raises(pl.RunError, match=r"(?s)learner thread stalled.*jam.wait\(60\)"):
         helpers.train(toys.Match, steps=1000, out=out, warn_after=1, stall_timeout=2)
-    assert any("jam.wait(60)" in event["stack"] for event in events(out, "slow"))
+    assert "jam.wait(60)" in events(out, "slow")[-1]["stack"]
     assert (helpers.summary(out)["status"], pl.load(out).steps) == ("failed", 256)
 
 
