@@ -19,12 +19,13 @@ from paceline.nets.encoders.custom.pytorch.runner import call
 _ROWS = 3
 
 
-def require_row_by_row(module: torch.nn.Module, observations: Space, one: Sequence[Array]) -> None:
-    """`one` is a batch of one. This also gives any lazy layer its weights."""
+def require_row_by_row(
+    module: torch.nn.Module, observations: Space, batch: Sequence[Array]
+) -> None:
+    """`batch` is from `random_batch`. This also gives any lazy layer its weights."""
     for name, layer in module.named_modules():
         if layer.training and (problem := _training_behaviour(layer)):
             raise InputError(f"Its layer {name!r} ({type(layer).__name__}) {problem}")
-    batch = random_batch(one)
     others = [np.concatenate([x[:1], 1 - x[1:]]) for x in batch]
     with torch.no_grad():
         first, second = (call(module, observations, x)[0].clone() for x in (batch, others))
@@ -37,6 +38,7 @@ def require_row_by_row(module: torch.nn.Module, observations: Space, one: Sequen
 
 
 def random_batch(one: Sequence[Array]) -> list[Array]:
+    """A few rows with the shapes of `one`, which is a batch of one."""
     rng = np.random.default_rng(0)
     return [rng.random((_ROWS, *x.shape[1:]), np.float32) for x in one]
 

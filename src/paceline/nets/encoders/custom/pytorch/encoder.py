@@ -41,14 +41,15 @@ class TorchEncoder(CustomEncoder):
         self.is_extractor = hasattr(getattr(given, "func", given), "features_dim")
         space = gymnasium_space(spec.observations, _sb3_space if self.is_extractor else feature_box)
         one = self._arrays(example_inputs(spec.inputs))
+        batch = random_batch(one)
         use_fixed_threads()
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
             module = copy.deepcopy(given) if isinstance(given, torch.nn.Module) else given(space)
             if not isinstance(module, torch.nn.Module):
                 raise TypeError(f"it gave a {type(module).__name__}, not a torch.nn.Module")
-            require_row_by_row(module, spec.observations, one)
-        module = channels_last_if_possible(module, spec.observations, random_batch(one))
+            require_row_by_row(module, spec.observations, batch)
+        module = channels_last_if_possible(module, spec.observations, batch)
         with torch.no_grad():
             self.width = call(module, spec.observations, one).shape[1]
         self.constants = Runner(module, spec.observations)

@@ -21,7 +21,7 @@ def channels_last_if_possible(
     kernels = [x for x in module.parameters() if x.ndim == 4]
     if not kernels or not all(x.is_cpu and x.requires_grad for x in kernels):
         return module
-    # In PyTorch 2.13, its backward pass can crash the process in that layout.
+    # In PyTorch 2.13, GroupNorm's backward pass can crash the process in that layout.
     if any(isinstance(layer, torch.nn.GroupNorm) for layer in module.modules()):
         return module
     try:
