@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import helpers
 import numpy as np
@@ -10,7 +11,7 @@ import surface
 
 import paceline as pl
 from paceline.core import archive
-from paceline.rllib import Algorithm
+from paceline.rllib import Algorithm, SACConfig
 
 
 def test_no_public_name_argument_or_flag_has_gone():
@@ -42,6 +43,7 @@ def test_a_stored_run_acts_as_it_did_and_resumes(stored, name):
     earned = 64 * agent.cadence.updates_per_step  # So the replay came back, with no new warm-up.
     assert after.summary["updates"] == before["updates"] + earned
     assert after.agent.live_settings()["lr"] == 5e-4
+    assert name != "sac" or after.agent.live_settings()["tau"] == 0.005
     steps = [record["steps"] for record in helpers.records(run / "metrics.jsonl")]
     assert steps == list(range(32, 193, 32))
 
@@ -64,7 +66,7 @@ def test_the_other_stored_files_open(stored):
 
 
 @pytest.mark.slow
-def test_a_run_from_before_a_setting_keeps_its_behaviour(out):
+def test_a_run_from_before_a_setting_keeps_its_behaviour(out, tmp_path):
     """Released DreamerV3 runs had no reward_loss_coef, and gave that loss a weight of 1."""
     options = {"out": out, "workers": 0, "progress": False}
     pl.train("CartPole-v1", pl.DreamerV3(), steps=32, **options)
@@ -78,6 +80,36 @@ def test_a_run_from_before_a_setting_keeps_its_behaviour(out):
         archive.write(path, state)
 
     assert pl.load(out).algorithm.reward_loss_coef == 1
+    again = pl.train(config=out / "config.yaml", out=tmp_path / "again", progress=False)
+    assert again.agent.algorithm.reward_loss_coef == 1
     resumed = pl.train(resume=True, steps=64, **options)
     assert resumed.agent.live_settings()["reward_loss_coef"] == 1
     assert pl.load(out).algorithm.reward_loss_coef == 1
+
+
+@pytest.mark.slow
+def test_a_sweeps_new_runs_get_the_defaults_of_its_old_ones(out):
+    options = {"steps": 200, "envs": 1, "preset": False, "out": out, "progress": False}
+    pl.sweep("Pendulum-v1", "sac", search={"gamma": [0.9]}, **options)
+    old = out / "trial-1/seed-0/config.yaml"
+    old.write_text(old.read_text().replace("\ntau: 0.01\n", "\ntau: 0.005\n"))
+
+    pl.sweep("Pendulum-v1", "sac", search={"gamma": [0.9, 0.8]}, resume=True, **options)
+    new = pl.load(out / "trial-2/seed-0").algorithm
+    assert (new.tau, new.gamma) == (0.005, 0.8)
+
+
+@pytest.mark.slow
+def test_a_discrete_sac_from_the_first_rllib_layer_keeps_its_target_entropy(tmp_path):
+    """Such a checkpoint has no config_key, and its "auto" meant a share of 0.2."""
+    algo = SACConfig().environment("CartPole-v1").env_runners(num_env_runners=0).build()
+    algo.agents["default_policy"].set(target_entropy_share=0.2)
+    path = Path(algo.save(tmp_path), "algorithm.json")
+    algo.stop()
+    state = json.loads(path.read_text())
+    path.write_text(json.dumps({key: x for key, x in state.items() if key != "config_key"}))
+
+    algo = Algorithm.from_checkpoint(tmp_path)
+    settings = algo.agents["default_policy"].live_settings()
+    algo.stop()
+    assert settings["target_entropy_share"] == pytest.approx(0.2)

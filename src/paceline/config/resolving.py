@@ -119,8 +119,10 @@ def _instance_size(source: EnvSource, envs: int, asked: int | None) -> int:
 
 def _read(path: Path) -> text.Document:
     folder = RunFolder(path.parent)
-    is_runs_own = path.name == folder.config.name and folder.identity.exists()
-    return text.read_file(path, is_typed=not is_runs_own)
+    if path.name != folder.config.name or not folder.identity.exists():
+        return text.read_file(path)
+    values, places = text.read_file(path, is_typed=False)
+    return text.Document(run_config.with_earlier_values(values), places)
 
 
 def _with_dotted_keys(asked: Mapping[str, Any]) -> dict[str, Any]:

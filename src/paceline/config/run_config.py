@@ -107,6 +107,19 @@ def mapping_rules_in(config: Mapping[str, Any]) -> MappingRules:
     return MappingRules(patterns, config.get("teams", ()), needs_teams, config.get("max_agents"))
 
 
+def with_earlier_values(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The contents of config.yaml, with the values that its run had for newer settings."""
+
+    def completed(own: Mapping[str, Any]) -> dict[str, Any]:
+        is_built_in = own.get("algo") in list(algos.CLASS_NAMES)
+        return {**(algos.find(own["algo"]).earlier_values if is_built_in else {}), **own}
+
+    if not isinstance(entries := config.get("policies"), Mapping):
+        return completed(config)
+    policies = {k: completed(x) if isinstance(x, Mapping) else x for k, x in entries.items()}
+    return completed(config) | {"policies": policies}
+
+
 def split_settings(
     values: Mapping[str, Any], kind: type[Algorithm]
 ) -> tuple[RunSettings, Algorithm]:

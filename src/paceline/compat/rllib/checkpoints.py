@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import shutil
 import time
 from collections.abc import Iterator, Mapping
@@ -177,6 +178,16 @@ def _last_undamaged(found: list[Checkpoint]) -> SavedAlgorithm:
     raise problems[0]
 
 
+def _first_target_entropy(weights: Path) -> dict[str, float]:
+    """What "auto" came to for a discrete SAC of the first release, in RLlib's units."""
+    agent = archive.read_header(weights)["agent"]
+    spec = Spec.from_json(agent["spec"])
+    if agent["algo"] != "sac" or spec.continuous:
+        return {}
+    most = sum(map(math.log, spec.branches))
+    return {"target_entropy": agent["settings"]["target_entropy_share"] * most}
+
+
 def _read_one(folder: Path) -> SavedAlgorithm:
     path = folder / STATE
     try:
@@ -184,7 +195,10 @@ def _read_one(folder: Path) -> SavedAlgorithm:
         check_version(state.get("version"), path)
         totals, saved_at = Totals(**state["totals"]), float(state.get("saved_at", 0))
         scripted = {k: Spec.from_json(x) for k, x in state.get("scripted", {}).items()}
-        config = dict(state["config"]), saved_at, state.get("config_key", ""), scripted
+        options = dict(state["config"])
+        if "config_key" not in state:  # The first release did not write it.
+            options |= _first_target_entropy(folder / AGENTS)
+        config = options, saved_at, state.get("config_key", ""), scripted
         return SavedAlgorithm(folder / AGENTS, state["algorithm"], totals, *config)
     except InputError:
         raise

@@ -11,10 +11,10 @@ from pydantic import BeforeValidator, PlainValidator
 from paceline.agents.agent import Algorithm
 from paceline.config import metric_names
 from paceline.config.resolving import resolve
-from paceline.config.run_config import RunConfig
+from paceline.config.run_config import RunConfig, with_earlier_values
 from paceline.envs.source import EnvSource
 from paceline.errors import InputError
-from paceline.runs.folder import StrPath
+from paceline.runs.folder import RunFolder, StrPath
 from paceline.settings import text
 from paceline.settings.base import SettingError, Settings, UnknownSettingError, setting_meant
 from paceline.settings.values import Count, Seconds, Whole
@@ -81,6 +81,11 @@ def read_plan(given: Mapping[str, Any], config: StrPath | None) -> "SweepPlan":
         raise SettingError(f"{place}: {error}", error.key) from None
 
 
+def _defaults_group(values: Mapping[str, Any]) -> str:
+    """The same for trials whose defaults come from the same algorithm and preset."""
+    return repr([values.get(key) for key in ("env", "algo", "preset")])
+
+
 class SweepPlan:
     """Every trial, checked before anything starts."""
 
@@ -119,17 +124,31 @@ class SweepPlan:
         timeouts = (2 * config.settings.step_timeout for config in self._configs)
         self._timeout = max(_MIN_HEARTBEAT_TIMEOUT, *timeouts)
         self.scheduler = self._checked_scheduler(settings.scheduler) if settings.scheduler else None
+        self._earlier: dict[str, dict[str, Any]] = {}
 
     def add_sampled(self, points: list[Point]) -> None:
         """On resume: the trials that the sampler had chosen."""
         if self.sampler is not None:
             self.trials += map(self.sampler.values_at, points)
 
+    def keep_earlier_defaults(self, values: Mapping[str, Any], run: RunFolder) -> None:
+        """On resume, for a trial and one of its runs. If a default has changed since that run
+        began, new runs get the earlier one, so that they compare with the old."""
+        if (group := _defaults_group(values)) in self._earlier or not run.config.exists():
+            return
+        with contextlib.suppress(InputError):  # A damaged run is reported when it is resumed.
+            before, chosen = with_earlier_values(run.read_config()), self._arguments(values)
+            config = resolve(None, None, chosen | {"steps": before.get("steps")})
+            keys = ({"envs", *type(config.algorithm).model_fields} & before.keys()) - chosen.keys()
+            now = config.to_config()
+            self._earlier[group] = {key: before[key] for key in keys if before[key] != now[key]}
+
     def job(
         self, folder: SweepFolder, run: str, values: Mapping[str, Any], work: Callable[..., Any]
     ) -> Job:
         """`work` is called with the run's arguments, and its folder."""
-        arguments = self._arguments(values) | {"seed": int(run.rpartition("-")[2])}
+        arguments = self._earlier.get(_defaults_group(values), {}) | self._arguments(values)
+        arguments["seed"] = int(run.rpartition("-")[2])
         limits = self._timeout, self.settings.run_timeout
         return Job.of(run, folder.root / run, functools.partial(work, arguments), *limits)
 

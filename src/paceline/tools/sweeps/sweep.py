@@ -9,7 +9,7 @@ from paceline.agents.agent import Algorithm
 from paceline.config.run_config import Algo
 from paceline.display import console, units
 from paceline.errors import InputError, RunError
-from paceline.runs.folder import StrPath
+from paceline.runs.folder import RunFolder, StrPath
 from paceline.tools.sweeps import queue
 from paceline.tools.sweeps.folder import SweepFolder
 from paceline.tools.sweeps.job import JobOutcome
@@ -76,6 +76,9 @@ class _Sweep:
             for run in self._runs([name]):
                 self._on_end(run, JobOutcome(error=str(error), is_bad_input=True))
         names = [name for name in names if name not in invalid]
+        for run in self._runs(names):
+            values = self._trials[run.partition("/")[0]]
+            plan.keep_earlier_defaults(values, RunFolder(folder.root / run))
         count = options.samples if plan.sampler else len(self._trials)
         to_do = len(self._runs_to_do(names)) + len(options.seeds) * max(
             0, count - len(self._trials)
