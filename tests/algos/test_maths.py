@@ -204,6 +204,13 @@ def test_advantage_weights_are_exponential_up_to_a_cap():
     assert_allclose(weights, [1, math.exp(-2), math.e, 100], 1e-6)
 
 
+def test_a_clones_noise_is_fitted_to_the_steps_that_it_weighs_most():
+    errors, weights = jnp.array([[1.0], [5]]), jnp.array([7.0, 1])  # Their weighted RMS is 2.
+    assert_allclose(cloning.std_loss(jnp.zeros(1), errors, weights), math.log(2.01) ** 2, 1e-6)
+    worst = iql.advantage_weights(jnp.full(2, -1e4), 3.0)
+    assert_allclose(cloning.std_loss(jnp.log(jnp.array([1.01])), errors**0, worst), 0, atol=1e-9)
+
+
 def test_cloning_weighs_each_step():
     errors, log_prob = jnp.array([[1.0, 2], [0, 1]]), jnp.array([-1.0, -2])
     assert_allclose(cloning.loss(errors, log_prob, jnp.array([0.5, 2])), (0.5 * 6 + 2 * 3) / 2)

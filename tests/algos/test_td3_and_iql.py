@@ -30,6 +30,40 @@ def test_td3_moves_its_actor_and_targets_at_every_second_step():
         assert changed_parts(agent, buffer) == everything
 
 
+def first_losses(kind, weights, **settings):
+    """For linear networks with these weights and otherwise zeros, on one step that pays 1."""
+    line, buffer = spaces.Box(-1, 1, (1,)), pl.Buffer(9)
+    settings |= {"hidden": [], "gamma": 0.5, "normalize": False, "normalize_rewards": False}
+    agent = kind(**settings).build(line, line)
+    arrays = agent.arrays()
+    zeros = {key: 0 * x for key, x in arrays.items() if key.startswith(("weights", "target"))}
+    agent.restore(arrays | zeros | {key: zeros[key] + np.float32(x) for key, x in weights.items()})
+    buffer.add(np.zeros(1), np.full(1, 0.5), 1, np.zeros(1), False)
+    return agent.learn(buffer, updates=1)
+
+
+def test_td3s_target_is_the_lower_target_critic_at_the_target_actors_action():
+    weights = {
+        "target/actor/body/layers/0/bias": np.arctanh(0.5),
+        "target/critics/twins/0/layers/0/weight": 4,  # So its value is 4 * 0.5.
+        "target/critics/twins/1/layers/0/bias": 7,
+    }
+    losses = first_losses(pl.TD3, weights, target_noise=0)
+    assert losses["value_loss"] == pytest.approx((1 + 0.5 * 2) ** 2)
+
+
+def test_iqls_critics_learn_from_its_value_and_the_rest_from_the_lower_target_critic():
+    weights = {
+        "weights/value/layers/0/bias": 1,
+        "target/twins/0/layers/0/bias": 5,
+        "target/twins/1/layers/0/bias": 3,  # So the advantage is 2.
+    }
+    losses = first_losses(pl.IQL, weights, advantage_scale=0.5)
+    assert losses["q_loss"] == pytest.approx((1 + 0.5 * 1) ** 2)
+    assert losses["value_loss"] == pytest.approx(0.7 * 2**2)
+    assert losses["policy_loss"] == pytest.approx(np.exp(0.5 * 2) * 0.5**2)
+
+
 def test_td3_explores_with_the_noise_that_is_set():
     agent = pl.TD3(hidden=[8], warmup_steps=0, action_noise=0.1).build(BOX, BOX)
     obs = np.zeros((1000, 2))

@@ -79,6 +79,24 @@ def test_a_relabelled_step_has_the_new_goals_reward_and_ending():
     assert not buffer.records(np.arange(8)).rows[hindsight.DESIRED].any()
 
 
+@pytest.mark.parametrize(("her", "share"), [(True, 0.8), (1, 0.5), (9, 0.9)])
+def test_her_sets_the_share_of_steps_that_are_relabelled(her, share):
+    env, buffer = goal_envs.Bits(2), pl.Buffer(9)
+    agent = pl.DQN(her=her, hidden=[]).build(env.observation_space, env.action_space)
+    agent.set_goal_env(env)
+    zeros = {key: np.zeros(2, np.int8) for key in env.observation_space}
+    obs = zeros | {"desired_goal": np.ones(2, np.int8)}
+    buffer.add(obs, 0, -1, obs, False, True)
+    buffer.attach(agent)
+    _, batch = agent._sample(buffer, np.random.default_rng(0), 50)
+    assert 1 - batch.steps.obs[hindsight.DESIRED].mean() == pytest.approx(share, abs=0.03)
+
+
+def test_the_envs_state_is_refused_since_its_goal_cannot_be_relabelled():
+    with pytest.raises(pl.InputError, match="give its key as critic_state"):
+        pl.SAC(her=True, critic_state=True)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_compute_reward_may_take_batches_or_single_goals(count):
     achieved, desired = np.zeros((count, 2)), np.array([[0, 0], [0, 1], [0, 0]])[:count]

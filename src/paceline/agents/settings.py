@@ -99,8 +99,11 @@ class AlgorithmSettings(Settings):
         values = dict(type(self)(**(dict(self) | dict(changes))))
         for key in changes:
             if (values[key] is None) != (getattr(self, key) is None):
-                message = f"{key} cannot be added or removed during a run. Start it at 0 instead."
-                raise SettingError(message, key)
+                raise SettingError(
+                    f"{key} cannot be added or removed during a run. Start with a value that has "
+                    "no effect, such as 0 for a strength or 100 for a limit, and change that.",
+                    key,
+                )
             if not isinstance(value := values[key], Schedule):
                 continue
             if not value.steps and (planned_steps or 0) <= step:

@@ -35,7 +35,7 @@ from paceline.settings.schedule import (
 )
 from paceline.settings.values import Count, Real, Widths
 
-_LARGEST_WEIGHT = 100.0
+_WEIGHT_RANGE = 1e-20, 100.0  # Never zero, since a weighted mean divides by their sum.
 
 
 class IQL(TwinCriticAlgorithm):
@@ -76,7 +76,7 @@ def expectile_loss(errors: jax.Array, expectile: Any) -> jax.Array:
 
 
 def advantage_weights(advantages: jax.Array, scale: Any) -> jax.Array:
-    return jnp.exp(jnp.minimum(scale * advantages, np.log(_LARGEST_WEIGHT)))
+    return jnp.exp(jnp.clip(scale * advantages, *np.log(_WEIGHT_RANGE)))
 
 
 def gradient_step(
@@ -99,7 +99,7 @@ def gradient_step(
         weights = advantage_weights(total, settings["advantage_scale"])
         errors, log_prob = networks.actor.demo_errors(now.for_actor, steps)
         policy_loss = cloning.loss(errors, log_prob, weights)
-        std_loss = cloning.std_loss(networks.actor.log_std, errors)
+        std_loss = cloning.std_loss(networks.actor.log_std, errors, weights)
         return {
             "loss": q_loss + value_loss + policy_loss + std_loss,
             "policy_loss": policy_loss,

@@ -42,11 +42,11 @@ def read(folder: Path, spec: Spec | None, options: ReadOptions) -> Recording:
 
     try:
         # Without the spaces, Minari would import and build whichever env the file names.
-        if (
-            not {"observation_space", "action_space"}
-            <= MinariStorage.read_raw_metadata(folder).keys()
-        ):
-            raise ValueError(f"{_METADATA} lacks the observation_space or the action_space")
+        if {"observation_space", "action_space"} - MinariStorage.read_raw_metadata(folder).keys():
+            raise InputError(
+                f"{folder / _METADATA} lacks the observation_space or the action_space. Save the "
+                "dataset again with a newer Minari, which stores both."
+            )
         storage = MinariStorage.read(folder)
         spec = Spec.from_spaces(storage.observation_space, storage.action_space)
         count = int(storage.total_steps + storage.total_episodes)

@@ -36,9 +36,9 @@ def loss(errors: jax.Array, log_prob: Any, weights: Any = 1) -> jax.Array:
     return jnp.mean(weights * (jnp.sum(jnp.square(errors), axis=-1) - log_prob))
 
 
-def std_loss(log_std: jax.Array, errors: jax.Array) -> jax.Array:
-    """Fits a policy's std to its RMS error, so that samples vary as the recorded actions do."""
-    rms = jnp.sqrt(jnp.mean(jnp.square(jax.lax.stop_gradient(errors)), axis=0))
+def std_loss(log_std: jax.Array, errors: jax.Array, weights: jax.Array | None = None) -> jax.Array:
+    """Fits a policy's std to its RMS error, so that samples vary as the cloned actions do."""
+    rms = jnp.sqrt(jnp.average(jnp.square(jax.lax.stop_gradient(errors)), 0, weights))
     return jnp.sum(jnp.square(log_std - jnp.log(rms + _LEAST_STD)))
 
 

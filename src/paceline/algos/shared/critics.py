@@ -31,7 +31,8 @@ class TwinCriticAlgorithm(TDAlgorithm, ActorCriticAlgorithm):
     structural_keys: ClassVar[tuple[str, ...]] = *ActorCriticAlgorithm.structural_keys, "quantiles"
 
     quantiles: Quantiles = None
-    """Learn this many quantiles of the return, in place of its mean: TQC, or QR-DQN. Try 25."""
+    """Learn this many quantiles of the return, in place of its mean: TQC, or QR-DQN. Try 25.
+    IQL refuses it."""
     dropped_quantiles: NonNegative = 0.08
     """The share of the highest quantiles that a target leaves out, to counter overestimation."""
 

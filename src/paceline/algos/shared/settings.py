@@ -220,7 +220,7 @@ class ActorCriticAlgorithm(ValueAlgorithm):
 
     critic_state: Annotated[bool | tuple[str, ...], flag_or(Keys)] = False
     """What the critic sees and the actor does not: `true` for the env's `state()`, or a list of
-    the observation's keys."""
+    the observation's keys. POCA refuses it."""
 
     @property
     def needs_env_state(self) -> bool:

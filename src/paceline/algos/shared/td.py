@@ -70,6 +70,12 @@ class TDAlgorithm(ValueAlgorithm):
     def _replay_settings_agree(self) -> Self:
         if self.memory and self.her:
             raise SettingError("her relabels single steps, so it cannot go with memory.", "her")
+        if self.her and self.needs_env_state:
+            raise SettingError(
+                "her cannot relabel a goal inside env.state(). Put the rest of the state in the "
+                "observation, and give its key as critic_state.",
+                "critic_state",
+            )
         if (self.memory or self.her) and self._were_chosen("n_step") and self.n_step > 1:
             cause = "her" if self.her else "memory"
             raise SettingError(f"n_step must be 1 with {cause}. Leave it out.", "n_step")
