@@ -3,9 +3,10 @@
 python benchmarks/time_to_score.py [WORD...] [--peers PYTHON] [--seeds N] [--out FOLDER]
 
 Each trainer runs alone, and its time counts from the start of its process. PYTHON is an interpreter
-that has peers/requirements.txt. A peer is stopped once it has taken `PATIENCE` times as long as
-Paceline, or longer than the other peer, and its figure is then a lower bound. FOLDER gets a picture
-of the learning curves, and each task's runs. A task that is there already is not run again.
+that has peers/requirements.txt, and this one needs the same MuJoCo. A peer is stopped once it has
+taken `PATIENCE` times as long as Paceline, or longer than the other peer, and its figure is then a
+lower bound. FOLDER gets a picture of the learning curves, and each task's runs. A task that is
+there already is not run again.
 """
 
 import argparse
@@ -56,7 +57,7 @@ def follow(command: list, task: Task, limit: float, environment: dict) -> Outcom
                     break
             seconds = time.perf_counter() - began
             timer.cancel()
-        if run.returncode > 0:
+        if run.returncode and not is_reached and seconds < limit:
             errors.seek(0)
             sys.exit(f"{command} failed:\n{errors.read()[-3000:]}")
     kept = curve[:: -max(1, math.ceil(len(curve) / CURVE_POINTS))][::-1]  # Ends with the last.
@@ -79,7 +80,16 @@ def theirs(python: str, library: str, name: str, seed: int, folder: str, limit: 
     return follow(command, TASKS[name], limit, cache)
 
 
+def require_same_mujoco(python: str) -> None:
+    script = "import mujoco; print(mujoco.__version__)"
+    own, peers = (common.output_of([x, "-c", script]).strip() for x in (sys.executable, python))
+    if own != peers:
+        sys.exit(f"Paceline has MuJoCo {own}, and the peers {peers}. Install mujoco=={peers}.")
+
+
 def measure(name: str, python: str | None, seeds: int) -> dict[str, list[Outcome]]:
+    if python:
+        require_same_mujoco(python)
     runs = {who: [] for who in ("Paceline", *(PEERS if python else ()))}
     with tempfile.TemporaryDirectory() as folder:
         for seed in range(seeds):
@@ -95,11 +105,20 @@ def measure_once(name: str, python: str | None, seeds: int, out: Path) -> dict[s
     if not (file := out / f"{name}.json").exists():
         file.write_text(json.dumps(measure(name, python, seeds)))
     stored = json.loads(file.read_text())
+    if len(stored["Paceline"]) != seeds or (python and PEERS.keys() - stored.keys()):
+        sys.exit(f"{file} has other seeds, or no peers. Delete it, or give another --out.")
     return {who: [Outcome(*run) for run in runs] for who, runs in stored.items()}
 
 
 def median_seconds(runs: list[Outcome]) -> float:
     return statistics.median(run.seconds for run in runs)
+
+
+def times_as_soon(runs: dict[str, list[Outcome]]) -> float:
+    """Paceline's median against the better peer's. It is a lower bound, since a peer that was
+    stopped counts as there, and a run of Paceline's that did not get there counts as never."""
+    own = statistics.median(x.seconds if x.is_reached else math.inf for x in runs["Paceline"])
+    return min(median_seconds(runs[peer]) for peer in PEERS) / own
 
 
 def cell(runs: list[Outcome]) -> str:
@@ -141,17 +160,15 @@ def main() -> None:
         results[name] = runs = measure_once(name, given.peers, given.seeds, given.out)
         print(f"| {name} | {' | '.join(f'{who}: {cell(x)}' for who, x in runs.items())} |")
         draw(results, given.out / "curves.png")
-        own, *peers = runs.values()
-        verdicts.add(all(run.is_reached for run in own), f"{name}: every seed gets there")
-        if peers:
-            ratios[name] = min(map(median_seconds, peers)) / median_seconds(own)
-            verdicts.add(
-                ratios[name] >= 1, f"{name}: {ratios[name]:.2f} times as soon as the peers"
-            )
-    for half, is_held_out in ("tuning", False), ("held-out", True):
-        if own := [x for name, x in ratios.items() if TASKS[name].is_held_out == is_held_out]:
-            mean = statistics.geometric_mean(own)
-            verdicts.add(mean >= 3, f"The geometric mean on {len(own)} {half} tasks is {mean:.2f}")
+        verdicts.add(all(x.is_reached for x in runs["Paceline"]), f"{name}: every seed gets there")
+        if PEERS.keys() <= runs.keys():
+            ratios[name] = ratio = times_as_soon(runs)
+            verdicts.add(ratio >= 1, f"{name}: at least {ratio:.2f} times as soon as the peers")
+    for group, held_out in ("tuning", {False}), ("held-out", {True}), ("measured", {False, True}):
+        if own := [x for name, x in ratios.items() if TASKS[name].is_held_out in held_out]:
+            mean = math.prod(own) ** (1 / len(own))
+            text = f"On the {len(own)} {group} tasks, the geometric mean is at least {mean:.2f}"
+            verdicts.add(mean >= 3, text)
     verdicts.exit()
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import gymnasium as gym
+import numpy as np
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
@@ -33,7 +34,9 @@ def make_env() -> gym.Env:
     if task.env.startswith("MinAtar/") and task.env not in gym.registry:
         importlib.import_module("minatar.gym").register_envs()
     if flatten == "minigrid":
-        return importlib.import_module("minigrid.wrappers").FlatObsWrapper(gym.make(task.env))
+        flat = importlib.import_module("minigrid.wrappers").FlatObsWrapper(gym.make(task.env))
+        # The rollout buffer has the space's dtype, and bytes cannot hold normalised observations.
+        return gym.wrappers.DtypeObservation(flat, np.float32)
     env = gym.make(f"gymnasium_robotics:{task.env}" if task.her else task.env)
     return gym.wrappers.FlattenObservation(env) if flatten else env
 
