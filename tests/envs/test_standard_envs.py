@@ -27,7 +27,7 @@ from paceline.envs import ids
 def test_it_trains_and_is_evaluated_in_workers(env, algo, options):
     run = helpers.train(env, algo, **{"envs": 1, "steps": 128, "preset": False, **options})
     assert run.summary["updates"]
-    assert pl.evaluate(run, episodes=1, max_steps=3).lengths[0] <= 3
+    assert 1 <= pl.evaluate(run, episodes=1, max_steps=3).lengths[0] <= 3
 
 
 @pytest.mark.slow
