@@ -77,3 +77,21 @@ class Point(gym.Env):
 
     def compute_reward(self, achieved_goal, desired_goal, info):
         return (np.linalg.norm(achieved_goal - desired_goal, axis=1) < self.radius).astype(float)
+
+
+class TwoArguments(Bits):
+    def compute_reward(self, achieved_goal, desired_goal):
+        return 0.0
+
+
+class Broken(Bits):
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        raise RuntimeError("no reward today")
+
+
+class NonzeroGoals(Point):
+    """As with unit vectors or quaternions, zeros are not a goal."""
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        is_valid = desired_goal.any(axis=1)
+        return np.where(is_valid, super().compute_reward(achieved_goal, desired_goal, info), np.nan)

@@ -151,6 +151,33 @@ def test_a_reward_that_compute_reward_does_not_give_gets_a_warning():
         helpers.train(goal_envs.Point, "sac", env_params={"radius": 1}, **options)
 
 
+def test_rewards_that_differ_are_counted_across_updates():
+    check = hindsight.RewardCheck()
+    with warnings.catch_warnings(action="error"):
+        for step in range(31):  # Three of the first sixteen, and then three of fifteen.
+            check.add(np.zeros((1, 1)), np.full((1, 1), step % 16 < 3))
+    with pytest.warns(UserWarning, match="mixes two tasks"):
+        check.add(np.zeros((1, 1)), np.ones((1, 1)))
+
+
+def test_episodes_that_never_end_get_a_warning():
+    with pytest.warns(UserWarning, match="her has had no effect"):
+        futures(filled([0] + [1] * 10_001), 10_000)
+    with warnings.catch_warnings(action="error"):
+        futures(filled([0] + [1] * 10_000 + [3]), 10_000)
+
+
+@pytest.mark.slow
+def test_compute_reward_is_asked_only_about_goals_that_the_env_gave():
+    assert helpers.train(goal_envs.NonzeroGoals, "sac", her=True, workers=0).summary["updates"]
+
+
+@pytest.mark.slow
+def test_a_compute_reward_that_keeps_raising_ends_the_run_with_its_error():
+    with pytest.raises(pl.RunError, match="no reward today"):
+        helpers.train(goal_envs.Broken, "dqn", her=True, retry_time=0.5, stall_timeout=30)
+
+
 def test_a_loop_of_your_own_gives_the_env():
     env, buffer = goal_envs.Bits(), pl.Buffer(100)
     agent = pl.DQN(her=True, **helpers.SMALL["dqn"]).build(env.observation_space, env.action_space)
@@ -169,6 +196,7 @@ def test_a_loop_of_your_own_gives_the_env():
     [
         ("CartPole-v1", {}, "achieved_goal and desired_goal"),
         (goal_envs.Unrewarded, {}, "a method compute_reward"),
+        (goal_envs.TwoArguments, {}, r"compute_reward\(achieved_goal, desired_goal, info\)"),
         (goal_envs.ReadsInfo, {}, r"reads info\['effort'\]"),
         (goal_envs.Bits, {"n_step": 3}, "n_step must be 1 with her"),
         (goal_envs.Bits, {"memory": 4}, "cannot go with memory"),

@@ -2,6 +2,7 @@
 that the agent reached later in the same episode."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -16,7 +17,8 @@ from paceline.replay.storage import ReplayStorage, Transitions
 from paceline.settings.wrappers import env_attribute
 
 ACHIEVED, DESIRED = "obs.achieved_goal", "obs.desired_goal"
-_LEAST_MISMATCHES = 4
+_STEPS_TO_COMPARE = 16
+_STEPS_WITHOUT_ENDING = 10_000
 
 
 class GoalOutcomes(NamedTuple):
@@ -40,7 +42,7 @@ def require_goals(spec: Spec) -> None:
 def goal_function(env: Any) -> GoalFunction:
     compute_reward = env_attribute(env, "compute_reward")
     compute_terminated = env_attribute(env, "compute_terminated")
-    if not callable(compute_reward):
+    if not _takes_three_arguments(compute_reward):
         raise InputError(
             "her needs the env to have a method compute_reward(achieved_goal, desired_goal, info)."
         )
@@ -55,6 +57,20 @@ def goal_function(env: Any) -> GoalFunction:
         return GoalOutcomes(reward, None)
 
     return outcomes
+
+
+def _takes_three_arguments(method: Any) -> bool:
+    try:
+        with contextlib.suppress(ValueError):  # A compiled function may have no signature.
+            inspect.signature(method).bind(None, None, None)
+    except TypeError:
+        return False
+    return True
+
+
+def zero_rewards(achieved: Array, desired: Array) -> GoalOutcomes:
+    """A `GoalFunction` that needs no env."""
+    return GoalOutcomes(np.zeros(len(achieved), np.float32), None)
 
 
 def _for_each(method: Any, achieved: Array, desired: Array) -> Array:
@@ -99,15 +115,25 @@ def relabel(steps: Transitions, spec: Spec, chosen: Array, goals: Array, of: Goa
         obs[DESIRED][chosen] = goals[:, None] if spec.frames > 1 else goals
 
 
-def warn_if_rewards_differ(paid: Array, computed: Array) -> None:
-    """For real steps. A few may differ, at a threshold or for a penalty such as a collision's."""
-    differs = ~np.isclose(paid, computed, rtol=1e-3, atol=1e-5)
-    if differs.sum() >= max(_LEAST_MISMATCHES, differs.size / 4):
-        warnings.warn(
-            "compute_reward does not give the rewards that the env pays, so her mixes two tasks. "
-            "Make them agree. A wrapper that changes rewards needs its own compute_reward.",
-            stacklevel=1,
-        )
+class RewardCheck:
+    """Warns if, for real steps, `compute_reward` does not give the rewards that the env paid."""
+
+    def __init__(self) -> None:
+        self._differs: list[bool] = []
+
+    def add(self, paid: Array, computed: Array) -> None:
+        self._differs += (~np.isclose(paid, computed, rtol=1e-3, atol=1e-5)).ravel().tolist()
+        if len(self._differs) < _STEPS_TO_COMPARE:
+            return
+        # A few may differ, at a threshold or for a penalty such as a collision's.
+        share, self._differs = np.mean(self._differs), []
+        if share >= 1 / 4:
+            warnings.warn(
+                "compute_reward does not give the rewards that the env pays, so her mixes two "
+                "tasks. Make them agree. A wrapper that changes rewards needs its own "
+                "compute_reward.",
+                stacklevel=1,
+            )
 
 
 class EpisodeIndex:
@@ -123,6 +149,12 @@ class EpisodeIndex:
     def future_steps(self, storage: ReplayStorage, rng: np.random.Generator, ids: Array) -> Array:
         """For each step: itself or a later one of its episode, or NO_ROW if that has not ended."""
         self._add_finished_episodes(storage)
+        if not self._listed and self._seen > _STEPS_WITHOUT_ENDING:
+            warnings.warn(
+                f"No episode has ended in {_STEPS_WITHOUT_ENDING:,} steps, so her has had no "
+                "effect. If the env has no time limit, give it one with the wrapper TimeLimit.",
+                stacklevel=1,
+            )
         slots = ids % storage.slots
         is_listed = self._steps[self._positions[slots] % len(self._steps)] == ids
         back = (rng.random(ids.shape) * (self._later[slots] + 1)).astype(np.int64)

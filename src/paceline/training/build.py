@@ -19,7 +19,8 @@ from paceline.core.archive import Archive, DamagedError
 from paceline.core.events import Event, Notify
 from paceline.core.rows import blank_segment
 from paceline.core.specs import Spec
-from paceline.errors import InputError, RunError
+from paceline.errors import DivergedError, InputError
+from paceline.replay import hindsight
 from paceline.replay.buffer import Buffer
 from paceline.runs.checkpoints import Checkpoints
 from paceline.runs.divergence import has_diverged, newest_working
@@ -121,6 +122,7 @@ def build(
 def compile_learning(clone: Agent, with_images: bool = False) -> float:
     """Run the update on zeros, in a throwaway agent. Returns the seconds for a gradient step."""
     algorithm = clone.algorithm
+    clone.goal_function = hindsight.zero_rewards  # Zeros need not be a goal that the env accepts.
     if not algorithm.is_built_in() or algorithm.parts():
         return _time_update(clone, with_images)
     key = algorithm.name, algorithm.model_dump_json(), clone.spec, clone.spec.max_group, with_images
@@ -137,7 +139,7 @@ def _time_update(clone: Agent, with_images: bool) -> float:
         buffer = Buffer(2 * _BLANK_STEPS)
         buffer.extend(blank_segment(clone.spec, clone.memory, _BLANK_STEPS))
         began, progress = time.perf_counter(), None
-        with contextlib.suppress(RunError):  # Diverging on zeros says nothing of the real run.
+        with contextlib.suppress(DivergedError):  # Diverging on zeros says nothing of the real run.
             progress = next((p for p in clone.update(buffer, updates) if p.updates), None)
     seconds = (time.perf_counter() - began) / max(1, progress.updates if progress else 1)
     if with_images:

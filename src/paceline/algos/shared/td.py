@@ -1,5 +1,6 @@
 """Temporal-difference learning: n-step batches from replay, and a target network's settings."""
 
+import functools
 import math
 from abc import abstractmethod
 from typing import Annotated, Any, NamedTuple, Self
@@ -114,13 +115,16 @@ class TDAgent(ReplayAgent[Weights], ValueAgent[Weights]):
     def _noise_steps(self) -> int:
         return self.algorithm.noise_steps
 
+    @functools.cached_property
+    def _reward_check(self) -> hindsight.RewardCheck:
+        return hindsight.RewardCheck()
+
     def _observe(self, steps: Transitions) -> None:
         self._reward_metrics = self._reward_means(self._measure(steps))
         if self.algorithm.her:  # Replay will also show goals that were reached, and their rewards.
             paid, everything = steps.reward.copy(), np.ones(len(steps.reward), np.bool_)
             self._relabel(steps, everything, self._newest(steps.next_obs[hindsight.DESIRED]))
-            if steps.next_obs[hindsight.ACHIEVED].any():  # Compiling uses steps of zeros.
-                hindsight.warn_if_rewards_differ(paid, steps.reward)
+            self._reward_check.add(paid, steps.reward)
             self._relabel(steps, everything, self._newest(steps.next_obs[hindsight.ACHIEVED]))
             self._measure(steps)
 
