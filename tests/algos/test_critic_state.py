@@ -6,7 +6,7 @@ import numpy as np
 import onnx_models
 import pytest
 from helpers import slow
-from keyed_envs import Secret
+from keyed_envs import Clock, Secret
 from learning import QUICK, train
 
 import paceline as pl
@@ -66,9 +66,17 @@ def test_a_classic_envs_state_array_is_read():
     np.testing.assert_array_equal(rows["obs_state"], rows["obs"])
 
 
+def with_state(state, state_space=None):
+    return type("Env", (Clock,), {"state": state, "state_space": state_space})
+
+
 @pytest.mark.parametrize(
     ("env", "algo", "critic_state", "message"),
     [
+        (with_state(lambda _: {"a": 1}), "ppo", True, "give the env a state_space"),
+        (with_state(lambda _: ([1], [2, 3])), "ppo", True, "give the env a state_space"),
+        (with_state(lambda _: [1], state_space=1), "ppo", True, "state_space, which is 1"),
+        (with_state(lambda _, n=[]: n.append(0) or n), "ppo", True, r"had the shape \(1,\)"),
         ("FrozenLake-v1", "ppo", True, r"a state\(\) method"),
         (games.Signs, "ppo", True, r"a state\(\) method"),
         ("vector:CartPole-v1", "ppo", True, r"has no state\(\)"),

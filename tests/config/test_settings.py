@@ -90,6 +90,7 @@ def test_a_file_as_editors_save_it_reads_the_same(tmp_path, content):
         ("lr: {grid_search: [0.1, 0.2]}", r"yaml:3: lr is a search range.*sweep"),
         ("hidden: 64", r"yaml:3: hidden should be a list of layer widths"),
         ("pace: fast", r"yaml:3: pace should be 'exact', 'realtime' or 'serial'"),
+        ("algo: QR-DQN", "Use dqn with quantiles=25"),
         ("algo: pop", r"yaml:3: There is no algorithm 'pop'"),
         ("eval_episodes: 3", r"yaml:3: eval_episodes has no effect without eval_every"),
         ("batch_size: 64\nrollout_steps: 32", r"yaml:3: batch_size \(64\) is larger than"),
@@ -183,6 +184,9 @@ def test_env_arguments_keep_their_types_through_a_config_file(tmp_path):
         (lambda: text.read_pairs(["slippery=no"], "--env-arg"), "write true or false"),
         (lambda: RunSettings(steps="100.000"), "without dots"),
         (lambda: pl.DQN(n_steps=3), "Did you mean 'n_step'"),
+        (lambda: pl.TD3(noise_std=1), "Did you mean 'action_noise'"),
+        (lambda: pl.IQL(temperature=1), "Did you mean 'advantage_scale'"),
+        (lambda: pl.SAC(quantiles=3, dropped_quantiles=0.05), "less than one quantile"),
         (lambda: pl.PPO(learning_rat=1), "Did you mean 'lr'"),
         (lambda: pl.PPO(seed=1), "Pass it to train"),
         (lambda: pl.SAC(target_entropy=1), "less than 0.69"),
@@ -231,3 +235,9 @@ def test_an_unknown_setting_lists_only_the_near_ones():
     with pytest.raises(pl.InputError, match=r"nearest are .*gae_lambda") as raised:
         pl.train("CartPole-v1", use_gae_for_advantages=True)
     assert len(str(raised.value)) < 200
+
+
+@pytest.mark.parametrize(("word", "flag"), [("yes", True), ("On", True), ("no", False)])
+def test_a_setting_that_may_be_a_flag_reads_the_same_words_as_a_flag(word, flag):
+    sac = pl.SAC(normalize=word, clip_rewards=word, critic_state=word)
+    assert sac.normalize is sac.clip_rewards is sac.critic_state is flag

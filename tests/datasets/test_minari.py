@@ -56,6 +56,9 @@ def test_any_path_into_the_dataset_will_do(collect):
     for path in folder.parent, "mine/play-v0":
         with pytest.raises(pl.InputError, match="folder of one Minari dataset"):
             pl.read_episodes(path)
+    (folder / "data/metadata.json").unlink()
+    with pytest.raises(pl.InputError, match="is incomplete"):
+        pl.read_episodes(folder)
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ import pytest
 import paceline as pl
 from paceline.config.resolving import resolve
 from paceline.envs import ids
+from paceline.settings.wrappers import Wrapper
 
 
 @pytest.mark.slow
@@ -57,6 +58,7 @@ def test_atari_is_preprocessed_and_reports_the_games_own_score(env):
     [
         ("ALE/Pong-v5", "ppo", {}, ["Atari"]),
         ("ALE/Pong-v5", {"agent": "dqn"}, {"wrappers": []}, ["Atari"]),
+        ("ALE/Pong", "ppo", {}, ["Atari"]),
         ("PongNoFrameskip-v4", "ppo", {"env_kwargs": {"difficulty": 1}}, ["Atari"]),
         ("games:Signs", "dqn", {"preset": "atari"}, ["Atari"]),
         ("ALE/Pong-v5", "ppo", {"wrappers": "TimeLimit(9)"}, ["Atari", "TimeLimit(9)"]),
@@ -75,8 +77,26 @@ def test_the_preset_applies_whole_or_not_at_all(env, algo, given, wrappers):
     assert config.to_config()["wrappers"] == wrappers
     parts = algorithm.frame_stack == 4, algorithm.clip_rewards, config.algorithm.hidden == ()
     assert parts == (is_applied,) * 3
+    is_left_out = not is_applied and "preset" not in given
+    assert ["It is left out" in warning for warning in config.warnings] == [True] * is_left_out
     resumed = resolve(env, algo, given, stored=config.to_config())
     assert resumed.to_config() == config.to_config()
+
+
+def test_a_named_preset_is_refused_beside_other_preprocessing():
+    with pytest.raises(pl.InputError, match="cannot go with frameskip"):
+        resolve("ALE/Pong-v5", "dqn", {"preset": "atari", "env_kwargs": {"frameskip": 1}})
+
+
+@pytest.mark.slow
+def test_an_atari_games_time_limit_counts_steps_and_it_is_preprocessed_only_once():
+    env = (atari := Wrapper("Atari"))(gym.make("ale_py:ALE/Pong-v5", max_episode_steps=50))
+    env.reset(seed=0)
+    assert [env.step(0)[3] for _ in range(50)] == [False] * 49 + [True]
+    with pytest.raises(pl.InputError, match="already changes them"):
+        atari(env)
+    with pytest.raises(pl.InputError, match="Did you mean 'ALE/Pong-v5'"):
+        ids.make_registered(gym.make, "Pong-v5")
 
 
 @pytest.mark.slow

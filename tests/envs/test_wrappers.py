@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import paceline as pl
+from paceline.config.resolving import resolve
 from paceline.config.run_settings import RunSettings
 from paceline.settings import text
 
@@ -88,6 +89,25 @@ def test_a_vector_env_gets_gymnasiums_vector_wrappers():
     assert buffer.rewards(np.array(buffer.ids)).max() == 0.5
 
 
+def test_an_env_that_is_wrapped_already_gets_a_warning(capfd):
+    agent = helpers.train("CartPole-v1", wrappers="ClipReward(0, 0.5)", workers=0).agent
+    pl.evaluate(agent, gym.make("CartPole-v1"), episodes=1)
+    assert "twice" not in capfd.readouterr().err
+    pl.evaluate(agent, agent.wrap(gym.make("CartPole-v1")), episodes=1)
+    assert "has them twice" in capfd.readouterr().err
+
+
+def test_a_wrapper_with_running_statistics_gets_a_warning():
+    (warning,) = resolve("CartPole-v1", "ppo", {"wrappers": "NormalizeReward"}).warnings
+    assert "The setting normalize_rewards" in warning
+
+
+def test_initialize_from_names_the_wrappers_that_are_missing(out):
+    helpers.train("CartPole-v1", wrappers=OWN[0], workers=0, out=out)
+    with pytest.raises(pl.InputError, match=r"had the wrappers keyed_envs:Repeated\(times=3\)"):
+        helpers.train("CartPole-v1", initialize_from=out, workers=0)
+
+
 def test_check_plays_the_wrapped_env():
     assert "(8,)" in str(pl.check("CartPole-v1", wrappers=keyed_envs.Repeated, steps=20))
 
@@ -102,6 +122,9 @@ def test_check_plays_the_wrapped_env():
         ("CartPole-v1", "TimeLimit(501)", "own limit is 500"),
         ("CartPole-v1", "ClipAction", "ClipAction does not suit this env"),
         ("CartPole-v1", "Atari", "is for a game of ale-py"),
+        ("CartPole-v1", "atari", "Did you mean 'Atari'"),
+        ("CartPole-v1", "Atari(lives=1)", "wrapper Atari: .* It takes frame_skip, screen_size"),
+        ("CartPole-v1", "FrameStack(4)", "Use the setting frame_stack"),
         ("CartPole-v1", [3], "a list of names"),
         ("CartPole-v1", "nowhere.Thing", "no module 'nowhere'"),
         ("CartPole-v1", lambda env: None, "returned None"),

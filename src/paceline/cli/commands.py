@@ -7,7 +7,7 @@ import typer
 import paceline
 from paceline.cli import options
 from paceline.display import console
-from paceline.display.units import number
+from paceline.display.units import counted, number
 
 app = typer.Typer(
     help="Train reinforcement-learning agents on your own simulator.",
@@ -112,7 +112,7 @@ def evaluate(
     result = paceline.evaluate(run, env, checkpoint=checkpoint, sample=sample, video=video, **given)
     text = (
         f"Return {number(result.return_mean)} +/- {number(result.return_std)} over "
-        f"{len(result.returns)} episodes (from {number(min(result.returns))} to "
+        f"{counted(len(result.returns), 'episode')} (from {number(min(result.returns))} to "
         f"{number(max(result.returns))})" + (f", {result.capped} capped" if result.capped else "")
     )
     if result.success_rate is not None:
@@ -148,8 +148,8 @@ def record(
     given |= {"checkpoint": checkpoint, "sample": sample, "policy": policy, "force": force}
     returns = (recorded := paceline.record(run, out, env, **given)).returns
     _print(
-        f"Wrote {out}: {recorded.steps:,} steps in {len(returns):,} episodes, with mean return "
-        f"{number(sum(returns) / max(1, len(returns)))}"
+        f"Wrote {out}: {recorded.steps:,} steps in {counted(len(returns), 'episode')}, with mean "
+        f"return {number(sum(returns) / max(1, len(returns)))}"
     )
 
 

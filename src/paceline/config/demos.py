@@ -58,7 +58,7 @@ def checked(config: RunConfig, asked: Mapping[str, Any]) -> RunConfig:
     # A stored config names every key that its version had, whether chosen or not.
     is_stored_config = {*RUN_KEYS} - _NOT_IN_EVERY_CONFIG <= {*asked}
     unused = (key for key in _ONLY_ONLINE.split() if asked.get(key) and not is_stored_config)
-    warnings = tuple(f"{key} has no effect offline." for key in unused)
+    warnings = *config.warnings, *(f"{key} has no effect offline." for key in unused)
     config = replace(config, algorithm=_without_warmup(config.algorithm), warnings=warnings)
     return replace(config, policies={**config.policies, **own})
 

@@ -24,6 +24,7 @@ from paceline.settings import text
 from paceline.settings.base import SettingError, refuse_search_range
 from paceline.settings.schedule import Schedule
 from paceline.settings.stored import storable
+from paceline.settings.wrappers import unsaved_statistics
 from paceline.workers import system
 
 _OFFLINE_EVALUATIONS = 5
@@ -72,6 +73,7 @@ def resolve(
         metric_names.require_known(metric, resolved, "stop")
     _require_room_for_goal_env(resolved)
     warnings = *resolved.warnings, *_outgrown_schedules(resolved, stored or values)
+    warnings += tuple(unsaved_statistics(resolved.settings.wrappers))
     return replace(resolved, warnings=warnings)
 
 
@@ -225,7 +227,8 @@ def _fresh(asked: dict[str, Any]) -> RunConfig:
             own[name] = replace(policy, algorithm=resolved)
     algorithm = algorithm.resolved(length, tuned | architecture)
     supplied = *found.env_kwargs, *(wrapper.name for wrapper in found.wrappers), *preset
-    return demos.checked(RunConfig(source, algorithm, RunSettings(**run), own, supplied), asked)
+    config = RunConfig(source, algorithm, RunSettings(**run), own, supplied, found.warnings)
+    return demos.checked(config, asked)
 
 
 def _origin_of(name: str, entry: Mapping[str, Any], runs_origin: Any) -> tuple[Any, str]:

@@ -90,7 +90,7 @@ def _files(path: Path) -> list[Path]:
     with _reading(path):
         if folder := minari.data_folder(path):
             return [folder]
-        minari.refuse_id_or_namespace(path)
+        minari.refuse_near_misses(path)
         if not path.is_dir():
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(f"{path} is not a plain file. {_KINDS}")

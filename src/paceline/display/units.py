@@ -28,6 +28,10 @@ def number(value: float | None) -> str:
     return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
 def scores(return_mean: float, by_policy: Mapping[str, float], success_rate: float | None) -> str:
     """Several policies each show their own return. Their mean would blend predators and prey."""
     each = " / ".join(f"{name} {number(score)}" for name, score in by_policy.items())

@@ -98,7 +98,8 @@ def make_registered(make: Callable[[str], Any], env_id: str) -> Any:
         is_unknown = is_malformed or isinstance(error, gymnasium.error.UnregisteredEnv)
         if env_id in gymnasium.registry or not is_unknown:
             raise
-        match = nearest(env_id, gymnasium.registry)
+        in_namespace = (known for known in gymnasium.registry if known.endswith(f"/{env_id}"))
+        match = next(in_namespace, None) or nearest(env_id, gymnasium.registry)
         hint = f"Did you mean {match!r}?" if match else FORMS
         raise InputError(f"There is no Gymnasium env {env_id!r}. {hint}") from None
 

@@ -24,7 +24,9 @@ def initialize(agent: Agent, state: Archive, partly: bool, warn: Callable[[str],
     keys = agent.algorithm.structural_keys
     misfits = [_misfit(key, theirs[key], own[key]) for key in keys if theirs[key] != own[key]]
     if not agent.spec.has_spaces_of(spec):
-        misfits.insert(0, _misfit("env", spec, agent.spec))
+        wrappers = ", ".join(saved.get("wrappers", ()))
+        hint = f" That agent's env had the wrappers {wrappers}." if wrappers else ""
+        misfits.insert(0, _misfit("env", spec, agent.spec) + hint)
     if misfits and not partly:
         raise InputError(f"{misfits[0]} Use the same, or take what fits with --initialize-partly.")
     if not partly:

@@ -14,6 +14,8 @@ _RUN_WIDE = {"steps", "seed", "envs", "workers", "pace"}
 
 # What other libraries call our settings, where the spelling alone would not lead here.
 _NAMES_ELSEWHERE = {
+    "action_noise": "noise_std exploration_noise",
+    "advantage_scale": "beta temperature",
     "algo": "algorithm trainer_type",
     "batch_length": "batch_length_T",
     "clip": "clip_range clip_param",

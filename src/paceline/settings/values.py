@@ -10,6 +10,8 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError
 _MULTIPLIERS = {"k": 10**3, "K": 10**3, "M": 10**6}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _DURATION_PART = r"(\d+(?:\.\d+)?)\s*(ms|min|[smhd])\s*"
+_FLAGS = dict.fromkeys(("true", "yes", "on"), True)
+_FLAGS |= dict.fromkeys(("false", "no", "off", "none"), False)
 _LARGEST_COUNT = 2**63 - 1
 
 
@@ -70,8 +72,8 @@ def flag_or(kind: Any) -> BeforeValidator:
     """For a setting that is true, false, or a value of `kind`."""
 
     def read(value: Any) -> Any:
-        if (word := str(value).lower()) in ("true", "false", "none"):
-            return word == "true"
+        if (word := str(value).lower()) in _FLAGS:
+            return _FLAGS[word]
         try:
             return TypeAdapter(kind).validate_python(value)
         except ValidationError as error:

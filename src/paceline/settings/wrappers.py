@@ -9,7 +9,8 @@ import functools
 import inspect
 import math
 import re
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +20,7 @@ from paceline.settings import names
 _CALL = re.compile(r"(?P<name>.*?\w)\s*(?P<arguments>\(.*\))?", re.DOTALL)
 _FORMS = "should be a list of names, each perhaps with arguments, such as [TimeLimit(50)]"
 _OWN = {"Atari": "paceline.envs.wrappers.atari:standard_preprocessing"}
+_SETTINGS_FOR = {"NormalizeObservation": "normalize", "NormalizeReward": "normalize_rewards"}
 _WORDS = {"true": True, "false": False, "null": None}
 
 
@@ -68,8 +70,8 @@ class Wrapper:
                 raise
             cause = f"{type(error).__name__}: {error}".removesuffix(": ")
             raise InputError(
-                f"The wrapper {self.name} does not suit this env ({cause}). Check its arguments "
-                "and the env's spaces."
+                f"The wrapper {self.name} does not suit this env ({cause}). Check its arguments, "
+                f"and the spaces of what it wraps: {env}"
             ) from None
         if wrapped is None:
             raise InputError(f"The wrapper {self.name} returned None. Return the wrapped env.")
@@ -81,10 +83,30 @@ class Wrapper:
         return wrapped
 
 
-def wrap(env: Any, wrappers: Iterable[Wrapper]) -> Any:
+def wrap(env: Any, wrappers: Sequence[Wrapper]) -> Any:
+    if not wrappers:
+        return env
+    had = _layers(env)
     for wrapper in wrappers:
         env = wrapper(env)
+    added = _layers(env)[: -len(had) or None]
+    if added == had[: len(added)] and {layer.__name__ for layer in added} - {"TimeLimit"}:
+        warnings.warn(
+            f"The env already had the wrappers {', '.join(x.name for x in wrappers)}, so it now "
+            "has them twice. Give the env without them, or give wrappers=[].",
+            stacklevel=1,
+        )
     return env
+
+
+def unsaved_statistics(wrappers: Iterable[Wrapper]) -> Iterator[str]:
+    """A warning for each wrapper that keeps running statistics."""
+    for wrapper in wrappers:
+        if wrapper.is_built_in and (setting := _SETTINGS_FOR.get(wrapper.kind)):
+            yield (
+                f"The statistics of the wrapper {wrapper.kind} are not saved, so they start anew "
+                f"in evaluation and on resuming. The setting {setting} does its work, and is saved."
+            )
 
 
 def env_attribute(env: Any, name: str) -> Any:
@@ -101,6 +123,13 @@ def read_wrappers(value: Any) -> tuple[Wrapper, ...]:
     if is_pair or not isinstance(value, list | tuple):
         value = [] if value is None else [value]
     return tuple(map(Wrapper.of, _rejoined(value)))
+
+
+def _layers(env: Any) -> list[type]:
+    """The classes of its Gymnasium wrappers, from the outermost in."""
+    import gymnasium
+
+    return [type(env), *_layers(env.env)] if isinstance(env, gymnasium.Wrapper) else []
 
 
 def _episode_limit(env: Any) -> float:
@@ -159,8 +188,9 @@ def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], env: Any) 
     try:
         inspect.signature(make).bind(env, *args, **kwargs)
     except TypeError as error:
-        name = getattr(make, "__name__", target)
-        fix = f"Write its arguments after it, as in {name}(key=value)."
+        name = target if isinstance(target, str) else getattr(make, "__name__", target)
+        known = ", ".join([*inspect.signature(make).parameters][1:]) or "no arguments"
+        fix = f"It takes {known}. Write any after it, as in {name}(key=value)."
         raise InputError(f"Cannot call the wrapper {name}: {error}. {fix}") from None
     return make(env, *args, **kwargs)
 
@@ -173,8 +203,10 @@ def _find(name: str, env: Any) -> Any:
     is_vector = isinstance(env, gymnasium.vector.VectorEnv)
     module = gymnasium.wrappers.vector if is_vector else gymnasium.wrappers
     if name not in (known := [x for x in module.__all__ if x[0].isupper()]):
+        is_stack = name.removeprefix("Vec") == "FrameStack"
+        hint = "Use the setting frame_stack." if is_stack else suggestion(name, [*known, *_OWN])
         raise InputError(
-            f"{module.__name__} has no wrapper {name!r}. {suggestion(name, known)} Name any other "
-            f"wrapper as {names.FORMS}."
+            f"{module.__name__} has no wrapper {name!r}. {hint} Name any other wrapper as "
+            f"{names.FORMS}."
         )
     return getattr(module, name)

@@ -30,7 +30,7 @@ def log_start(run: RunContext, moved_aside: Path | None) -> None:
         preset = config.settings.preset
         which = preset if isinstance(preset, str) else f"for {config.source.name}"
         message = (
-            f"Using the tuned {config.algorithm.name} preset {which} "
+            f"Using the {config.algorithm.name} preset {which} "
             f"({', '.join(config.from_preset)}). --no-preset or preset=False turns it off."
         )
         run.logger.event(Event("preset", message, "info"))

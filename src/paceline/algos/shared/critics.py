@@ -43,6 +43,8 @@ class TwinCriticAlgorithm(TDAlgorithm, ActorCriticAlgorithm):
             raise SettingError(message, "dropped_quantiles")
         if self.quantiles is None:
             self._refuse_changes("without quantiles", "dropped_quantiles")
+        elif self.dropped_quantiles and not round(2 * self.quantiles * self.dropped_quantiles):
+            self._refuse_changes("when it is less than one quantile", "dropped_quantiles")
         return self
 
     def new_critics(self, rng: np.random.Generator, spec: Spec, inputs: int) -> "TwinCritics":

@@ -176,7 +176,11 @@ class NetworkAgent(Agent, Generic[Weights]):
         weights, states = self.state.weights, None if state is None else np.asarray(state)[None]
         encoder = getattr(weights, "state_encoder", None)
         if encoder is not None and (self.spec.state or self.history):
-            raise InputError("value needs more than one observation for this critic_state.")
+            raise InputError(
+                "This agent's critic also reads the env's state(), or earlier frames of its "
+                "critic_state keys, so one observation has no value. To ask for values, train "
+                "with keys as critic_state, and without frame_stack."
+            )
         _, masks, states = self._inputs([obs], [mask], states)
         batch = ObservationCodec.of(self.spec).stack([obs])
         stacks, _, memory = stack_frames(weights.trunk.spec, batch, states)

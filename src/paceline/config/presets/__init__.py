@@ -21,6 +21,7 @@ class Preset(NamedTuple):
     """Settings for the algorithm of every policy."""
     tuned: dict[str, Any]
     """Settings for the run, and for its own algorithm."""
+    warnings: tuple[str, ...] = ()
 
     def wrappers_with(self, given: tuple[Wrapper, ...]) -> tuple[Wrapper, ...]:
         """The user's go outside the preset's, unless they name one of those themselves."""
@@ -43,8 +44,13 @@ def find(settings: RunSettings, env_name: str, kind: type[Algorithm]) -> Preset:
     matching = (name for name, family in families.items() if re.fullmatch(family["ids"], env_name))
     name = wanted if isinstance(wanted, str) else next(matching, env_name)
     family = families.get(name, {})
-    if {*settings.env_kwargs, *(x.kind for x in settings.wrappers)} & {*family.get("unless", ())}:
-        return Preset({}, (), {}, {})
+    given = {*settings.env_kwargs, *(wrapper.kind for wrapper in settings.wrappers)}
+    if conflicts := ", ".join(key for key in family.get("unless", ()) if key in given):
+        cause = f"The preset {name} does its own preprocessing, so it cannot go with {conflicts}."
+        if isinstance(wanted, str):
+            raise SettingError(f"{cause} Remove one or the other.", "preset")
+        warning = f"{cause} It is left out, tuned settings too. --no-preset hides this warning."
+        return Preset({}, (), {}, {}, (warning,))
     wrappers, own = read_wrappers(family.get("wrappers")), tuned.get(family.get("tuned", name), {})
     return Preset(family.get("env_kwargs", {}), wrappers, family, own)
 
