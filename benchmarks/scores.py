@@ -25,6 +25,7 @@ PUBLISHED = [  # The same, for which the RL Baselines3 Zoo has scores.
     ("ppo", "Hopper-v5", 1_000_000, 2200),
     ("dqn", "Acrobot-v1", 100_000, -85),
     ("sac", "MountainCarContinuous-v0", 50_000, 90),
+    ("sac", "BipedalWalker-v3", 200_000, 280),
     ("sac", "HalfCheetah-v5", 100_000, 4500),
 ]
 BLIND, BREAKOUT = common.env("without_velocities"), common.env("breakout")

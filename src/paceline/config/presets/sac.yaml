@@ -14,6 +14,11 @@ MountainCarContinuous-v0:
   gamma: 0.995
   target_entropy: -3
   updates_per_step: 0.5
+BipedalWalker-v3:
+  steps: 200_000
+  # Without both, some seeds learn only to stand still.
+  noise_steps: 8
+  n_step: 3
 HalfCheetah-v5:
   steps: 100_000
   hidden: [256, 256]
