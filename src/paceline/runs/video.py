@@ -96,8 +96,8 @@ class _Movie:
             Fraction(rate).limit_denominator(1000),
             options={"preset": "veryfast"} if suffix == ".mp4" else {"deadline": "realtime"},
         )
-        self._stream.width, self._stream.height = size
-        self._stream.pix_fmt = "yuv420p"
+        codec = self._stream.codec_context
+        (codec.width, codec.height), codec.pix_fmt = size, "yuv420p"
 
     def add(self, image: Image.Image) -> None:
         self._container.mux(self._stream.encode(self._frame_of(image)))
