@@ -2,7 +2,6 @@
 that the agent reached later in the same episode."""
 
 import contextlib
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,6 +13,7 @@ from paceline.core.specs import Spec
 from paceline.errors import InputError
 from paceline.replay.links import NO_ROW
 from paceline.replay.storage import ReplayStorage, Transitions
+from paceline.settings.names import can_call
 from paceline.settings.wrappers import env_attribute
 
 ACHIEVED, DESIRED = "obs.achieved_goal", "obs.desired_goal"
@@ -42,7 +42,7 @@ def require_goals(spec: Spec) -> None:
 def goal_function(env: Any) -> GoalFunction:
     compute_reward = env_attribute(env, "compute_reward")
     compute_terminated = env_attribute(env, "compute_terminated")
-    if not _takes_three_arguments(compute_reward):
+    if not can_call(compute_reward, None, None, None):
         raise InputError(
             "her needs the env to have a method compute_reward(achieved_goal, desired_goal, info)."
         )
@@ -57,15 +57,6 @@ def goal_function(env: Any) -> GoalFunction:
         return GoalOutcomes(reward, None)
 
     return outcomes
-
-
-def _takes_three_arguments(method: Any) -> bool:
-    try:
-        with contextlib.suppress(ValueError):  # A compiled function may have no signature.
-            inspect.signature(method).bind(None, None, None)
-    except TypeError:
-        return False
-    return True
 
 
 def zero_rewards(achieved: Array, desired: Array) -> GoalOutcomes:
