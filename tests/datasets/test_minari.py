@@ -61,6 +61,14 @@ def test_any_path_into_the_dataset_will_do(collect):
         pl.read_episodes(folder)
 
 
+def test_episode_files_are_read_beside_a_data_folder_that_is_not_minaris(tmp_path):
+    step = {"obs": [[0.5]], "new_obs": [[0.5]], "actions": [0], "rewards": [1], "dones": [True]}
+    (tmp_path / "steps.json").write_text(json.dumps(step))
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data/metadata.json").write_text("{}")
+    assert pl.read_episodes(tmp_path).steps == 1
+
+
 @pytest.mark.slow
 def test_iql_trains_on_a_goal_envs_dataset(collect):
     _, folder = collect(gym.make("gymnasium_robotics:PointMaze_UMaze-v3", max_episode_steps=20))

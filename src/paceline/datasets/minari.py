@@ -27,15 +27,17 @@ def data_folder(path: Path) -> Path | None:
     return next((x for x in found if (x / "main_data.hdf5").exists() or (x / "0").is_dir()), None)
 
 
-def refuse_near_misses(path: Path) -> None:
-    """For a path with no `data_folder`, that was probably meant as a Minari dataset."""
-    is_id = not path.exists() and re.fullmatch(r".+-v\d+", path.name)
-    is_incomplete = any((path / "data" / name).exists() for name in (_METADATA, "main_data.hdf5"))
-    if is_incomplete:
+def refuse_incomplete(path: Path) -> None:
+    """For a folder in which nothing could be read."""
+    if any((path / "data" / name).exists() for name in (_METADATA, "main_data.hdf5")):
         raise InputError(
             f"The Minari dataset {path} is incomplete: its folder data needs both {_METADATA} and "
             "the episodes. Copy it again."
         )
+
+
+def refuse_id_or_namespace(path: Path) -> None:
+    is_id = not path.exists() and re.fullmatch(r".+-v\d+", path.name)
     if is_id or (path / "namespace_metadata.json").exists():
         raise InputError(
             f"{path} {'does not exist' if is_id else 'holds several datasets'}. Give the folder of "

@@ -90,7 +90,7 @@ def _files(path: Path) -> list[Path]:
     with _reading(path):
         if folder := minari.data_folder(path):
             return [folder]
-        minari.refuse_near_misses(path)
+        minari.refuse_id_or_namespace(path)
         if not path.is_dir():
             if not stat.S_ISREG(path.stat().st_mode):
                 raise InputError(f"{path} is not a plain file. {_KINDS}")
@@ -102,6 +102,7 @@ def _files(path: Path) -> list[Path]:
         x for x in found if x.suffix.lower() in _SUFFIXES or native.has_header(_first_bytes(x))
     ]
     if not found:
+        minari.refuse_incomplete(path)
         raise InputError(f"{path} holds no episode file, and its subfolders are not read.")
     return found
 
