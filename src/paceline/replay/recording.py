@@ -88,7 +88,7 @@ class Recording:
             if not ours.is_like(theirs):
                 raise InputError(
                     f"{self.source} has {part} of {ours}, and {whose} has {theirs}. Use a "
-                    "recording of the same env, with the same wrappers, counting a preset's."
+                    "recording of the same env, with the same wrappers. A preset may add some."
                 )
 
     def first_invalid_row(self) -> tuple[int, str] | None:
